@@ -1,0 +1,61 @@
+"""Finds the fastest safe DeepEP settings at start-up and uses them in every dispatch and combine."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = [
+    "SAVED_OPS",
+    "EpautotuneError",
+    "InputError",
+    "MoE",
+    "Result",
+    "RunError",
+    "apply",
+    "combine",
+    "dispatch",
+    "load_result",
+    "record_routing",
+    "selective_contexts",
+    "setup",
+    "shutdown",
+]
+
+# Loaded on first use, so that importing the package costs nothing and touches neither torch nor deep_ep.
+_HOMES = {
+    "EpautotuneError": "errors",
+    "InputError": "errors",
+    "RunError": "errors",
+    "MoE": "moe.layer",
+    "Result": "results.format",
+    "load_result": "results.format",
+    "apply": "frameworks.apply",
+    "combine": "moe.exchange",
+    "dispatch": "moe.exchange",
+    "record_routing": "recording",
+    "SAVED_OPS": "moe.checkpointing",
+    "selective_contexts": "moe.checkpointing",
+    "setup": "hook",
+    "shutdown": "hook",
+}
+
+if TYPE_CHECKING:
+    from epautotune.errors import EpautotuneError, InputError, RunError
+    from epautotune.frameworks.apply import apply
+    from epautotune.hook import setup, shutdown
+    from epautotune.moe.checkpointing import SAVED_OPS, selective_contexts
+    from epautotune.moe.exchange import combine, dispatch
+    from epautotune.moe.layer import MoE
+    from epautotune.recording import record_routing
+    from epautotune.results.format import Result, load_result
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'epautotune' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"epautotune.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The training TOML: its schema, how it is read, and the workload it describes."""

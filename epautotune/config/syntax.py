@@ -1,0 +1,185 @@
+"""TOML, YAML and JSON text as plain data, within limits that keep a broken file from costing time or memory."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from epautotune.errors import InputError
+from epautotune.files import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_CONFIG_MB = 1
+MAX_DEPTH = 32
+MAX_YAML_ALIASES = 1000
+MAX_YAML_VALUES = 200_000  # with every alias written out
+
+# The parser's cost grows with the square of a dotted key's length, so these are refused before it sees them.
+_LONG_DOTTED_KEY = re.compile(
+    rf"""(?:^|[\[{{,])[ \t]*(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}""", re.MULTILINE
+)
+_NO_BREAK_SPACE = re.compile(r"""("[^"\n]*"|'[^'\n]*')|\xa0""")  # outside quotes, as text from a web page has them
+_YAML_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge")}
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's tables. Its suffix picks the format; without a known one, its first statement does."""
+    text = _NO_BREAK_SPACE.sub(lambda found: found[1] or " ", read_text(path, MAX_CONFIG_MB))
+    parsers = {".toml": parse_toml, ".yaml": parse_yaml, ".yml": parse_yaml, ".json": parse_json}
+    data = (parsers.get(Path(path).suffix.lower()) or _guess_parser(text))(text, str(path))
+    if not data:
+        raise InputError(f"{path}: holds no tables. `epautotune init` writes a starter.")
+    if not isinstance(data, dict):
+        raise InputError(f"{path}: is not made of tables such as [model]. `epautotune init` writes a starter.")
+    return data
+
+
+def _guess_parser(text: str) -> Callable[[str, str], Any]:
+    first = next((line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"), "")
+    return parse_yaml if re.match(r"---|%|\{|[^=\[]*:", first) else parse_toml
+
+
+def parse_toml(text: str, origin: str) -> Any:
+    if _LONG_DOTTED_KEY.search(text):
+        raise _too_deep(origin)
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except ValueError as error:
+        cause, _, place = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", place)
+        line = int(found[1]) if found else text.rstrip().count("\n") + 1 if place else None
+        if re.match("Cannot (overwrite|declare|redefine|mutate)|Duplicate", cause):
+            raise _malformed(origin, "TOML", text, line, "this is set twice", "Keep one of the two") from None
+        remedy = 'Write key = value, with text in straight "quotes", plain numbers, and true or false in lower case'
+        raise _malformed(origin, "TOML", text, line, cause, remedy) from None
+    _check_depth(data, origin)
+    return data
+
+
+def parse_json(text: str, origin: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        data: dict[str, Any] = {}
+        for key, value in pairs:
+            if data.setdefault(key, value) is not value and data[key] != value:
+                raise InputError(f"{origin}: {key[:60]} is set twice, to different values. Keep one of the two.")
+        return data
+
+    try:
+        data = json.loads(text, object_pairs_hook=table)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except InputError:
+        raise
+    except ValueError as error:
+        line, cause = getattr(error, "lineno", None), getattr(error, "msg", str(error))
+        raise _malformed(origin, "JSON", text, line, cause, "Correct it, or fetch the file again") from None
+    _check_depth(data, origin)
+    return data
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Scalars stay text for the schema to convert: YAML 1.1 would read 1e-3 as text, `no` as false and 010 as 8."""
+    import yaml  # a tenth of the start-up time, which TOML users need not pay
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    depth = aliases = 0
+    try:
+        # Events come without recursion, so the limits are checked before the composer can overflow its stack.
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > MAX_DEPTH:
+                raise _too_deep(origin)
+            if aliases > MAX_YAML_ALIASES:
+                raise InputError(f"{origin}: more than the limit of {MAX_YAML_ALIASES} aliases. Write the values out.")
+            if (tag := getattr(event, "tag", None)) and tag not in _YAML_TAGS:
+                line = event.start_mark.line + 1 if event.start_mark else None
+                raise _malformed(origin, "YAML", text, line, "tags are not read", "Write a plain value")
+        roots = [root for root in yaml.compose_all(text, loader) if root.value]
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "nesting depth" in cause:  # some builds of the parser look ahead and stop first
+            raise _too_deep(origin) from None
+        remedy = "Write key: value, indented with spaces"
+        raise _malformed(origin, "YAML", text, mark.line + 1 if mark else None, cause, remedy) from None
+    if len(roots) > 1:
+        raise InputError(f"{origin}: line {roots[1].start_mark.line + 1} starts a second document. Keep one.")
+    return _YamlTree(origin).value(roots[0]) if roots else None
+
+
+class _YamlTree:
+    """Turns nodes into dicts, lists and text, counting what the aliases expand to."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.count = 0
+
+    def value(self, node: Any, depth: int = 1) -> Any:
+        self.count += 1
+        if self.count > MAX_YAML_VALUES:
+            raise InputError(
+                f"{self.origin}: more than the limit of {MAX_YAML_VALUES:,} values once aliases are written out. "
+                "Remove the ones that are not needed."
+            )
+        if node.id == "scalar":
+            return None if node.tag.endswith(":null") else node.value
+        if depth > MAX_DEPTH:
+            raise _too_deep(self.origin)
+        if node.id == "sequence":
+            return [self.value(item, depth + 1) for item in node.value]
+        return self._mapping(node, depth)
+
+    def _mapping(self, node: Any, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, item in node.value:
+            place = f"{self.origin}: line {key.start_mark.line + 1}"
+            if key.id != "scalar":
+                raise InputError(f"{place}: a key is a list or a mapping. Write a plain name.")
+            value = self.value(item, depth + 1)
+            if key.tag.endswith(":merge"):
+                for base in value if isinstance(value, list) else [value]:
+                    if not isinstance(base, dict):
+                        raise InputError(f"{place}: << merges something that is no mapping. Name one.")
+                    merged = base | merged
+            elif key.value in own:
+                raise InputError(f"{place}: {key.value[:60]} is set twice. Keep one of the two.")
+            else:
+                own[key.value] = value
+        return merged | own
+
+
+def _check_depth(data: Any, origin: str) -> None:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for holder in level
+            if isinstance(holder, dict | list)
+            for item in (holder.values() if isinstance(holder, dict) else holder)
+            if isinstance(item, dict | list)
+        ]
+    if level:
+        raise _too_deep(origin)
+
+
+def _too_deep(origin: str) -> InputError:
+    return InputError(f"{origin}: nested deeper than the limit of {MAX_DEPTH} levels. Check that it is the right file.")
+
+
+def _malformed(origin: str, language: str, text: str, line: int | None, cause: str, remedy: str) -> InputError:
+    place, lines = origin, text.split("\n")
+    if line:
+        content = lines[line - 1].strip()[:80] if line <= len(lines) else ""
+        place += f": line {line}, {content!r}" if content else f": line {line}"
+    return InputError(f"{place}: not valid {language} ({cause[:1].lower()}{cause[1:100]}). {remedy}.")

@@ -1,0 +1,58 @@
+"""What one expert-parallel group moves in one call."""
+
+from dataclasses import dataclass
+
+from epautotune.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Workload:
+    hidden: int
+    num_experts: int
+    top_k: int
+    num_tokens: int  # per rank and call
+    num_ranks: int
+    num_expert_groups: int = 1
+    num_limited_groups: int = 1  # how many of the groups a token may use
+    dtype: str = "bfloat16"
+    fp8: bool = False
+    mode: str = "training"
+
+    @property
+    def local_experts(self) -> int:
+        return self.num_experts // self.num_ranks
+
+
+def tokens_per_call(config: Config) -> int:
+    """Tokens that one rank hands to one dispatch of the job that [training] and [parallelism] describe."""
+    training, parallelism = config.training, config.parallelism
+    pipelined = parallelism.pipeline_parallel_degree > 1
+    sequences = parallelism.pipeline_parallel_microbatch_size if pipelined else training.local_batch_size
+    # Tensor-parallel ranks share out the tokens, unless they share out each expert's weights instead.
+    tensor_shards = parallelism.tensor_parallel_degree // parallelism.expert_tensor_parallel_degree
+    shards = parallelism.context_parallel_degree * tensor_shards
+    return -(-sequences * training.seq_len // shards)
+
+
+def token_capacity(config: Config) -> int:
+    """The most tokens a call may carry, which DeepEP 2.x must know when it allocates."""
+    stated = config.deepep.num_tokens
+    described = {"local_batch_size", "seq_len"} & config.training.model_fields_set
+    return stated if stated and not described else max(stated or 0, tokens_per_call(config))
+
+
+def workload_of(config: Config, num_ranks: int, backend: str) -> Workload:
+    model, deepep = config.model, config.deepep
+    groups = model.num_expert_groups or 1
+    return Workload(
+        hidden=model.dim,
+        num_experts=model.num_experts,
+        top_k=model.top_k,
+        num_tokens=deepep.num_tokens or tokens_per_call(config),
+        num_ranks=num_ranks,
+        num_expert_groups=groups,
+        num_limited_groups=model.num_limited_groups or groups,
+        dtype=(config.training.mixed_precision_param or "float32") if backend == "torch" else "bfloat16",
+        fp8=deepep.fp8,
+        mode=deepep.mode,
+    )

@@ -1,0 +1,43 @@
+import signal
+
+import pytest
+from hypothesis import settings
+
+from tests.support.deep_ep_env import double_env
+from tests.support.ranks import Ranks
+
+# A shell starts background jobs with Ctrl-C ignored, which the processes under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("EPAUTOTUNE_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """`ranks(size, release="1", **double_settings)` gives shared gloo ranks that can import the double."""
+    pools = {}
+
+    def get(size, release="1", **double_settings):
+        key = size, release, *sorted(double_settings.items())
+        if key not in pools:
+            cache = {"EPAUTOTUNE_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
+            pools[key] = Ranks(size, {**double_env(release, **double_settings), **cache})
+        pools[key] = pools.pop(key)
+        # Idle ranks hold memory, so the pools used longest ago make way.
+        running = 0
+        for pool in reversed(pools.values()):
+            running += pool.size
+            if running > max(24, size):
+                pool.stop()
+        return pools[key]
+
+    yield get
+    for pool in pools.values():
+        pool.stop()

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+from epautotune.errors import InputError
+from epautotune.files import check_writable, read_text, write_atomically
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
+    write_atomically(tmp_path / "new" / "r.json", "old")
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        write_atomically(tmp_path / "new" / "r.json", "new")
+    assert {path.name: path.read_text() for path in (tmp_path / "new").iterdir()} == {"r.json": "old"}
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    write_atomically(tmp_path / "link", "text")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").read_text() == "text"
+
+
+def test_an_output_below_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="not a writable folder"):
+        check_writable(tmp_path / "file" / "r.json")
+
+
+def test_an_endless_file_is_refused_at_the_limit():
+    with pytest.raises(InputError, match="limit of 1 MB"):
+        read_text("/dev/zero", 1)
