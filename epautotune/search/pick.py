@@ -1,0 +1,57 @@
+"""From times to a choice: the best settings at each SM count, the SM rules, and winners on an edge."""
+
+from collections.abc import Mapping, Sequence
+
+from epautotune.search.problem import CurvePoint, Outcome, Problem
+from epautotune.space.settings import AXES, Op, Setting
+
+_LOWEST = {"num_sms": 2}  # one channel; every other axis starts at 1
+
+
+def curve_of(problem: Problem, times_us: Mapping[Setting, float]) -> list[CurvePoint]:
+    """The fastest setting of each op, at every SM count that has one for all ops. A tie goes to the one timed first."""
+    best: dict[int, dict[Op, Setting]] = {}
+    for setting, time_us in times_us.items():
+        settings = best.setdefault(setting.num_sms, {})
+        if setting.op not in settings or time_us < times_us[settings[setting.op]]:
+            settings[setting.op] = setting
+    return [
+        CurvePoint(num_sms, settings, sum(times_us[setting] for setting in settings.values()))
+        for num_sms, settings in sorted(best.items())
+        if len(settings) == len(problem.candidates)
+    ]
+
+
+def pick_point(curve: Sequence[CurvePoint], max_sms: int | None, sm_tolerance: float) -> CurvePoint | None:
+    """The fewest SMs whose time is within `sm_tolerance` of the best time under the cap."""
+    allowed = [point for point in curve if max_sms is None or point.num_sms <= max_sms]
+    if not allowed:
+        return None
+    limit_us = min(point.time_us for point in allowed) * (1 + sm_tolerance)
+    return min((point for point in allowed if point.time_us <= limit_us), key=lambda point: point.num_sms)
+
+
+def conclude(problem: Problem, times_us: Mapping[Setting, float], finished: bool) -> Outcome:
+    curve = curve_of(problem, times_us)
+    return Outcome(pick_point(curve, problem.max_sms, problem.sm_tolerance), curve, times_us, finished)
+
+
+def edges(problem: Problem, settings: Mapping[Op, Setting]) -> list[str]:
+    """A sentence for each winning value at the end of a swept axis, beyond which a better one may lie."""
+    sentences = []
+    for op, winner in settings.items():
+        candidates, default = problem.candidates[op], problem.default.get(op)
+        for axis in AXES:
+            value = getattr(winner, axis)
+            # The default joins every grid, so it makes no sweep of a single value. 0 is a mode, not a size.
+            swept = {getattr(setting, axis) for setting in candidates if setting != default} - {0}
+            if not value or len(swept) < 2:
+                continue
+            if default and getattr(default, axis):
+                swept.add(getattr(default, axis))
+            key = f"{op}_{axis}" if axis.endswith("chunk") else axis
+            if value >= max(swept):
+                sentences.append(f"{key} = {value} is the largest value tried; a larger one may be faster.")
+            elif _LOWEST.get(axis, 1) < value <= min(swept):
+                sentences.append(f"{key} = {value} is the smallest value tried; a smaller one may do as well.")
+    return list(dict.fromkeys(sentences))

@@ -1,0 +1,50 @@
+"""What a search is given, and what it returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from epautotune.space.settings import Op, Setting
+
+
+class OutOfTime(Exception):
+    """Raised by a timer whose budget is spent. The search then answers with what it has."""
+
+
+class Timer(Protocol):
+    def sample(self, setting: Setting, warmup: int, count: int) -> list[float]:
+        """`count` times in microseconds, after `warmup` untimed calls. A setting's very first call is never timed.
+
+        An empty list means that the setting must not be picked, even if it gave samples earlier.
+        """
+
+
+@dataclass(frozen=True)
+class Problem:
+    candidates: Mapping[Op, Sequence[Setting]]  # one op or both; sorted; the grid may have holes
+    default: Mapping[Op, Setting]  # among the candidates; empty where there is none
+    max_sms: int | None = None
+    sm_tolerance: float = 0.0
+    warmup: int = 5  # the most that one request may ask for
+    repeat: int = 10
+    costly: bool = False  # each new candidate costs a compile, so try few
+
+    def allows(self, num_sms: int) -> bool:
+        return self.max_sms is None or num_sms <= self.max_sms
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The best settings found at one SM count, and their summed time."""
+
+    num_sms: int
+    settings: Mapping[Op, Setting]
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    pick: CurvePoint | None  # None when no SM count within `max_sms` has a usable setting for every op
+    curve: Sequence[CurvePoint]  # by SM count, also above `max_sms`
+    times_us: Mapping[Setting, float]  # the estimate for every usable setting that was timed
+    finished: bool  # False when time ran out
