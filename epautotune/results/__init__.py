@@ -1,0 +1,1 @@
+"""Result files and what is made from them. Needs no torch."""

@@ -1,0 +1,169 @@
+"""The folder that remembers finished tunes, fatal candidates, journals and each start's result.
+
+Many jobs may share it. Every file is replaced whole, and a file that cannot be read or written is only a warning.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from epautotune.config.deepep import DeepEP
+from epautotune.config.schema import Config
+from epautotune.errors import InputError
+from epautotune.log import logger
+from epautotune.results.format import (
+    FORMAT,
+    Environment,
+    Record,
+    Result,
+    Trial,
+    load_result,
+    parse_record,
+    read_document,
+)
+from epautotune.space.axes import axes_for
+from epautotune.space.defaults import default_pair
+from epautotune.space.rules import why_illegal
+from epautotune.space.target import Target
+
+_ENTRIES_COMPARED = 10  # to explain a miss
+_PATIENCE_KEYS = {"budget_s", "max_restarts"}  # they decide whether a tune finishes, not what it finds
+_SEARCH_PREFIX = "search."
+
+
+class _Fatal(Trial):
+    format: int
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def cache_key(
+    target: Target, environment: Environment, config: Config, topology: dict[str, Any], routing: str
+) -> dict[str, Any]:
+    """All that changes the answer, and no host name. Keys that steer the search, not the calls, have a prefix."""
+    deepep, default = config.deepep, default_pair(target, config.deepep).dispatch
+    search = deepep.search.model_dump(exclude=_PATIENCE_KEYS) | {
+        "routing": routing,
+        "warmup": deepep.autotune_warmup,
+        "repeat": deepep.autotune_repeat,
+        "expert_width": config.model.expert_width if deepep.search.objective == "overlap" else None,
+        "one_sm_count": len(axes_for(target, deepep, "dispatch")["num_sms"]) == 1,
+    }
+    key = {
+        "backend": target.backend,
+        **environment.model_dump(include={"gpu", "gpu_sms", "release", "build", "torch", "cuda"}),
+        **topology,
+        **dataclasses.asdict(target.workload),
+        "num_tokens": 1 << (target.workload.num_tokens - 1).bit_length(),
+        "nvl_buffer": default.nvl_buffer,
+        "rdma_buffer": default.rdma_buffer,
+        # Unset keys are left out, so that a later version's new ones do not turn every entry into a miss.
+        **{_SEARCH_PREFIX + name: value for name, value in search.items() if value is not None},
+    }
+    return dict(json.loads(json.dumps(key)))
+
+
+def cache_folder(deepep: DeepEP) -> Path:
+    if chosen := deepep.cache_dir or os.environ.get("EPAUTOTUNE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "epautotune")
+
+
+class Cache:
+    def __init__(self, deepep: DeepEP, key: dict[str, Any], forced: bool = False) -> None:
+        self.key, self.forced = key, forced
+        self._folder, self._enabled = cache_folder(deepep), deepep.cache
+        self._name = digest_of(key)
+        self.entry_path = self._folder / "entries" / f"{self._name}.json"
+        # What kills a context does not depend on how it was searched for.
+        calls = {name: value for name, value in key.items() if not name.startswith(_SEARCH_PREFIX)}
+        self._fatal_folder = self._folder / "fatal" / digest_of(calls)
+
+    def journal_path(self, num_tokens: int) -> Path:
+        """Winners carry over within a bucket of token counts, but times do not."""
+        return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl"
+
+    def load(self, target: Target) -> Result | None:
+        """Logs the reason for a miss."""
+        if not self._enabled or self.forced:
+            logger.info("tuning, as %s", "--force is given" if self.forced else "the cache is off")
+            return None
+        if not os.path.exists(self.entry_path):
+            logger.info("cache miss in %s: %s", self._folder, self._why_absent())
+            return None
+        try:
+            result = load_result(self.entry_path)
+            if result.key != self.key or any(why_illegal(target, setting) for setting in result.pair):
+                raise InputError(f"{self.entry_path}: its content does not fit its name")
+        except InputError as error:
+            logger.warning("cache miss, as the entry is corrupt and will be replaced: %s", error)
+            return None
+        if fatal := {trial.setting(trial.op) for trial in self.known_fatal()}.intersection(result.pair):
+            logger.warning("cache miss, as the entry's winner has since failed in another tune: %s", min(fatal))
+            return None
+        return result
+
+    def store(self, result: Result) -> None:
+        """Without the per-rank figures, which would accuse the hosts of another job."""
+        if self._enabled:
+            _save(result.model_copy(update={"ranks": []}), self.entry_path)
+
+    def save_latest(self, result: Result, path: Path | None = None) -> Path | None:
+        """Keep the result of a start in the first place that takes it."""
+        name = Path("latest", f"{self._name}.json")
+        spare = Path(tempfile.gettempdir(), f"epautotune-{os.getuid()}-{self._name}.json")
+        return next((place for place in filter(None, (path, self._folder / name, spare)) if _save(result, place)), None)
+
+    def known_fatal(self) -> list[Trial]:
+        trials: list[Trial] = []
+        for path in _files(self._fatal_folder) if self._enabled else []:
+            try:
+                if self.forced:
+                    path.unlink(missing_ok=True)
+                    continue
+                fatal = parse_record(_Fatal, read_document(path), path)
+                cause = f"in an earlier tune: {fatal.cause}"
+                trials.append(Trial(**fatal.model_dump(exclude={"format", "cause"}), cause=cause))
+            except (InputError, OSError) as error:
+                logger.warning("ignoring a record of a fatal candidate: %s", error)
+        return trials
+
+    def remember_fatal(self, trial: Trial) -> None:
+        """One file each, so that jobs need no lock."""
+        if self._enabled:
+            path = self._fatal_folder / f"{digest_of(trial.setting(trial.op))}.json"
+            _save(_Fatal(**trial.model_dump(), format=FORMAT), path)
+
+    def _why_absent(self) -> str:
+        nearest: list[str] | None = None
+        for path in _files(self.entry_path.parent)[:_ENTRIES_COMPARED]:
+            with contextlib.suppress(InputError, AttributeError, KeyError):
+                theirs = read_document(path)["key"]
+                names = [name for name in self.key | dict(theirs.items()) if theirs.get(name) != self.key.get(name)]
+                if nearest is None or len(names) < len(nearest):
+                    nearest = [f"{name} is {theirs.get(name)!r} there, {self.key.get(name)!r} here" for name in names]
+        return f"the nearest entry differs: {'; '.join(nearest[:4])}" if nearest else "it has no entries yet"
+
+
+def _files(folder: Path) -> list[Path]:
+    """Newest first."""
+    try:
+        return sorted(folder.glob("*.json"), key=os.path.getmtime, reverse=True)
+    except OSError:
+        return []
+
+
+def _save(record: Record, path: Path) -> bool:
+    try:
+        record.save(path)
+    except OSError as error:
+        logger.warning("%s cannot be written (%s). Set [deepep] cache_dir to a writable folder", path, error.strerror)
+        return False
+    return True

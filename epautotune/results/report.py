@@ -1,0 +1,62 @@
+"""What a report says, as plain text, for the terminal and the HTML page to lay out."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+MAX_TEXT = 2000
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+    text_columns: int = 1  # the columns after these hold figures
+
+    def without_empty_columns(self) -> "Table":
+        used = [column for column in range(len(self.header)) if any(row[column] for row in self.rows)]
+        rows = [[row[column] for column in used] for row in self.rows]
+        text_columns = sum(column < self.text_columns for column in used)
+        return Table(self.title, [self.header[column] for column in used], rows, self.caption, text_columns)
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    verdict: str
+    warnings: Sequence[str] = ()  # what the reader should act on
+    caveats: Sequence[str] = ()  # what the figures do not mean
+    tables: Sequence[Table] = ()
+    facts: dict[str, str] = field(default_factory=dict)
+    paste: dict[str, str] = field(default_factory=dict)  # by where the lines go
+
+
+def printable(text: str) -> str:
+    """One line of bounded length, with the characters that could steer a terminal or reorder text spelled out."""
+    text = text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def duration(time_us: float | None) -> str:
+    if time_us is None:
+        return ""
+    value, unit = (time_us, "us") if time_us < 1e3 else (time_us / 1e3, "ms") if time_us < 1e6 else (time_us / 1e6, "s")
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def rate(gbs: float | None) -> str:
+    if not gbs:
+        return ""
+    return f"{gbs:.1f}" if gbs >= 10 else f"{gbs:.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(items: Iterable[object]) -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} and {last}" if first else last

@@ -1,0 +1,169 @@
+"""Sweep CSVs: one op's recorded time or bandwidth at each setting, read as spreadsheets save them."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from epautotune.errors import InputError
+from epautotune.files import read_text
+from epautotune.log import logger
+from epautotune.space.settings import Setting
+
+LIMIT_MB, LIMIT_ROWS = 16, 100_000
+_KNOBS = ("num_sms", "nvl_chunk", "rdma_chunk")
+_FIGURES = ("time_us", "nvl_gbps", "rdma_gbps")  # the most exact first
+_BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
+_UNITS = {"time_us": r"\s*(us|\u00b5s|\u03bcs)$", "nvl_gbps": r"\s*gb/s$", "rdma_gbps": r"\s*gb/s$"}
+_NUMBER = {
+    mark: re.compile(rf"\+?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{group}'\u2019 ]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?")
+    for mark, group in (".,", ",.")
+}
+
+
+class Row(NamedTuple):
+    """One line of a sweep. None is a blank."""
+
+    num_sms: int
+    nvl_chunk: int | None
+    rdma_chunk: int | None
+    time_us: float | None
+    rdma_gbps: float | None
+    nvl_gbps: float | None
+
+
+class Recording(NamedTuple):
+    times_us: dict[Setting, float]  # the op is nominal
+    timed: bool  # False where only bandwidths are given: the times are then right in proportion only
+
+
+def format_sweep(rows: Iterable[Row]) -> str:
+    lines = [Row._fields, *(["" if value is None else f"{value:.12g}" for value in row] for row in rows)]
+    return "".join(",".join(line) + "\n" for line in lines)
+
+
+def read_sweep(path: str | os.PathLike[str]) -> Recording:
+    text = read_text(path, LIMIT_MB)
+    try:
+        cells = dict(_cells(text))
+        mark = _decimal_mark(cells)
+        rows = {line: {name: _number(line, name, row[name], mark) for name in row} for line, row in cells.items()}
+        recording, untimed = _recording(rows)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if untimed:
+        logger.warning("%s: left out %d rows with no figure, the first on line %d.", path, len(untimed), untimed[0])
+    return recording
+
+
+def _cells(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each data row's line number, and its cells that are not blank by column name."""
+    lines = text.split("\n")
+    start, delimiter, names = _header(lines)
+    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
+    count = 0
+    try:
+        for row in reader:
+            row = [" ".join(cell.lower().split()) for cell in row]
+            if not any(row) or re.match(r"#(?!n/a)|```", row[0]) or list(map(_column, row)) == names:
+                continue
+            line, count = start + reader.line_num, count + 1
+            if count > LIMIT_ROWS:
+                raise InputError(f"more than the limit of {LIMIT_ROWS:,} rows. Split the sweep.")
+            if any(row[len(names) :]):
+                raise InputError(f"line {line} has more cells than the header. Quote numbers that hold a comma.")
+            yield line, {name: cell for name, cell in zip(names, row, strict=False) if name and cell not in _BLANKS}
+    except csv.Error as error:
+        raise InputError(f"line {start + reader.line_num} is not CSV ({error}). Check its quotes.") from None
+
+
+def _header(lines: Sequence[str]) -> tuple[int, str, list[str | None]]:
+    """The header's line number, delimiter and columns. Titles and comments may come before it."""
+    for number, line in enumerate(lines[:100], 1):
+        for delimiter in ",;\t| ":
+            try:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                continue
+            names = list(map(_column, cells))
+            if "num_sms" in names and any(name in names for name in _FIGURES):
+                if twice := next((name for name in Row._fields if names.count(name) > 1), None):
+                    raise InputError(f"line {number} has two {twice} columns. Remove one.")
+                return number, delimiter, names
+    raise InputError(
+        f"no header with num_sms and one of {', '.join(_FIGURES)}. The columns are {','.join(Row._fields)}; "
+        "`epautotune import` makes such a file from a log."
+    )
+
+
+def _column(cell: str) -> str | None:
+    """Whatever the case and punctuation: `Time (µs)` is time_us. None for a column of the user's own."""
+    letters = re.sub(r"[\W_]", "", re.sub("[\u00b5\u03bc]", "u", cell.lower()).replace("gb/s", "gbps"))
+    return next((name for name in Row._fields if name.replace("_", "") == letters), None)
+
+
+def _bare(name: str, cell: str) -> str:
+    return re.sub(_UNITS[name], "", cell) if name in _UNITS else cell
+
+
+def _decimal_mark(rows: dict[int, dict[str, str]]) -> str:
+    """One mark for the file, from the first number that reads only one way. 1,234 and 1.234 read both ways."""
+    unclear = None
+    for line, row in rows.items():
+        for name, cell in row.items():
+            marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(_bare(name, cell))]
+            if len(marks) == 1:
+                return marks[0]
+            if marks and "," in cell:
+                unclear = unclear or (line, name, cell)
+    for name in _FIGURES:
+        # 1.250 among 980 and 875 is likelier a German 1250 than 1.25.
+        column = [(line, name, row[name]) for line, row in rows.items() if name in row]
+        if any(cell.isdecimal() and len(cell) == 3 for _, _, cell in column):
+            unclear = unclear or next((entry for entry in column if re.fullmatch(r"\d\.\d{3}", entry[2])), None)
+    if unclear:
+        raise InputError(
+            "line {}: {} {!r} may have a decimal mark or a thousands separator. "
+            "Save the numbers with a decimal point and two decimals.".format(*unclear)
+        )
+    return "."
+
+
+def _number(line: int, name: str, cell: str, mark: str) -> float:
+    bare = _bare(name, cell)
+    value = float(re.sub(rf"[^\de+{mark}-]", "", bare).replace(",", ".")) if _NUMBER[mark].fullmatch(bare) else -1.0
+    if name in _KNOBS:
+        if not (value.is_integer() and (name == "num_sms") <= value < 2**31):
+            raise InputError(f"line {line}: {name} {cell[:40]!r} is not a count. Correct it or remove the row.")
+    elif not 1e-9 <= value <= 1e15:
+        raise InputError(
+            f"line {line}: {name} {cell[:40]!r} is not a number above 0 with {mark!r} as its decimal mark. "
+            "Correct it or leave it blank."
+        )
+    return value
+
+
+def _recording(rows: dict[int, dict[str, float]]) -> tuple[Recording, list[int]]:
+    timed = {line: row for line, row in rows.items() if any(name in row for name in _FIGURES)}
+    if not timed:
+        raise InputError("no row has a time or a bandwidth. Add rows below the header.")
+    # Times and bandwidths cannot be compared without the bytes moved, so one column must serve every row.
+    figure = max(_FIGURES, key=lambda name: sum(name in row for row in timed.values()))
+    needed = {"num_sms", figure} | {name for row in timed.values() for name in _KNOBS if name in row}
+    times_us: dict[Setting, float] = {}
+    first_lines: dict[Setting, int] = {}
+    for line, row in timed.items():
+        if missing := sorted(needed - set(row)):
+            raise InputError(f"line {line}: {missing[0]} is blank, but is needed. Fill it in or remove the row.")
+        num_sms, nvl_chunk, rdma_chunk = (int(row.get(name, 0)) for name in _KNOBS)
+        setting = Setting("dispatch", num_sms, nvl_chunk, rdma_chunk=rdma_chunk)
+        time_us = row[figure] if figure == "time_us" else 1e5 / row[figure]
+        if times_us.setdefault(setting, time_us) != time_us:
+            raise InputError(
+                f"line {line} repeats the setting of line {first_lines[setting]} with another {figure}. "
+                "Keep one row for each setting, and one phase in a file."
+            )
+        first_lines.setdefault(setting, line)
+    return Recording(times_us, figure == "time_us"), [line for line in rows if line not in timed]
