@@ -1,0 +1,23 @@
+"""Building the back end that a target names."""
+
+import torch
+import torch.distributed as dist
+
+from epautotune.backends.all_to_all import AllToAll
+from epautotune.backends.deepep_v1 import DeepEPV1
+from epautotune.backends.deepep_v2 import DeepEPV2
+from epautotune.backends.protocol import Backend
+from epautotune.space.sizes import BufferSize
+from epautotune.space.target import Target
+
+
+def open_backend(
+    target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize, token_capacity: int
+) -> Backend:
+    """Collective. `size` is what V1 allocates, and `token_capacity` what V2 sizes its buffer for."""
+    if target.backend == "torch":
+        return AllToAll(target, group, device)
+    assert group is not None, "a shape with one rank is refused before this"
+    if target.backend == "deepep-v1":
+        return DeepEPV1(target, group, device, size)
+    return DeepEPV2(target, group, device, token_capacity)

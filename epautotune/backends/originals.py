@@ -1,0 +1,21 @@
+"""DeepEP's own methods, for the trials and defaults that `apply` must not touch."""
+
+import inspect
+from typing import Any
+
+ORIGINAL = "_epautotune_original"  # on a replacement: what it replaced
+_REPLACEABLE = (
+    "__init__",
+    "dispatch",
+    "combine",
+    "get_dispatch_config",
+    "get_combine_config",
+    "get_theoretical_num_sms",
+)
+
+
+def unpatched(kind: type) -> Any:
+    """A subclass that keeps DeepEP's own methods, whatever is patched before or after."""
+    names = [name for name in _REPLACEABLE if hasattr(kind, name)]
+    kept = {name: getattr(getattr(kind, name), ORIGINAL, inspect.getattr_static(kind, name)) for name in names}
+    return type(kind.__name__, (kind,), {**kept, "__module__": kind.__module__})

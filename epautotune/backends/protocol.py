@@ -1,0 +1,78 @@
+"""What every back end does. Row order aside, all follow DeepEP V1's layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epautotune.space.settings import Setting
+from epautotune.space.target import Target
+
+T = TypeVar("T")
+Payload = Tensor | tuple[Tensor, Tensor]  # rows, or FP8 rows with their [rows, hidden / 128] float32 scales
+
+
+@dataclass(frozen=True)
+class Route:
+    """What a fresh dispatch leaves for the other three calls, which must use its `num_sms`."""
+
+    handle: Any
+    num_sms: int
+    num_tokens: int
+    counts: list[int]  # rows per local expert
+
+
+class Received(NamedTuple):
+    x: Payload  # [rows, hidden]: one row per token that chose any expert of this rank
+    topk_idx: Tensor  # [rows, k] int64: local expert ids, -1 elsewhere
+    topk_weights: Tensor  # [rows, k] float32: 0 where topk_idx is -1
+    route: Route
+
+
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """A call's outputs. After `overlap=True` their content is undefined until `wait`."""
+
+    outputs: T
+    finish: Callable[[], object] | None = None
+
+    def wait(self) -> T:
+        """Makes the current stream wait, not the host."""
+        if self.finish:
+            self.finish()
+        return self.outputs
+
+
+class Backend(Protocol):
+    """Every call is collective. Rows are contiguous and of `wire_dtype`, ids int64 and weights float32."""
+
+    target: Target
+    group: dist.ProcessGroup | None
+    device: torch.device
+
+    def wire_dtype(self, dtype: torch.dtype) -> torch.dtype: ...
+
+    def dispatch(
+        self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
+    ) -> Pending[Received]: ...
+
+    def redispatch(self, x: Tensor, route: Route, setting: Setting, overlap: bool = False) -> Pending[Tensor]:
+        """Send other rows along an existing route: the backward of combine."""
+
+    def combine(
+        self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
+    ) -> Pending[tuple[Tensor, Tensor | None]]:
+        """Sum each token's rows, unweighted. With `topk_weights`, zero in the -1 slots, the backward of dispatch."""
+
+    def settle(self) -> None:
+        """Finish all queued work, so that a trap surfaces now and not in someone else's call."""
+
+    def close(self) -> None: ...
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,19 @@
+"""A strict CPU double of DeepEP. Like each real release, it exports that release's names and no others."""
+# ruff: noqa: F401
+
+import torch
+
+from . import _machine
+from ._stream import EventOverlap
+
+if _machine.RELEASE != "1.2.1":
+    topk_idx_t = torch.int64
+if _machine.RELEASE != "2.5":
+    from ._v1 import Buffer, Config
+if _machine.HAS_V2:
+    from . import _v2
+    from ._stream import EventHandle
+    from ._v2 import EPHandle
+
+    __version__ = _machine.RELEASE + ".0"
+    globals()[_v2.NAME] = type(_v2.NAME, (_v2.Buffer,), {})
