@@ -1,0 +1,127 @@
+"""Finding the job that this process belongs to, or starting one on this host. Needs no torch."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from epautotune.cluster.processes import child_environment, describe_exit, python_running
+from epautotune.errors import InputError
+from epautotune.log import logger
+
+_GRACE_S = 5  # for the other ranks to report the same error and leave
+
+
+class Seat(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int  # 1 where the launcher does not say
+
+
+def find_seat() -> Seat | None:
+    """This process's place under torchrun or srun. For srun, the rendezvous is put into the environment."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        seat = Seat(_number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1))
+        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
+            raise InputError(f"RANK and WORLD_SIZE are set, but not {missing[0]}. Start with torchrun, or unset them.")
+        _check_port()
+        return seat
+    # A batch script, or a step of one task, is no job of ranks: it starts its own.
+    if _number("SLURM_STEP_NUM_TASKS") > 1:
+        if "MASTER_ADDR" not in env:
+            env["MASTER_ADDR"] = _node_address(_first_node(env["SLURM_STEP_NODELIST"]))
+        env.setdefault("MASTER_PORT", str(20000 + (_number("SLURM_JOB_ID") + 997 * _number("SLURM_STEP_ID")) % 10000))
+        _check_port()
+        return Seat(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"), 1)
+    return None
+
+
+def _number(name: str, default: int = 0) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal():
+        raise InputError(f"the environment has {name}={text!r}, which is not a whole number. Correct or unset it.")
+    return int(text)
+
+
+def _check_port() -> None:
+    if _number("MASTER_PORT") > 65535:
+        raise InputError(f"MASTER_PORT={os.environ['MASTER_PORT']} is not a port. Choose one below 65536.")
+
+
+def _first_node(node_list: str) -> str:
+    """`gpu[03-05,09],cpu1` gives `gpu03`. Parsed here, since a container may lack scontrol."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _node_address(node: str) -> str:
+    """A Slurm node name need not resolve; its NodeAddr does."""
+    try:
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return node
+    found = re.search(r"NodeAddr=(\S+)", shown)
+    return found[1] if found else node
+
+
+def launch_local(argv: Sequence[str], nproc: int) -> int:
+    """Run `epautotune ARGV` on `nproc` local ranks, and return the exit code of the first to fail.
+
+    torch's own launcher would bury that code under a traceback, and leave the ranks behind if it were killed.
+    """
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(nproc),
+        "LOCAL_WORLD_SIZE": str(nproc),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
+    if "lo" in dict(socket.if_nameindex()).values():
+        shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    ranks: list[subprocess.Popen[bytes]] = []
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        for rank in map(str, range(nproc)):
+            env = child_environment(**shared, RANK=rank, LOCAL_RANK=rank)
+            ranks.append(subprocess.Popen([*python_running("epautotune"), *argv], env=env))
+        return _watch(ranks)
+    except KeyboardInterrupt:
+        _let_finish(ranks, 1)  # the terminal told them too, and rank 0 has a progress bar to take down
+        raise
+    finally:
+        for process in ranks:
+            process.kill()
+        for process in ranks:
+            process.wait()
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _watch(ranks: Sequence["subprocess.Popen[bytes]"]) -> int:
+    while True:
+        codes = [process.poll() for process in ranks]
+        if failed := [(code, rank) for rank, code in enumerate(codes) if code]:
+            break
+        if None not in codes:
+            return 0
+        time.sleep(0.05)
+    code, rank = min(failed)
+    if code < 0:
+        logger.error("rank %d %s, so the other ranks are stopped.", rank, describe_exit(code))
+        return 1
+    _let_finish(ranks, _GRACE_S)
+    return code
+
+
+def _let_finish(ranks: Sequence["subprocess.Popen[bytes]"], limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    while time.monotonic() < deadline and any(process.poll() is None for process in ranks):
+        time.sleep(0.05)

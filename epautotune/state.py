@@ -1,0 +1,46 @@
+"""The only mutable state of the process. It is set before step 1, never inside a forward pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from epautotune.backends.protocol import Backend
+from epautotune.config.schema import Config
+from epautotune.errors import RunError
+from epautotune.results.format import Result
+from epautotune.space.settings import Pair
+
+
+@dataclass
+class _State:
+    backend: Backend | None = None  # None before setup(), and on a rank with no MoE layer
+    settings: Pair | None = None
+    result: Result | None = None
+    config: Config | None = None
+    handles: dict[int, Any] = field(default_factory=dict)  # live dispatches, by id
+    recorder: Callable[[Tensor], None] | None = None  # is shown the topk_idx of every forward dispatch
+    on_shutdown: list[Callable[[], None]] = field(default_factory=list)
+
+    def active(self) -> tuple[Backend, Pair]:
+        if self.backend is None or self.settings is None:
+            raise RunError(
+                "this rank has no expert-parallel back end. Call epautotune.setup(config, ep_group) on every rank "
+                "before the first forward pass."
+            )
+        return self.backend, self.settings
+
+    @contextlib.contextmanager
+    def using(self, backend: Backend, settings: Pair) -> Iterator[None]:
+        """Run new dispatches on another back end or other settings, for comparisons."""
+        before = self.backend, self.settings
+        self.backend, self.settings = backend, settings
+        try:
+            yield
+        finally:
+            self.backend, self.settings = before
+
+
+STATE = _State()

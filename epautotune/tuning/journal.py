@@ -1,0 +1,130 @@
+"""A JSON line for the start and the end of every trial, so that an interrupted tune goes on where it stopped."""
+
+import contextlib
+import fcntl
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from epautotune.log import logger
+from epautotune.results.format import Trial
+from epautotune.space.settings import Setting
+
+FORMAT = 1
+
+
+class Journal:
+    """What this tune and its interrupted predecessors have learnt. With no file, it lives in memory alone."""
+
+    def __init__(self) -> None:
+        self.samples: dict[Setting, list[float]] = defaultdict(list)  # the search's, in the order taken
+        self.failures: dict[Setting, Trial] = {}
+        self.interruptions: Counter[Setting] = Counter()  # trials that began and never ended
+        self._hosts: set[str] = set()  # one digest for each set of hosts that the samples came from
+        self._file: IO[str] | None = None
+        self._current_hosts = ""
+
+    @property
+    def moved(self) -> bool:
+        """Whether any samples come from other hosts than this run's."""
+        return bool(self._hosts - {self._current_hosts})
+
+    def started(self, setting: Setting) -> None:
+        self._record({"event": "start", "setting": setting})
+
+    def ended(self, setting: Setting, samples_us: list[float]) -> None:
+        self._record({"event": "end", "setting": setting, "us": samples_us})
+
+    def failed(self, setting: Setting, trial: Trial) -> None:
+        self._record({"event": "failed", "setting": setting, "trial": trial.model_dump(exclude_none=True)})
+
+    def _record(self, entry: dict[str, Any]) -> None:
+        self._apply(entry)
+        if self._file is None:
+            return
+        try:
+            self._file.write(json.dumps(entry) + "\n")
+            self._file.flush()
+        except OSError as error:
+            logger.warning("the journal cannot be written (%s), so this tune cannot be resumed", error.strerror)
+            self._file = None
+
+    def _apply(self, entry: dict[str, Any]) -> None:
+        if entry["event"] == "run":
+            self._current_hosts = str(entry["hosts"])
+            return
+        setting = Setting(entry["setting"][0], *map(int, entry["setting"][1:]))
+        if entry["event"] == "start":
+            self.interruptions[setting] += 1
+        elif entry["event"] == "failed":
+            self.failures[setting] = Trial.model_validate(entry["trial"])
+        elif entry["event"] == "end":
+            del self.interruptions[setting]
+            if samples_us := [float(value) for value in entry["us"] if 0 <= value < 1e15]:
+                self.samples[setting] += samples_us
+                self._hosts.add(self._current_hosts)
+
+    def _replay(self, text: str, forced: bool) -> bool:
+        """False if the text is not a journal that this tune may continue."""
+        header, *lines = text.split("\n")
+        try:
+            opening = json.loads(header)
+            # --force discards what an ordinary tune left, but its own requeue resumes.
+            if opening["format"] != FORMAT or (forced and not opening["forced"]):
+                return False
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return False
+        for line in lines:
+            with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):  # a torn line
+                self._apply(json.loads(line))
+        return True
+
+
+@contextlib.contextmanager
+def open_journal(path: Path, hosts: str, forced: bool) -> Iterator[Journal]:
+    journal = Journal()
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = path.open("a+", errors="replace")
+            stack.callback(_close, file)
+            _lock(file)
+            file.seek(0)
+            if journal._replay(file.read(), forced):
+                file.write("\n")  # ends a torn line
+            else:
+                file.truncate(0)
+                file.write(json.dumps({"format": FORMAT, "forced": forced}) + "\n")
+            journal._file = file
+        except BlockingIOError:
+            logger.info("another job is tuning the same workload and holds %s, so this one keeps no journal", path)
+        except OSError as error:
+            logger.warning("no journal at %s (%s), so this tune cannot be resumed", path, error.strerror)
+        if journal.samples or journal.failures:
+            logger.info("resuming from %s, which has %d settings", path, len({*journal.samples, *journal.failures}))
+        journal._record({"event": "run", "hosts": hosts})
+        yield journal
+
+
+def discard(journal: Journal) -> None:
+    """Remove a finished tune's file, unless it is another job's."""
+    if journal._file is not None:
+        with contextlib.suppress(OSError):
+            Path(journal._file.name).unlink()
+
+
+def _lock(file: IO[str]) -> None:
+    """The kernel's lock, as a lock file would outlive a killed job and keep its requeue from the journal."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        pass  # a file system without locks: two writers then mix whole lines, which is harmless
+
+
+def _close(file: IO[str]) -> None:
+    with contextlib.suppress(OSError):  # a full disk fails the last flush too
+        file.close()

@@ -1,0 +1,36 @@
+"""Which untried settings resemble those that failed. They are tried last, since each failure costs a restart."""
+
+import enum
+from collections.abc import Collection, Iterable
+
+from epautotune.space.settings import AXES, Setting
+
+
+class Level(enum.IntEnum):
+    NONE = 0
+    NEIGHBOUR = 1  # one step from a failure
+    LIKELY = 2  # has a value that has failed twice and never passed
+
+
+class Suspicion:
+    def __init__(self, candidates: Iterable[Setting]) -> None:
+        values: dict[tuple[str, str], set[int]] = {}
+        for setting in candidates:
+            for axis in AXES:
+                values.setdefault((setting.op, axis), set()).add(getattr(setting, axis))
+        self._steps = {key: {value: step for step, value in enumerate(sorted(axis))} for key, axis in values.items()}
+
+    def level(self, setting: Setting, failed: Collection[Setting], passed: Collection[Setting]) -> Level:
+        failures = [other for other in failed if other.op == setting.op]
+        for axis in AXES:
+            value = getattr(setting, axis)
+            if sum(getattr(other, axis) == value for other in failures) >= 2 and not any(
+                other.op == setting.op and getattr(other, axis) == value for other in passed
+            ):
+                return Level.LIKELY
+        return Level.NEIGHBOUR if any(self._distance(setting, other) == 1 for other in failures) else Level.NONE
+
+    def _distance(self, one: Setting, other: Setting) -> int:
+        far = 1 << 20  # a remembered failure may lie outside today's grid
+        steps = ((self._steps[one.op, axis], getattr(one, axis), getattr(other, axis)) for axis in AXES)
+        return sum(abs(step[a] - step.get(b, far)) for step, a, b in steps)

@@ -1,0 +1,225 @@
+"""The phases of one tune, on the lead rank: search, pick, confirm against the default, soak."""
+
+import dataclasses
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from epautotune.config.schema import Config
+from epautotune.errors import RunError
+from epautotune.search.confirm import Confirmation, confirm
+from epautotune.search.pick import conclude
+from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
+from epautotune.search.statistic import estimate
+from epautotune.search.strategies import search
+from epautotune.space.settings import OPS, Pair, Setting
+from epautotune.space.sizes import buffer_size
+from epautotune.tuning.budget import Budget
+from epautotune.tuning.journal import Journal
+from epautotune.tuning.progress import Progress
+from epautotune.tuning.supervisor import Supervisor
+from epautotune.tuning.suspicion import Level
+from epautotune.tuning.timers import Fresh, Replaying
+
+_RUNNERS_UP = 3  # for each op and SM count, timed again on new hosts
+_OVERLAP_ROUNDS = 5
+_CONFIRM_ROUNDS = 20  # at most; a plain gain takes 4
+_SOAK_ROUNDS, _SOAK_PASSES, _SOAK_S = 4, (2, 10), 1.0  # passes: the fewest, and the most within that time
+
+
+@dataclass
+class Findings:
+    """Filled in as the phases end, so that a tune that is stopped still has what it learnt."""
+
+    problem: Problem | None = None
+    outcome: Outcome | None = None
+    overlap_us: dict[Pair, float] = field(default_factory=dict)
+    challenger: Pair | None = None  # the pick, before the confirmation
+    confirmation: Confirmation | None = None  # of transfer time
+    overlap_confirmation: Confirmation | None = None
+    winner: Pair | None = None  # set only after the soak
+    by_rank_us: list[list[float]] = field(default_factory=list)
+    stopped: RunError | None = None  # why the tune did not finish
+
+
+def pair_of(point: CurvePoint) -> Pair:
+    return Pair(*(point.settings[op] for op in OPS))
+
+
+class Tuner:
+    def __init__(
+        self, supervisor: Supervisor, config: Config, journal: Journal, budget: Budget, progress: Progress
+    ) -> None:
+        self._supervisor, self._shop = supervisor, supervisor.shop
+        self._deepep, self._journal, self._budget, self._progress = config.deepep, journal, budget, progress
+        self._found = Findings()
+
+    def run(self) -> Findings:
+        found, supervisor = self._found, self._supervisor
+        try:
+            self._progress.phase("starting the workers")
+            with self._budget.phase("start"):
+                supervisor.prepare()
+            # Every further turn follows a failure, and those are capped.
+            while found.winner is None:
+                self._search()
+                self._settle_on(self._pick())
+            if unjudged := supervisor.unjudged:
+                found.stopped = RunError(
+                    f"{len(unjudged)} candidates were not judged ({unjudged[-1]}). The next start goes on with them"
+                )
+        except OutOfTime:
+            found.stopped = self._out_of_time()
+        except RunError as error:
+            found.stopped = error
+        return found
+
+    def _out_of_time(self) -> RunError:
+        return RunError("budget_s ran out. Raise [deepep.search] budget_s, or start again: it resumes")
+
+    def _reserve(self, rounds: float, restarts: int = 1) -> None:
+        """Keep time for that many rounds of an op and restarts, and for the soak's Buffer: at most half of the rest."""
+        shop = self._shop
+        new_workers = restarts + bool(self._supervisor.space.size.rdma_bytes)
+        reopen_s = (restarts + 1) * shop.open_s + new_workers * shop.start_s
+        self._budget.reserve_s = min(1.5 * (rounds * self._supervisor.round_s + reopen_s) + 1, self._budget.left_s / 2)
+
+    def _search(self) -> None:
+        found, supervisor, space, deepep = self._found, self._supervisor, self._supervisor.space, self._deepep
+        problem = found.problem = Problem(
+            space.candidates,
+            dict(zip(OPS, space.default, strict=True)),
+            space.max_sms,
+            deepep.search.sm_tolerance,
+            deepep.autotune_warmup,
+            deepep.autotune_repeat,
+            costly=self._shop.target.backend == "deepep-v2",
+        )
+        self._progress.phase("searching", sum(map(len, space.candidates.values())))
+        finalists = len({s.num_sms for s in space.candidates["dispatch"]}) * (deepep.search.objective == "overlap")
+        self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists)
+        with self._budget.phase("search"):
+            outcome = self._search_once(problem)
+            while supervisor.put_off and outcome.finished:
+                supervisor.put_off.clear()
+                supervisor.tolerated = Level(supervisor.tolerated + 1)
+                outcome = self._search_once(problem)
+            if not outcome.finished:
+                found.stopped = self._out_of_time()
+                # This pass may have been cut before it reached what an earlier one measured.
+                stored = {s: estimate(samples) for s, samples in self._journal.samples.items() if self._is_live(s)}
+                outcome = conclude(problem, stored | dict(outcome.times_us), finished=False)
+            # A setting can fail after its last sample, while making a handle for combine.
+            outcome = conclude(
+                problem, {s: t for s, t in outcome.times_us.items() if self._is_live(s)}, outcome.finished
+            )
+            found.outcome = self._retime(problem, outcome) if self._journal.moved else outcome
+
+    def _search_once(self, problem: Problem) -> Outcome:
+        timer = Replaying(self._supervisor, self._journal, self._progress.timed)
+        return search(self._deepep.search.strategy, problem, timer)
+
+    def _is_live(self, setting: Setting) -> bool:
+        return self._supervisor.usable(setting) and setting in self._supervisor.candidates
+
+    def _retime(self, problem: Problem, outcome: Outcome) -> Outcome:
+        """Samples from other hosts are good for a shortlist, but not for the decision."""
+        ranked: dict[tuple[str, int], list[Setting]] = defaultdict(list)
+        for setting in sorted(outcome.times_us, key=outcome.times_us.__getitem__):
+            ranked[setting.op, setting.num_sms].append(setting)
+        finalists = {s for settings in ranked.values() for s in settings[:_RUNNERS_UP]} | {*problem.default.values()}
+        self._progress.phase("the hosts have changed, so timing the finalists again")
+        shortlist = dataclasses.replace(
+            problem, candidates={op: sorted(s for s in finalists if s.op == op) for op in OPS}
+        )
+        again = search(self._deepep.search.strategy, shortlist, Fresh(self._supervisor))
+        if not again.finished:
+            self._found.stopped = self._out_of_time()
+        return again if again.finished else outcome
+
+    def _pick(self) -> Pair:
+        outcome, space = self._found.outcome, self._supervisor.space
+        assert outcome is not None and self._found.problem is not None
+        if outcome.pick is None:
+            if not outcome.finished:
+                raise OutOfTime
+            raise RunError(f"no candidate within max_sms = {space.max_sms} works")
+        if self._deepep.search.objective != "overlap":
+            return pair_of(outcome.pick)
+        finalists = [pair_of(point) for point in outcome.curve if self._found.problem.allows(point.num_sms)]
+        self._progress.phase("timing the finalists beside expert GEMMs")
+        self._reserve(60)
+        with self._budget.phase("overlap"):
+            totals = self._found.overlap_us = self._time_overlapped(finalists)
+        return min(totals, key=totals.__getitem__, default=pair_of(outcome.pick))
+
+    def _time_overlapped(self, finalists: list[Pair]) -> dict[Pair, float]:
+        timer = Fresh(self._supervisor, overlap=True)
+        samples: dict[Setting, list[float]] = defaultdict(list)
+        try:
+            for turn in range(_OVERLAP_ROUNDS):
+                for setting in (setting for pair in finalists for setting in pair):
+                    samples[setting] += timer.sample(setting, int(turn == 0), 1)
+        except OutOfTime:
+            self._found.stopped = self._out_of_time()
+        timed = [pair for pair in finalists if all(samples[s] and self._supervisor.usable(s) for s in pair)]
+        return {pair: sum(estimate(samples[setting]) for setting in pair) for pair in timed}
+
+    def _settle_on(self, pick: Pair) -> None:
+        """Sets the winner, unless a setting fails on the way."""
+        found, default = self._found, self._supervisor.space.default
+        assert found.problem is not None
+        if not all(map(self._supervisor.usable, pick)):
+            return
+        found.challenger, found.confirmation, found.overlap_confirmation = pick, None, None
+        if pick != default and found.problem.allows(default.num_sms):
+            self._progress.phase("confirming the winner against the default")
+            self._reserve(2 * (_SOAK_ROUNDS + 1) * self._pace(pick), restarts=0)
+            with self._budget.phase("confirm"):
+                if self._deepep.search.objective == "overlap":
+                    found.overlap_confirmation = self._confirm(pick, overlap=True)
+                found.confirmation = self._confirm(pick, overlap=False)
+            if found.confirmation is None:
+                return
+            verdict = found.overlap_confirmation or found.confirmation
+            if not verdict.better:
+                pick = default
+                if not self._budget.affords(4 * self._supervisor.round_s):
+                    found.stopped = self._out_of_time()
+        self._progress.phase("soaking the winner on a Buffer of training's size")
+        self._budget.reserve_s = -math.inf  # the default's pace says nothing about the winner's; the deadline holds
+        with self._budget.phase("soak"):
+            if self._soak(pick):
+                found.winner = pick
+
+    def _pace(self, pair: Pair) -> float:
+        """Its time as a share of the default's, or 1 where that is unknown."""
+        times_us = self._found.outcome.times_us if self._found.outcome else {}
+        own_us, default_us = (sum(times_us.get(s, 0) for s in side) for side in (pair, self._supervisor.space.default))
+        return min(own_us / default_us, 1) if default_us else 1
+
+    def _confirm(self, pick: Pair, overlap: bool) -> Confirmation | None:
+        winner, default = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._supervisor.space.default))
+        return confirm(Fresh(self._supervisor, overlap), winner, default, _CONFIRM_ROUNDS)
+
+    def _soak(self, pair: Pair) -> bool:
+        """All four calls, in turn as training makes them."""
+        size = buffer_size(self._shop.target, pair)
+        self._shop.open(size)
+        opened, began = self._shop.size, time.monotonic()
+        by_rank_us: list[list[float]] = []
+        for done in range(_SOAK_PASSES[1]):
+            affordable = self._budget.left_s > 2 * (time.monotonic() - began) / max(done, 1)
+            if done and (not affordable or (done >= _SOAK_PASSES[0] and time.monotonic() - began > _SOAK_S)):
+                break
+            halves = []
+            for setting in pair:
+                samples = self._supervisor.measure(setting, 0, _SOAK_ROUNDS)
+                if samples is None or self._shop.size != opened:  # recovery goes back to the grid's Buffer
+                    return False
+                halves.append(samples.by_rank_us)
+            rounds = [[round(a + b, 3) for a, b in zip(*rank, strict=True)] for rank in zip(*halves, strict=True)]
+            by_rank_us = [old + new for old, new in zip(by_rank_us, rounds, strict=True)] if by_rank_us else rounds
+        self._found.by_rank_us = by_rank_us
+        return True

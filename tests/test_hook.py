@@ -1,0 +1,243 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import epautotune
+from epautotune.state import STATE
+from tests.double.fresh import fresh_deep_ep, own_double_only
+from tests.support.deep_ep_env import CallLog
+from tests.tuning import planted
+
+
+def step():
+    x = torch.randn(32, 256, requires_grad=True)
+    weights, topk_idx = torch.rand(32, 8).topk(2)
+    rows, _, got_weights, handle = epautotune.dispatch(x, topk_idx, weights.requires_grad_())
+    epautotune.combine(rows * got_weights.sum(1, keepdim=True), handle).sum().backward()
+
+
+def start_and_step(config, env, release="1", **settings):
+    """The result as JSON, or the error."""
+    with fresh_deep_ep(release, env, **settings):
+        try:
+            result = epautotune.setup(config, dist.group.WORLD)
+        except epautotune.EpautotuneError as error:
+            return f"{'input' if isinstance(error, epautotune.InputError) else 'run'}: {error}"
+        step()
+        epautotune.shutdown()
+        return json.loads(result.to_json())
+
+
+def same_everywhere(results):
+    assert all(result == results[0] for result in results)
+    assert isinstance(results[0], dict), results[0]
+    return results[0]
+
+
+@pytest.mark.parametrize("release", [pytest.param("1.2.1", marks=pytest.mark.slow), "1"])
+def test_children_find_an_optimum_that_one_rank_alone_feels_and_training_uses_it(ranks, tmp_path, release):
+    config = planted.config(cache_dir=str(tmp_path / "cache"))
+    log = planted.slow_elsewhere(tmp_path, field="tail_ms", rank=1)
+    result = same_everywhere(ranks(2).run(start_and_step, config, log.env, release))
+    assert (result["source"], planted.winners_of(result)) == ("tuned", planted.WINNERS)
+    assert planted.training_calls(log) == planted.in_all_four_calls(planted.WINNERS)
+    assert not log.events("violation")
+    *children, trainer = log.events("buffer", rank=0)
+    assert [child["ppid"] for child in children] == [trainer["pid"]] * len(children)
+    assert (children[-1]["nvl_bytes"], children[-1]["num_qps"]) == (trainer["nvl_bytes"], trainer["num_qps"])
+
+    # Only the lead's disk has the entry.
+    again = CallLog(tmp_path)
+    second = same_everywhere(ranks(2).run(start_with_own_disk, config, again.env, release))
+    assert (second["source"], planted.winners_of(second)) == ("cache", planted.WINNERS)
+    assert len({event["pid"] for event in again.events()}) == 2
+    assert len(again.events("dispatch", "combine", rank=0)) == 4
+
+
+def start_with_own_disk(config, env, release):
+    if dist.get_rank():
+        config["deepep"]["cache_dir"] += "-elsewhere"
+    with mock.patch("subprocess.Popen", side_effect=AssertionError("a child was started")):
+        return start_and_step(config, env, release)
+
+
+@own_double_only
+def test_a_late_trap_and_stale_rows_are_blamed_on_the_right_candidates(ranks, tmp_path):
+    faults = [
+        # Its very last call of a trial, so the trap would surface in the next candidate's.
+        {"when": {"event": "dispatch", "nvl_chunk": 16, "rank": 1}, "kind": "late_trap", "after": 3},
+        {"when": {"event": "combine", "nvl_chunk": 8, "rank": 1}, "kind": "stale", "after": 1},
+    ]
+    log = planted.slow_elsewhere(tmp_path, faults=faults)
+    config = planted.config(cache=False, autotune_warmup=1, autotune_repeat=1, search={"strategy": "grid"})
+    result = same_everywhere(ranks(2).run(start_and_step, config, log.env))
+    assert planted.failures_of(result) == {("dispatch", 32, 16): "trap", ("combine", 32, 8): "wrong"}
+    assert planted.winners_of(result) == {"dispatch": (32, 8), "combine": (32, 2)}
+
+
+def test_without_isolation_the_trainer_tunes_and_survives_an_error_on_all_ranks(ranks, tmp_path):
+    log = planted.slow_elsewhere(tmp_path, faults=[{"when": {"event": "combine", "nvl_chunk": 2}, "kind": "raise"}])
+    result = same_everywhere(ranks(2).run(start_and_step, planted.config(isolate=False, cache=False), log.env))
+    assert planted.winners_of(result) == planted.WINNERS
+    assert planted.failures_of(result) == {("combine", 32, 2): "error"}
+    assert len(log.events("buffer")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_without_isolation_a_trap_on_any_one_rank_is_an_error_on_all(ranks, tmp_path, rank):
+    log = CallLog(tmp_path, faults=[{"when": {"event": "combine", "nvl_chunk": 2, "rank": rank}, "kind": "trap"}])
+    errors = ranks(2).run(start_and_step, planted.config(isolate=False, cache=False), log.env, hang_s=2, timeout_s=60)
+    ranks(2).stop()  # the timeout broke their process group
+    assert all(error.startswith("run: ") and "isolate = true" in error for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("release", "per_host", "isolate"),
+    [
+        ("2.5", 2, False),
+        *(
+            pytest.param(release, per_host, True, marks=pytest.mark.slow)
+            for release in ("2.1", "2.5")
+            for per_host in (2, 8)
+        ),
+    ],
+)
+def test_v2_finds_a_planted_optimum(ranks, tmp_path, release, per_host, isolate):
+    slow = [{"num_sms": [count for count in range(2, 133) if count != 32]}, {"num_qps": [65, 129]}]
+    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], **when}, "ms": 25} for when in slow])
+    search = {"num_sms": [8, 32], "num_qps": [0, 17]}
+    config = planted.config(4, search, backend="deepep-v2", isolate=isolate, cache=False, fp8=True)
+    result = same_everywhere(ranks(4).run(start_and_step, config, log.env, release, ranks_per_host=per_host))
+    assert result["dispatch"] == result["combine"] == {"num_sms": 32, "num_qps": 17}
+    assert result["environment"]["num_nodes"] == (2 if per_host == 2 else 1)
+    assert not log.events("violation")
+    if isolate:
+        assert planted.training_calls(log) == planted.in_all_four_calls({"dispatch": (32, 17), "combine": (32, 17)})
+
+
+@own_double_only
+@pytest.mark.slow
+def test_v2_compiles_outside_deadlines_and_timings_and_copes_without_the_formula(ranks, tmp_path):
+    config = planted.config(search={"num_sms": [8]}, trial_timeout_s=1, cache=False)
+    result = same_everywhere(
+        ranks(2).run(start_and_step, config, CallLog(tmp_path).env, "2.5", jit_s=1.5, formula="fail")
+    )
+    assert result["default"]["dispatch"]["num_sms"] == 20
+    assert not planted.failures_of(result)
+    assert max(trial["time_us"] for trial in result["trials"]) < 1.5e6
+
+
+def uneven_job(config, env):
+    rank, timeout = dist.get_rank(), timedelta(seconds=3)
+    everyone, *groups = (dist.new_group(members, timeout=timeout) for members in ([0, 1, 2, 3, 4], [1, 2], [3, 4]))
+    began = time.monotonic()
+    with fresh_deep_ep("1", env):
+        result = epautotune.setup(config, groups[(rank - 1) // 2] if rank else None)
+        outlasted = time.monotonic() - began > timeout.total_seconds()
+        dist.barrier(everyone)
+        if rank:
+            step()
+        epautotune.shutdown()
+    return json.loads(result.to_json()), outlasted
+
+
+@pytest.mark.slow
+def test_two_groups_and_a_dense_stage_end_with_one_winner(ranks, tmp_path):
+    log = planted.slow_elsewhere(tmp_path, ms=60)
+    results, outlasted = zip(*ranks(5).run(uneven_job, planted.config(cache_dir=str(tmp_path)), log.env), strict=True)
+    assert all(outlasted)
+    assert planted.winners_of(same_everywhere(results)) == planted.WINNERS
+    assert [rank["rank"] for rank in results[0]["ranks"]] == [1, 2, 3, 4]
+    assert len(list(tmp_path.glob("entries/*"))) == 1
+
+
+def start_differently(case, env):
+    odd, config = dist.get_rank() == 1, planted.config(autotune=False)
+    if odd and case == "setting":
+        config["deepep"]["num_sms"] = 24
+    if odd and case == "routing":
+        config["deepep"]["search"]["routing"] = "skewed"
+    if odd and case == "shape":
+        config["model"]["dim"] = 512
+    if odd and case == "file":
+        config = "missing.toml"
+    with mock.patch("socket.gethostname", return_value=f"host{odd and case == 'hosts'}"):
+        return start_and_step(config, env, "1.2.1" if odd and case == "build" else "1")
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("setting", "ranks disagree on [deepep] num_sms"),
+        ("routing", "ranks disagree on [deepep.search] routing"),
+        ("shape", "ranks disagree on hidden"),
+        ("build", "ranks disagree on DeepEP build"),
+        ("file", "missing.toml: cannot be read"),
+        ("hosts", "spread over the hosts"),
+    ],
+)
+def test_a_problem_on_one_rank_is_an_error_on_all(ranks, tmp_path, case, message):
+    log = CallLog(tmp_path)
+    for error in ranks(2).run(start_differently, case, log.env):
+        assert error.startswith("input: ")
+        assert message in error
+    assert not log.events()
+
+
+def set_up_twice(env, recording):
+    config = planted.config(autotune=False)
+    with fresh_deep_ep("1", env):
+        first = epautotune.setup(config)
+        with pytest.raises(epautotune.InputError, match="is a folder"):
+            epautotune.record_routing(recording if dist.get_rank() else "/").__enter__()
+        with epautotune.record_routing(recording):
+            step()
+        backend = STATE.backend
+        assert epautotune.setup(config) is first
+        with pytest.raises(epautotune.InputError, match="shutdown"):
+            epautotune.setup(planted.config())
+        assert STATE.backend is backend
+        epautotune.shutdown()
+        tuned = epautotune.setup(planted.config(backend="torch", cache=False, search={"routing": recording}))
+        epautotune.shutdown()
+    return first.source, tuned.source
+
+
+def test_a_second_setup_keeps_the_buffer_and_recorded_routing_can_be_tuned_on(ranks, tmp_path):
+    log = CallLog(tmp_path)
+    assert ranks(2).run(set_up_twice, log.env, str(tmp_path / "r.npz")) == [("default", "tuned")] * 2
+    assert len(log.events("buffer")) == len(log.events("destroy")) == 2
+    assert planted.training_calls(log) == planted.in_all_four_calls({"dispatch": (20, 24), "combine": (20, 10)})
+    assert np.load(tmp_path / "r.npz")["topk_idx"].shape == (1, 2, 32, 2)
+
+
+def test_one_process_needs_no_group_and_the_hook_saves_and_logs_its_result(caplog):
+    try:
+        result = epautotune.setup({"model": {"dim": 64, "num_experts": 4, "top_k": 2}})
+    finally:
+        epautotune.shutdown()
+    (line,) = caplog.messages
+    assert "source=default" in line
+    assert epautotune.load_result(line[line.index("(") + 1 : -1]) == result
+
+
+def test_a_workload_that_cannot_fit_in_memory_is_refused_before_tuning():
+    config = {"model": {"dim": 2**22, "num_experts": 4, "top_k": 2}, "deepep": {"autotune": True, "num_tokens": 2**20}}
+    with pytest.raises(epautotune.InputError, match="timing this workload needs"):
+        epautotune.setup(config)
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import epautotune, sys; print(*(name in sys.modules for name in ('torch', 'deep_ep', 'logging')))"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ, check=True)
+    assert shown.stdout.split() == ["False"] * 3

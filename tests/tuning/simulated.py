@@ -1,0 +1,109 @@
+"""The real lead (cache, journal, supervisor, search) over workers that only pretend, so its logic runs in no time."""
+
+import contextlib
+import random
+import time
+from unittest import mock
+
+import torch
+
+from epautotune.cluster.channel import open_channel
+from epautotune.config.load import load_config
+from epautotune.config.workload import workload_of
+from epautotune.results.format import Environment
+from epautotune.space.settings import Setting
+from epautotune.space.sizes import BufferSize, buffer_size
+from epautotune.space.target import Gpu, Target
+from epautotune.tuning import session
+from epautotune.tuning.cohort import Cohort
+from epautotune.tuning.crew import Crew
+from epautotune.tuning.resolve import Request, decide
+
+SMALL_GRID = {"num_sms": [16, 32], "dispatch_nvl_chunk": [8, 16, 24], "combine_nvl_chunk": [2, 8]}
+
+
+def bowl(setting, overlap):
+    """Fastest with many SMs, dispatch chunk 16 and combine chunk 8."""
+    return 32000 / setting.num_sms * (1 + abs(setting.nvl_chunk - (16 if setting.op == "dispatch" else 8)) / 20)
+
+
+class Workers:
+    """`fault(setting)` returns a failure's kind or None. Time passes only as the workers say."""
+
+    def __init__(self, time_us=bowl, fault=None, free_bytes=None, open_fault=None, start_fault=None, noise=0.01):
+        self.time_us, self.fault, self.free_bytes, self.noise = time_us, fault, free_bytes, noise
+        self.open_fault, self.start_fault = open_fault, start_fault
+        self.rng = random.Random(0)
+        self.now_s, self.starts, self.size = 0.0, 0, None
+        self.alive, self.routed = False, set()
+        self.trials = []  # (setting, the Buffer's size, the generation)
+
+    def run(self, request, channel):
+        if request["do"] in ("kill", "close"):
+            self.alive, self.size = False, None
+            return {}
+        if request["do"] == "start":
+            self.alive, self.starts = True, self.starts + 1
+            return self.spend(5, request) or self.failure(self.start_fault) or {"free_bytes": self.free_bytes}
+        assert self.alive, "a request went to workers that had failed"
+        if request["do"] == "open":
+            assert not (self.size and self.size.rdma_bytes), "NVSHMEM was initialised twice"
+            self.size, self.routed = BufferSize(*request["size"]), set()
+            failure = self.failure(self.open_fault and self.open_fault(self.size))
+            return failure or {"target": {}, "traffic": {"nvl_bytes": 1}}
+        setting = Setting(*request["setting"])
+        assert self.size.covering(buffer_size(self.target, [setting])) == self.size
+        assert setting.op == "dispatch" or setting.num_sms in self.routed
+        self.trials.append((setting, self.size, self.starts))
+        self.routed.add(setting.num_sms)
+        half = self.time_us(setting, request["overlap"]) / 2
+        times = [[half * self.rng.lognormvariate(0, self.noise) for _ in range(request["count"])] for _ in range(2)]
+        late = self.spend(0.05 * (request["warmup"] + request["count"]), request)
+        return late or self.failure(self.fault and self.fault(setting)) or {"us": times}
+
+    def spend(self, seconds, request):
+        self.now_s += min(seconds, request["limit_s"] or seconds)
+        return self.failure("late" if seconds > (request["limit_s"] or seconds) else None)
+
+    def failure(self, kind):
+        if kind is None:
+            return None
+        self.alive = kind == "wrong"
+        return {"failure": kind, "cause": f"planted {kind}", "output": "last words"}
+
+    def tried(self):
+        return list(dict.fromkeys(setting for setting, _, _ in self.trials))
+
+
+def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", request=None, environment=(), model=(), **deepep):
+    """The hook's decision for one B200 node, or several."""
+    model = {"dim": 2048, "num_experts": 64, "top_k": 6, **dict(model)}
+    config = load_config({"model": model, "deepep": {"autotune": True, "search": search, **deepep}})
+    workload = workload_of(config, num_ranks, "deepep-v1")
+    workers.target = Target("deepep-v1", "1", Gpu("NVIDIA B200", 148), workload)
+
+    @contextlib.contextmanager
+    def open_session(cohort, config, token_capacity):
+        yield session.Session(Crew(cohort.channel, workers), None)
+
+    real = time.monotonic()
+    with (
+        open_channel() as channel,
+        mock.patch.object(session, "open_session", open_session),
+        mock.patch("time.monotonic", lambda: real + workers.now_s),
+    ):
+        surroundings = Environment(**{"gpu": "NVIDIA B200", "build": "b1", **dict(environment)})
+        cohort = Cohort(channel, workers.target, surroundings, None, torch.device("cpu"), {0: node}, [8], True)
+        return decide(cohort, config, request or Request()).result
+
+
+def knobs(result):
+    return result.dispatch.num_sms, result.dispatch.nvl_chunk, result.combine.nvl_chunk
+
+
+def failures(result):
+    return {(t.op, t.num_sms, t.nvl_chunk): t.status for t in result.trials if t.status != "ok"}
+
+
+def at(op, num_sms, nvl_chunk, kind):
+    return lambda setting: kind if setting[:3] == (op, num_sms, nvl_chunk) else None
