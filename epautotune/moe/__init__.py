@@ -1,0 +1,1 @@
+"""Differentiable dispatch and combine, and an MoE layer built on them."""

@@ -1,0 +1,159 @@
+"""A layer's four calls as torch.library ops, which checkpointing can save and the compiler can trace.
+
+Every rank must make every call, whatever it received. The `link` ensures that: a one-element tensor that leads from
+dispatch to combine, and whose gradient leads back. Without it autograd skips both backward calls on a rank whose
+experts did not run, and inductor deletes a call that returns no rows.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from epautotune.backends.protocol import Backend, Route
+from epautotune.errors import InputError
+from epautotune.moe import fp8
+from epautotune.moe.handles import issue, look_up
+from epautotune.space.settings import Pair
+from epautotune.state import STATE
+
+
+class _Dispatched(NamedTuple):
+    """The later calls use these, even if the process has moved on to other settings."""
+
+    backend: Backend
+    settings: Pair
+    route: Route
+    shape: torch.Size  # of the received rows
+
+
+def _on_wire(x: Tensor, backend: Backend) -> Tensor:
+    return x.to(backend.wire_dtype(x.dtype)).contiguous()
+
+
+def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
+    """DeepEP V1 drops an id that is too large, and V2 writes out of bounds."""
+    message = f"dispatch: topk_idx must hold -1 or expert ids below {num_experts}. Check num_experts in the config."
+    valid = ((topk_idx >= -1) & (topk_idx < num_experts)).all()
+    if valid.device.type != "cpu":
+        torch._assert_async(valid, message)
+    elif not valid.numpy():
+        raise InputError(message)
+
+
+@torch.library.custom_op("epautotune::dispatch", mutates_args=())
+def dispatch(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the received rows, ids and weights, the counts, the ticket and the link."""
+    backend, settings = STATE.active()
+    _check_ids(topk_idx, backend.target.workload.num_experts)
+    recomputing = torch._C._current_graph_task_id() != -1
+    if STATE.recorder and not recomputing:
+        STATE.recorder(topk_idx)
+    payload = fp8.quantize(x.contiguous()) if backend.target.workload.fp8 else _on_wire(x, backend)
+    got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
+    rows = fp8.dequantize(*got.x, x.dtype) if isinstance(got.x, tuple) else got.x.to(x.dtype)
+    ticket = issue(_Dispatched(backend, settings, got.route, rows.shape))
+    counts = torch.tensor(got.route.counts, dtype=torch.int64, device="cpu")
+    return rows, got.topk_idx, got.topk_weights, counts, ticket, topk_weights.new_zeros(1)
+
+
+@dispatch.register_fake
+def _(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int) -> tuple[Tensor, ...]:
+    rows = torch.library.get_ctx().new_dynamic_size()
+    received = (tensor.new_empty(rows, tensor.shape[1]) for tensor in (x, topk_idx, topk_weights))
+    counts, ticket = (topk_idx.new_empty(size, device="cpu") for size in (local_experts, 1))
+    return *received, counts, ticket, topk_weights.new_empty(1)
+
+
+@torch.library.custom_op("epautotune::dispatch_backward", mutates_args=())
+def dispatch_backward(
+    grad_x: Tensor, grad_weights: Tensor, recv_topk_idx: Tensor, ticket: Tensor, link: Tensor, num_tokens: int
+) -> tuple[Tensor, Tensor]:
+    backend, settings, route, _ = look_up(ticket)
+    # V1 sums each slot over all ranks, so only the owner of the slot's expert may fill it.
+    grad_weights = grad_weights.masked_fill(recv_topk_idx < 0, 0).contiguous()
+    rows, weights = backend.combine(_on_wire(grad_x, backend), route, settings.combine, grad_weights).wait()
+    return rows.to(grad_x.dtype), weights
+
+
+@dispatch_backward.register_fake
+def _(grad_x: Tensor, grad_weights: Tensor, idx: Tensor, ticket: Tensor, link: Tensor, num_tokens: int) -> Any:
+    return grad_x.new_empty(num_tokens, grad_x.shape[1]), grad_weights.new_empty(num_tokens, grad_weights.shape[1])
+
+
+# On a rank with no tokens both results are empty, and no link leads on from here.
+torch.fx.node.has_side_effect(torch.ops.epautotune.dispatch_backward.default)
+
+
+def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    # Never as attributes: on V2 a recomputed dispatch orders its rows anew, and only saved tensors are replaced.
+    ctx.save_for_backward(output[1], output[4])
+    ctx.num_tokens = inputs[0].shape[0]
+
+
+def _differentiate_dispatch(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    recv_topk_idx, ticket = ctx.saved_tensors
+    grad_x, grad_weights = dispatch_backward(grads[0], grads[2], recv_topk_idx, ticket, grads[5], ctx.num_tokens)
+    return grad_x, None, grad_weights, None
+
+
+dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)
+
+
+@torch.library.custom_op("epautotune::combine_start", mutates_args=())
+def combine_start(x: Tensor, ticket: Tensor, overlap: bool) -> Tensor:
+    """Returns a ticket for the sums, so that nothing can read them before `combine_wait`."""
+    backend, settings, route, shape = look_up(ticket)
+    if x.shape != shape:
+        raise InputError(
+            f"combine: expert_output is {list(x.shape)}, and the handle's dispatch delivered {list(shape)}. "
+            "Sum the outputs of a row's experts into one row, in the order of recv_x."
+        )
+    return issue(backend.combine(_on_wire(x, backend), route, settings.combine, overlap=overlap))
+
+
+@combine_start.register_fake
+def _(x: Tensor, ticket: Tensor, overlap: bool) -> Tensor:
+    return torch.empty_like(ticket)
+
+
+@torch.library.custom_op("epautotune::combine_wait", mutates_args=())
+def combine_wait(
+    x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Tensor, num_tokens: int
+) -> Tensor:
+    """Taking `x` again gives it a gradient, and keeps a compiled graph from reusing it while it is being sent."""
+    sums = look_up(started, consume=True).wait()[0].to(x.dtype)
+    return sums if plus is None else sums.add_(plus)
+
+
+@combine_wait.register_fake
+def _(x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Tensor, num_tokens: int) -> Tensor:
+    return x.new_empty(num_tokens, x.shape[1])
+
+
+@torch.library.custom_op("epautotune::combine_backward", mutates_args=())
+def combine_backward(grad: Tensor, ticket: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    backend, settings, route, _ = look_up(ticket)
+    rows = backend.redispatch(_on_wire(grad, backend), route, settings.dispatch).wait()
+    return rows.to(grad.dtype), grad.new_zeros(1, dtype=torch.float32)
+
+
+@combine_backward.register_fake
+def _(grad: Tensor, ticket: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    return grad.new_empty(num_rows, grad.shape[1]), grad.new_empty(1, dtype=torch.float32)
+
+
+def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[3])
+    ctx.num_rows = inputs[0].shape[0]
+
+
+def _differentiate_combine(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (ticket,) = ctx.saved_tensors
+    grad_x, grad_link = combine_backward(grad, ticket, ctx.num_rows)
+    return grad_x, grad if ctx.needs_input_grad[1] else None, grad_link, None, None, None
+
+
+combine_wait.register_autograd(_differentiate_combine, setup_context=_save_combine)

@@ -1,0 +1,94 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epautotune.backends.protocol import synchronize
+from epautotune.cluster.placement import group_size
+from epautotune.config.schema import Config
+from epautotune.errors import RunError
+from epautotune.training.decoder import is_expert
+from epautotune.training.replicated import Replicated
+from epautotune.training.settings import learning_rate, shard_degree
+from epautotune.training.text import Text
+from epautotune.training.wrapping import units_of, wrapped
+
+if TYPE_CHECKING:
+    from epautotune.training.sharded import Sharded
+
+
+class Step(NamedTuple):
+    step: int
+    loss: float  # the mean over all ranks
+    grad_norm: float  # of the whole model, before clipping
+    step_ms: float
+
+
+def train(config: Config, text: Text, device: torch.device) -> Iterator[Step]:
+    """Collective, after `setup()`. Every rank yields the same losses and norms."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(config.training.seed)
+    parallel = _parallelize(config, device)
+    model, parameters = parallel.model, parallel.parameters
+    # Two groups, since one fused call cannot span the two meshes of FSDP.
+    groups = [{"params": [p for name, p in parameters.items() if is_expert(name) == kind]} for kind in (False, True)]
+    decay = config.optimizer.weight_decay
+    optimizer = torch.optim.AdamW(groups, learning_rate(config), betas=(0.9, 0.95), weight_decay=decay, fused=True)
+    units = units_of(model, config.compile.enable, config.compile.eager_modules)
+    with wrapped(model, units, config.activation_checkpoint.mode, config.compile.backend):
+        for step in range(1, config.training.steps + 1):
+            began = time.perf_counter()
+            local_loss = parallel.backward(text.batch(step, rank, world_size).to(device))
+            loss, grad_norm = _clip(parallel, local_loss, config.training.max_norm, step)
+            optimizer.step()
+            optimizer.zero_grad()
+            for moe in model.moes:
+                moe.balance()
+            synchronize(device)
+            yield Step(step, loss, grad_norm, 1000 * (time.perf_counter() - began))
+
+
+def _parallelize(config: Config, device: torch.device) -> "Replicated | Sharded":
+    world_size = dist.get_world_size()
+    size, degree = group_size(config, world_size), shard_degree(config, world_size)
+    if degree is None:
+        return Replicated(config, device, size)
+    from epautotune.training.sharded import Sharded  # slow to import
+
+    return Sharded(config, device, size, degree)
+
+
+def _clip(parallel: "Replicated | Sharded", local_loss: Tensor, max_norm: float, step: int) -> tuple[float, float]:
+    """Clips by the global norm, and returns the job's loss and that norm. On a non-finite gradient every rank stops."""
+    grads = {name: _local(parameter.grad) for name, parameter in parallel.parameters.items()}
+    norms = torch.stack([local_loss, *(torch.linalg.vector_norm(grad) for grad in grads.values())]).double()
+    norms[1:].square_()
+    dist.all_reduce(norms)
+    loss, *sums = norms.tolist()
+    loss /= dist.get_world_size()
+    squares = {
+        name: total / (parallel.expert_copies if is_expert(name) else parallel.dense_copies)
+        for name, total in zip(grads, sums, strict=True)
+    }
+    for name in reversed(squares):
+        if not math.isfinite(squares[name]):
+            raise RunError(
+                f"step {step}: the gradient of {name} is not finite, the first such in backward order (the loss is "
+                f"{loss:.4g}). The optimizer step was not taken. Run `epautotune verify` on this config, "
+                "or lower [optimizer] lr."
+            )
+    norm = math.sqrt(sum(squares.values()))
+    if norm > max_norm:
+        torch._foreach_mul_(list(grads.values()), max_norm / norm)
+    return loss, norm
+
+
+def _local(grad: Tensor | None) -> Tensor:
+    assert grad is not None
+    return grad.to_local() if hasattr(grad, "to_local") else grad
