@@ -1,0 +1,1 @@
+"""Getting the winners into other frameworks, with no change to their code."""

@@ -1,0 +1,164 @@
+"""`epautotune.apply`: makes the DeepEP calls of an unmodified framework use the winners."""
+
+import atexit
+import os
+import sys
+
+from epautotune.backends.installed import Installed, find_deep_ep
+from epautotune.backends.patch import Patch, Site
+from epautotune.backends.patch_v1 import PatchV1
+from epautotune.backends.patch_v2 import PatchV2
+from epautotune.cluster.hardware import device_of, gpu_of
+from epautotune.errors import InputError
+from epautotune.frameworks.winners import check_winners
+from epautotune.log import ensure_visible, logger
+from epautotune.results.format import Result, load_result
+from epautotune.state import STATE
+
+_BUFFERS = {"deepep-v1": "DeepEP V1's Buffer", "deepep-v2": "DeepEP 2.x's ElasticBuffer or EPBuffer"}
+# These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
+_SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
+
+
+class Applied:
+    """Winners in force. `undo()`, calling it, or leaving its `with` block brings back what was in force before."""
+
+    def __init__(self, result: Result, origin: str, warn_unused: bool) -> None:
+        check_winners(result, origin)
+        installed = find_deep_ep()
+        check_winners(result, origin, release=installed.release)
+        self.result, self._warn_unused = result, warn_unused
+        self._usage = _Usage(result, origin, installed.release)
+        self._patch = _patch_for(result, origin, installed, self._usage)
+        for earlier in _stack()[-1:]:
+            earlier._lift()
+        self._install()
+        STATE.on_shutdown.append(self)
+        atexit.register(self._report)
+
+    def _install(self) -> None:
+        self._patch.install()
+        self._in_force = True
+
+    def _lift(self) -> None:
+        self._patch.remove()
+        self._in_force = False
+
+    def _report(self) -> None:
+        if self._in_force and self._warn_unused:
+            self._usage.warn_if_unused()
+
+    def undo(self) -> None:
+        """A handle that awaits its backward pass keeps its settings. Undoing twice does nothing."""
+        atexit.unregister(self._report)
+        if self in STATE.on_shutdown:
+            STATE.on_shutdown.remove(self)
+        if self._in_force:
+            self._report()
+            self._lift()
+            for earlier in _stack()[-1:]:
+                earlier._install()
+
+    __call__ = undo
+
+    def __enter__(self) -> "Applied":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+
+def _stack() -> list[Applied]:
+    return [callback for callback in STATE.on_shutdown if isinstance(callback, Applied)]
+
+
+class _Usage:
+    """Judges each buffer that the patch meets, and tells the user what became of the winners."""
+
+    def __init__(self, result: Result, origin: str, release: str) -> None:
+        self._result, self._origin, self._release = result, origin, release
+        self._used = self._refused = False
+
+    def admit(self, site: Site) -> None:
+        try:
+            if site.backend != self._result.backend:
+                raise InputError(
+                    f"{self._origin}: is for {_BUFFERS[self._result.backend]}, and the framework builds "
+                    f'{_BUFFERS[site.backend]}. Tune again with [deepep] backend = "{site.backend}".'
+                )
+            check_winners(
+                self._result,
+                self._origin,
+                release=self._release,
+                gpu=gpu_of(device_of(None)),
+                num_ranks=site.num_ranks,
+                num_nodes=site.num_nodes,
+                hidden=site.hidden,
+            )
+        except InputError:
+            self._refused = True
+            raise
+
+    def make_room(self) -> None:
+        """After `apply(setup(...))` the hook's Buffer is still alive, and a second one is unsafe across nodes."""
+        backend = STATE.backend
+        if backend is not None and backend.target.backend != "torch":
+            STATE.backend = STATE.settings = None
+            backend.close()
+
+    def took_effect(self, site: Site, rank: int) -> None:
+        first, self._used = not self._used, True
+        if not first or rank != 0:
+            return
+        logger.info("the winners took effect on %d ranks: %s", site.num_ranks, self._result.pair)
+        tuned_on = self._result.environment
+        if tuned_on and tuned_on.gpu and tuned_on.gpu != (gpu := gpu_of(device_of(None)).name):
+            logger.warning(
+                "%s was tuned on %s and not on %s, so other settings may be faster", self._origin, tuned_on.gpu, gpu
+            )
+
+    def passed_over(self, reason: str, rank: int) -> None:
+        self._refused = True
+        if rank == 0:
+            logger.warning("a buffer built before apply() keeps its own settings: %s", reason)
+
+    def warn_if_unused(self) -> None:
+        if self._used:
+            return
+        cause = (
+            "they did not fit the framework's buffer"
+            if self._refused
+            else f"it made no normal-mode dispatch on {_BUFFERS[self._result.backend]}. Check that the framework has "
+            "DeepEP switched on, and that it runs the model in this process and not in one that it starts"
+        )
+        logger.warning("the winners of %s never took effect in this process: %s.", self._origin, cause)
+
+
+def _patch_for(result: Result, origin: str, installed: Installed, usage: _Usage) -> Patch:
+    if result.backend == "deepep-v1" and installed.has_v1:
+        return PatchV1(installed, result.pair, usage, result.workload.hidden if result.workload else None)
+    if result.backend == "deepep-v2" and installed.v2_class:
+        return PatchV2(installed, result.pair, usage)
+    raise InputError(
+        f"{origin}: is for {_BUFFERS[result.backend]}, which the installed DeepEP ({installed.release}) lacks. "
+        "Tune again with this installation."
+    )
+
+
+def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) -> Applied:
+    """Make this process's normal-mode DeepEP calls use the winners, whatever settings their caller passes.
+
+    Call it on every rank, before the framework is imported or at least before it builds its buffer. It needs neither
+    torch.distributed nor a GPU. `warn_unused=False` is for a process that may rightly make no DeepEP call.
+    """
+    ensure_visible()
+    if isinstance(result, Result):
+        applied = Applied(result, "the result", warn_unused)
+    elif isinstance(result, str | os.PathLike):
+        applied = Applied(load_result(result), os.fspath(result), warn_unused)
+    else:
+        raise InputError(f"apply() cannot use a {type(result).__name__}. Pass a Result or the path of a result file.")
+    for name in _SILENT_GLUE:
+        if applied.result.backend == "deepep-v1" and not getattr(sys.modules.get(name), "HAVE_DEEP_EP", True):
+            logger.warning("%s was imported before apply() and did not find DeepEP. Call apply() first.", name)
+    return applied

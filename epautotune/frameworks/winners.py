@@ -1,0 +1,34 @@
+"""Whether a result's winners may be handed to DeepEP. The file may be hand-written, so nothing is taken on trust."""
+
+import dataclasses
+
+from epautotune.config.workload import Workload
+from epautotune.errors import InputError
+from epautotune.results.fit import check_fit
+from epautotune.results.format import Result
+from epautotune.space.rules import INT_MAX
+from epautotune.space.target import Gpu, Target
+
+_MOST_QPS = 1024  # that a DeepEP 2.x buffer can be asked for
+_ANY_GPU = Gpu("", INT_MAX)
+
+
+def check_winners(
+    result: Result,
+    origin: str,
+    *,
+    release: str = "",
+    gpu: Gpu = _ANY_GPU,
+    num_ranks: int = 0,
+    num_nodes: int = 1,
+    hidden: int = 0,
+) -> None:
+    """What neither the caller nor the result states is taken at its most permissive."""
+    if result.backend == "torch":
+        raise InputError(
+            f"{origin}: was tuned on the torch back end, whose settings say nothing about DeepEP. "
+            'Tune again on the GPUs with [deepep] backend = "deepep".'
+        )
+    work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
+    work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
+    check_fit(result, Target(result.backend, release, gpu, work, num_nodes, allocated_qps=_MOST_QPS), origin)

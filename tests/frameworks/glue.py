@@ -1,0 +1,82 @@
+"""A framework in miniature, which uses DeepEP as the real ones do."""
+
+import torch
+import torch.distributed as dist
+
+
+def routing(hidden):
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    weights, chosen = torch.rand(8, 2 * dist.get_world_size(), generator=generator).topk(2)
+    x = torch.randint(-8, 8, (8, hidden), generator=generator).bfloat16()
+    return x, chosen, weights, x * (1 + (chosen[:, :1] // 2 != chosen[:, 1:] // 2))
+
+
+class V1:
+    """Sizes its Buffer from `config`, or else from DeepEP's getters, and replaces it when they ask for more."""
+
+    def __init__(self, config=None, hidden=256, buffer=None, **options):
+        import deep_ep
+
+        self.Buffer, self.config, self.hidden, self.options = deep_ep.Buffer, config, hidden, options
+        self.buffer, self.fixed = buffer, buffer is not None
+
+    def get_buffer(self):
+        if not self.fixed:
+            shape = 2 * self.hidden, dist.get_world_size()
+            getters = self.Buffer.get_dispatch_config, self.Buffer.get_combine_config
+            configs = [self.config or get(shape[1]) for get in getters]
+            nvl = max(config.get_nvl_buffer_size_hint(*shape) for config in configs)
+            rdma = max(config.get_rdma_buffer_size_hint(*shape) for config in configs)
+            if self.buffer is None or self.buffer.num_nvl_bytes < nvl or self.buffer.num_rdma_bytes < rdma:
+                self.buffer = self.Buffer(dist.group.WORLD, nvl, rdma, **self.options)
+        return self.buffer
+
+    def forward(self):
+        x, chosen, weights, self.expected = routing(self.hidden)
+        per_rank, per_node, per_expert, in_rank, _ = self.get_buffer().get_dispatch_layout(
+            chosen, 2 * dist.get_world_size()
+        )
+        self.rows, _, self.weights, _, self.handle, _ = self.buffer.dispatch(
+            x, None, per_rank, per_node, in_rank, per_expert, chosen, weights, 1, 0, self.config
+        )
+        assert torch.equal(self.get_buffer().combine(self.rows, self.handle, config=self.config)[0], self.expected)
+        return self
+
+    def backward(self):
+        rows = self.get_buffer().dispatch(routing(self.hidden)[0], handle=self.handle, config=self.config)[0]
+        summed = self.get_buffer().combine(rows, self.handle, self.weights, None, self.config)[0]
+        assert torch.equal(summed, self.expected)
+        return self
+
+    def step(self):
+        return self.forward().backward()
+
+
+class V2:
+    """Passes `num_sms` to every call, or else DeepEP's formula."""
+
+    def __init__(self, num_sms=0, **options):
+        import deep_ep
+
+        kind = getattr(deep_ep, "EPBuffer", None) or deep_ep.ElasticBuffer
+        self.buffer = kind(dist.group.WORLD, num_max_tokens_per_rank=8, hidden=256, num_topk=2, **options)
+        self.num_sms, self.experts = num_sms, 2 * dist.get_world_size()
+
+    def _sms(self):
+        return self.num_sms or self.buffer.get_theoretical_num_sms(self.experts, 2)
+
+    def forward(self):
+        x, chosen, weights, self.expected = routing(256)
+        self.rows, _, self.weights, self.handle, _ = self.buffer.dispatch(
+            x, chosen, weights, num_experts=self.experts, num_sms=self._sms()
+        )
+        assert torch.equal(self.buffer.combine(self.rows, self.handle, None, None, self._sms())[0], self.expected)
+        return self
+
+    def backward(self):
+        rows = self.buffer.dispatch(routing(256)[0], handle=self.handle, num_sms=self._sms())[0]
+        assert torch.equal(self.buffer.combine(rows, self.handle, self.weights, num_sms=self._sms())[0], self.expected)
+        return self
+
+    def step(self):
+        return self.forward().backward()

@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+import types
+from importlib.metadata import entry_points
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from epautotune.errors import InputError
+from epautotune.frameworks.vllm import VARIABLE
+from tests.double.fresh import fresh_deep_ep
+from tests.frameworks import glue
+from tests.frameworks.scenes import play
+from tests.frameworks.winners import V1, V2, assert_winners, tuned_for, write
+
+
+def load_plugin(path, size_mb=1024):
+    """As vLLM does in each of its processes. Returns the SMs that dual-batch overlap would take from the GEMMs."""
+    sys.modules["vllm"] = types.SimpleNamespace(envs=types.SimpleNamespace(VLLM_DEEPEP_BUFFER_SIZE_MB=size_mb))
+    try:
+        with mock.patch.dict(os.environ, {VARIABLE: str(path)}):
+            entry_points(group="vllm.general_plugins")["epautotune"].load()()
+            return int(os.environ.get("VLLM_DBO_COMM_SMS", 20))
+    finally:
+        del sys.modules["vllm"]
+
+
+def high_throughput_worker(path):
+    """vLLM's manager: a Buffer of fixed size with queue pairs for 20 SMs, and a cap of 20 on `set_num_sms`."""
+    import deep_ep
+
+    comm_sms, internode = load_plugin(path), dist.get_world_size() > 8
+    assert comm_sms == 32
+    buffer = deep_ep.Buffer(
+        group=dist.group.WORLD,
+        num_nvl_bytes=2**30,
+        num_rdma_bytes=2**30 if internode else 0,
+        low_latency_mode=False,
+        num_qps_per_rank=10 if internode else 1,
+        explicitly_destroy=True,
+    )
+    deep_ep.Buffer.set_num_sms(min(comm_sms, 20))
+    glue.V1(deep_ep.Buffer.get_dispatch_config(dist.get_world_size()), buffer=buffer).step()
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(16, marks=pytest.mark.ranks16)])
+@pytest.mark.parametrize("mode", ["inference", "training"])
+def test_high_throughput_calls_use_the_winners(ranks, tmp_path, size, mode):
+    played = play(ranks(size), tmp_path, high_throughput_worker, write(tmp_path, tuned_for(V1, size, mode=mode)))
+    assert_winners(played.calls, V1, size)
+    assert {buffer["nvl_bytes"] for buffer in played.log.events("buffer")} == {2**30}
+    assert played.said("tuned for training") == (size if mode == "training" else 0)
+
+
+def v2_worker(path):
+    load_plugin(path)
+    framework = glue.V2(prefer_overlap_with_compute=False, allow_multiple_reduction=False).step()
+    assert framework.buffer.get_theoretical_num_sms(num_experts=4, num_topk=2) == 32  # vLLM's `max_sms_used`
+
+
+def test_v2_calls_use_the_winners(ranks, tmp_path):
+    assert_winners(play(ranks(2), tmp_path, v2_worker, write(tmp_path, V2), release="2.1").calls, V2, 2)
+
+
+def test_a_process_that_never_dispatches_stays_quiet(ranks, tmp_path):
+    assert play(ranks(2), tmp_path, load_plugin, write(tmp_path, V1)).lines == []
+
+
+def test_winners_that_overflow_the_buffer_are_refused_with_the_size_to_set(tmp_path):
+    with fresh_deep_ep():
+        import deep_ep
+
+        needed_mb = deep_ep.Config(*V1["dispatch"].values()).get_nvl_buffer_size_hint(2 * 7168, 8) // 2**20 + 1
+        with pytest.raises(InputError, match=f"Set VLLM_DEEPEP_BUFFER_SIZE_MB={needed_mb},"):
+            load_plugin(write(tmp_path, tuned_for(V1, 8, hidden=7168)), needed_mb - 1)
+
+
+def test_without_the_variable_it_imports_nothing():
+    code = "import sys; from epautotune.frameworks.vllm import register; register(); print(*sys.modules)"
+    env = {name: value for name, value in os.environ.items() if name != VARIABLE}
+    modules = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=60).split()
+    assert not {"torch", "deep_ep", "vllm", "pydantic"} & set(modules)
