@@ -1,0 +1,117 @@
+"""`epautotune bench`: the winners against the default and plain all-to-all, over token counts."""
+
+import argparse
+import datetime
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from epautotune.cli.options import add_config, add_nproc, positive
+from epautotune.cli.ranks import check_outputs, on_ranks
+from epautotune.config.schema import Config
+from epautotune.config.workload import tokens_per_call
+from epautotune.errors import InputError, RunError
+from epautotune.files import write_atomically
+from epautotune.log import logger
+from epautotune.space.shapes import MAX_TOKENS
+
+if TYPE_CHECKING:
+    from epautotune.cluster.job import Job
+    from epautotune.results.benchmark import Benchmark
+
+MIN_ROUNDS = 5  # with fewer, the interval of a gain says next to nothing
+_REMEDY = "Run `epautotune doctor CONFIG` on the same nodes. If memory ran out, try --no-layer or smaller --tokens."
+
+
+def _token_list(text: str) -> list[int]:
+    counts = [positive(part.strip()) for part in text.split(",")]
+    if max(counts) > MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"{max(counts)} is more than the limit of {MAX_TOKENS} tokens a rank")
+    return counts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_nproc(parser)
+    parser.add_argument("-o", "--output", default="bench.json", metavar="BENCH.json", help="default: %(default)s")
+    parser.add_argument("--html", metavar="OUT", help="also write the report as one self-contained page")
+    parser.add_argument("--result", type=Path, metavar="RESULT.json", help="time these winners, and do not tune")
+    parser.add_argument(
+        "--tokens",
+        type=_token_list,
+        metavar="N,N,...",
+        help="token counts beside the config's (default: from a sixteenth of it to twice it)",
+    )
+    parser.add_argument(
+        "--rounds", type=positive, help=f"timed rounds (default: autotune_repeat, and at least {MIN_ROUNDS})"
+    )
+    parser.add_argument("--no-layer", dest="layer", action="store_false", help="time the calls, not the whole layer")
+
+
+def run(args: argparse.Namespace) -> int:
+    files = [os.path.realpath(path) for path in (args.output, args.html, args.result, args.config) if path is not None]
+    if len(set(files)) < len(files):
+        raise InputError("CONFIG, -o, --html and --result must be different files, or one would be overwritten.")
+    return on_ranks(args, functools.partial(bench_on_rank, args))
+
+
+def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
+    from epautotune import hook
+    from epautotune.cluster.channel import open_channel
+    from epautotune.diagnostics.bench import Bench, reported_as
+    from epautotune.diagnostics.devices import read_devices
+    from epautotune.diagnostics.tally import estimate_of, token_counts
+    from epautotune.results.benchmark import Benchmark
+    from epautotune.results.format import FORMAT
+
+    check_outputs(args.output, args.html)
+    num_tokens = config.deepep.num_tokens or tokens_per_call(config)
+    counts = sorted({num_tokens, *(args.tokens or token_counts(num_tokens))})
+    rounds = args.rounds or max(config.deepep.autotune_repeat, MIN_ROUNDS)
+    config = config.with_deepep(autotune=True, result=args.result or config.deepep.result)
+    with reported_as("the benchmark", job.rank, _REMEDY):
+        result = hook.start(config, job.expert_group(config), cover_default=True, capacity=counts[-1])
+        if result.source == "default":
+            raise RunError(" ".join(["tuning gave no winner to time.", *result.notes]))
+        with open_channel() as channel:
+            bench = Bench(config, channel, args.layer)
+            measured = bench.sweep(counts, rounds)
+    if job.rank == 0:
+        point, ranks = measured[counts.index(num_tokens)]
+        benchmark = Benchmark(
+            format=FORMAT,
+            kind="benchmark",
+            created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+            result=bench.in_this_job(result),
+            num_tokens=num_tokens,
+            rounds=rounds,
+            points=[point for point, _ in measured],
+            estimate=estimate_of(config, result, point),
+            links=read_devices().links() if job.device.type == "cuda" else None,
+            ranks=ranks,
+        )
+        _deliver(benchmark, args.output, args.html)
+    return 0
+
+
+def _deliver(benchmark: "Benchmark", path: str, page_path: str | None) -> None:
+    from rich.console import Console
+
+    from epautotune.results.charts_result import benchmark_figures
+    from epautotune.results.html_page import render_page
+    from epautotune.results.report_benchmark import describe_benchmark
+    from epautotune.results.summary import print_report
+
+    report = describe_benchmark(benchmark)
+    contents = {path: benchmark.to_json()}
+    if page_path is not None:
+        contents[page_path] = render_page(report, benchmark_figures(benchmark))
+    for file, content in contents.items():
+        try:
+            write_atomically(file, content)
+        except OSError as error:
+            print(contents[path])
+            raise RunError(f"{file}: cannot be written ({error.strerror}), so the figures are on stdout.") from None
+        logger.info("wrote %s", file)
+    print_report(report, Console())

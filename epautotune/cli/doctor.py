@@ -1,0 +1,86 @@
+"""`epautotune doctor`: what this node has and lacks, and with a CONFIG, one verified round trip on all ranks."""
+
+import argparse
+import os
+import resource
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from epautotune.cli.options import add_config, add_nproc
+from epautotune.cli.ranks import on_ranks
+from epautotune.cluster.launch import find_seat
+from epautotune.cluster.placement import node_name
+from epautotune.cluster.processes import PARENT_VARIABLE
+from epautotune.config.load import load_config
+from epautotune.config.schema import Config
+from epautotune.diagnostics.check_devices import check_gpus, check_nvlink, check_rdma
+from epautotune.diagnostics.check_software import check_software
+from epautotune.diagnostics.check_variables import check_variables
+from epautotune.diagnostics.devices import read_devices
+from epautotune.diagnostics.finding import Finding
+from epautotune.diagnostics.software import read_software
+from epautotune.errors import InputError
+from epautotune.results.summary import literal
+
+if TYPE_CHECKING:
+    from epautotune.cluster.job import Job
+
+_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, optional=True)
+    add_nproc(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.config is None and (args.overrides or args.nproc):
+        raise InputError("--set and --nproc are for the round trip, which needs a CONFIG. Name one, or leave them out.")
+    seat = find_seat()
+    if seat is None and args.config is not None:
+        load_config(args.config, args.overrides)
+    code = 0
+    # Once a node, and before the ranks meet, since that may be what fails. Ranks started here leave it to their parent.
+    if seat is None or (seat.local_rank == 0 and PARENT_VARIABLE not in os.environ):
+        findings = _node_findings()
+        if seat and seat.rank:
+            findings = [finding for finding in findings if finding.level != "ok"]
+        host = node_name()
+        code = _show(f"Node {host}" if findings else f"Node {host}: all is well", findings)
+    return code if args.config is None else on_ranks(args, _check_job) or code
+
+
+def _node_findings() -> list[Finding]:
+    devices, software = read_devices(), read_software()
+    memlock_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return [
+        *check_gpus(devices, software.visible_gpus),
+        *check_nvlink(devices),
+        *check_rdma(devices, None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes),
+        *check_software(software, devices),
+        *check_variables(os.environ, devices),
+    ]
+
+
+def _check_job(config: Config, job: "Job") -> int:
+    from epautotune.diagnostics.round_trip import placement_findings, round_trip_findings
+
+    return max(_show("Job" * (job.rank == 0), placement_findings(job)), _show("", round_trip_findings(config, job)))
+
+
+def _show(heading: str, findings: Iterable[Finding]) -> int:
+    """Prints in one piece, so that nodes do not interleave, and returns the exit code."""
+    console, code = Console(), 0
+    lines = [literal(heading, console, "bold")] if heading else []
+    for finding in findings:
+        level = Text(f"{finding.level:<8}", _STYLES[finding.level])
+        lines.append(Text("  ") + level + literal(f"{finding.topic:<13}{finding.text}", console))
+        if finding.remedy:
+            lines.append(literal(f"{'':<23}{finding.remedy}", console, "dim"))
+        code |= finding.level == "error"
+    if lines:
+        console.print(Text("\n").join(lines), soft_wrap=True)
+    return code

@@ -1,0 +1,26 @@
+"""`epautotune export`."""
+
+import argparse
+
+from epautotune.frameworks.winners import check_winners
+from epautotune.log import logger
+from epautotune.results.export import FORMS, caveats, scope
+from epautotune.results.format import load_result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("result", metavar="RESULT", help="a file written by `epautotune tune`")
+    parser.add_argument(
+        "--to", required=True, choices=FORMS, help="sglang: the JSON for --deepep-config; python: lines to paste"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    result = load_result(args.result)
+    check_winners(result, args.result)
+    text = FORMS[args.to](result)
+    logger.info("%s", scope(result))
+    for caveat in caveats(result):
+        logger.warning("%s", caveat)
+    print(text)
+    return 0

@@ -1,0 +1,30 @@
+"""epautotune import: turns the output of DeepEP's own tests into sweep CSVs."""
+
+import argparse
+from pathlib import Path
+
+from epautotune.errors import InputError
+from epautotune.files import check_writable, write_atomically
+from epautotune.log import logger
+from epautotune.results.log import read_log
+from epautotune.results.sweep import format_sweep
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log", metavar="LOG", help="output of DeepEP's test_intranode.py or test_internode.py")
+    parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="gets one CSV for each phase")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_writable(args.output / "combine.csv")
+    imported = read_log(args.log)
+    for note in imported.notes:
+        logger.warning("%s: %s", args.log, note)
+    for stem, rows in imported.sweeps.items():
+        path = args.output / f"{stem}.csv"
+        try:
+            write_atomically(path, format_sweep(rows))
+        except OSError as error:
+            raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another folder.") from None
+        print(f"{path}: {len(rows)} settings")
+    return 0

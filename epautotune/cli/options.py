@@ -1,0 +1,29 @@
+"""Arguments that several commands share."""
+
+import argparse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("config", metavar="CONFIG", nargs="?" if optional else None, help="the training TOML or YAML")
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        action="append",
+        default=[],
+        metavar="TABLE.KEY=VALUE",
+        help="override a key of CONFIG (repeatable)",
+    )
+
+
+def add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nproc",
+        type=positive,
+        help="local ranks to start when not under torchrun or srun (default: expert_parallel_degree)",
+    )

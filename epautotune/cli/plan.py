@@ -1,0 +1,249 @@
+"""`epautotune plan`: what tuning would try on a stated machine."""
+
+import argparse
+import itertools
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, get_args
+
+from epautotune.cli.options import add_config, positive
+from epautotune.config.load import load_config
+from epautotune.config.schema import Config
+from epautotune.config.workload import workload_of
+from epautotune.errors import InputError
+from epautotune.files import MB
+from epautotune.log import logger
+from epautotune.results.fit import check_fit
+from epautotune.results.format import load_result
+from epautotune.space.defaults import slot_warnings
+from epautotune.space.grid import Space, build_space, untuned_pair
+from epautotune.space.settings import OPS, Setting
+from epautotune.space.shapes import check_shape
+from epautotune.space.target import NVLINK_DOMAIN, RELEASES, BackendName, Gpu, Target
+
+_GPU_SMS = {"B200": 148, "H200": 132, "H100 PCIE": 114, "H100": 132, "H800": 132, "H20": 78, "A100": 108}
+_RELEASE_NAMES = {"1": "the last V1", "1.2.1": "v1.2.1"}
+_MOST_VALUES_SHOWN = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, with every candidate")
+    parser.add_argument("--gpu", metavar="NAME", help=f"default: B200. Known SM counts: {', '.join(_GPU_SMS)}")
+    parser.add_argument("--sms", type=positive, help="the GPU's SM count (default: from its name)")
+    parser.add_argument(
+        "--release",
+        choices=RELEASES,
+        help="DeepEP's release, where 1 is the last V1 commit (default: 1, or 2.1 for deepep-v2)",
+    )
+    parser.add_argument("--backend", choices=("auto", "deepep", *get_args(BackendName)), help="default: CONFIG's")
+    parser.add_argument("--ranks", type=positive, help="ranks in the group (default: expert_parallel_degree, or 8)")
+    parser.add_argument("--ranks-per-node", type=positive, help="the group's ranks on each node (default: up to 8)")
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config, args.overrides)
+    assumed: list[str] = []
+    target = _target(args, config, assumed)
+    space = build_space(target, config)
+    for warning in slot_warnings(target, config.deepep):
+        logger.warning("%s: %s", config.origin, warning)
+    plan = _describe(config, target, space, assumed)
+    if args.json:
+        plan["candidates"] = {op: [_knobs(setting) for setting in space.candidates[op]] for op in OPS}
+        # A line for each key: json's own indenting is several times slower on a large grid.
+        print("{\n" + ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in plan.items()) + "\n}")
+    else:
+        for label, text in _rows(plan, space):
+            first = f"{label:<10}"
+            print(textwrap.fill(text, 116, initial_indent=first, subsequent_indent=" " * 12, break_on_hyphens=False))
+    return 0
+
+
+def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Target:
+    """The machine that the flags and the config state. Appends to `assumed` what neither does."""
+    ranks = args.ranks or config.parallelism.expert_parallel_degree
+    if ranks is None:
+        ranks = next((count for count in (8, 4, 2) if config.model.num_experts % count == 0), NVLINK_DOMAIN)
+        assumed.append(f"{ranks} ranks (--ranks)")
+    backend, release = _backend(args.backend or config.deepep.backend, args.release, ranks, assumed)
+    gpu = _gpu(args.gpu, args.sms, assumed if backend != "torch" else [])
+    per_node = min(args.ranks_per_node or NVLINK_DOMAIN, ranks)
+    if not args.ranks_per_node and backend != "torch":
+        assumed.append(f"{per_node} ranks a node (--ranks-per-node)")
+    target = Target(backend, release, gpu, workload_of(config, ranks, backend), -(-ranks // per_node))
+    _check_runs(target, config)
+    if backend == "deepep-v1" and per_node % min(ranks, NVLINK_DOMAIN):
+        raise InputError(
+            f"--ranks-per-node {per_node}: DeepEP V1 needs each run of {min(ranks, NVLINK_DOMAIN)} ranks on one node. "
+            "Use whole nodes of 8 GPUs, or --backend deepep-v2."
+        )
+    if backend == "deepep-v2" and ranks % per_node:
+        raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
+    return target
+
+
+def _backend(asked: str, release: str | None, ranks: int, assumed: list[str]) -> tuple[BackendName, str]:
+    if asked == "torch":
+        return "torch", ""
+    if asked == "auto" and ranks == 1:
+        assumed.append("no DeepEP, as a group of 1 rank sends nothing (--ranks plans for a larger one)")
+        return "torch", ""
+    if asked == "auto":
+        assumed.append("DeepEP, which auto picks on GPUs (--backend torch plans for CPUs)")
+    if release is None:
+        release = "2.1" if asked == "deepep-v2" else "1"
+        assumed.append(f"{_RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
+    has_v1, has_v2 = release != "2.5", release.startswith("2")
+    if (asked == "deepep-v1" and not has_v1) or (asked == "deepep-v2" and not has_v2):
+        raise InputError(f"--release {release} has no {asked} back end. Change --release, or use --backend deepep.")
+    return "deepep-v1" if has_v1 and asked != "deepep-v2" else "deepep-v2", release
+
+
+def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
+    if name is None:
+        assumed.append("a B200 (--gpu)" if num_sms else f"a B200 with {_GPU_SMS['B200']} SMs (--gpu, --sms)")
+        return Gpu("B200", num_sms or _GPU_SMS["B200"])
+    # Drivers write the model in capitals, and DeepEP restricts only the cards whose name has PCIE in capitals.
+    name = re.sub(r"\b[a-z]+\d+\b", lambda model: model[0].upper(), name)
+    if num_sms is None:
+        words = set(re.split(r"\W+", name.upper()))
+        num_sms = next((count for known, count in _GPU_SMS.items() if set(known.split()) <= words), None)
+        if num_sms is None:
+            raise InputError(
+                f"--gpu {name}: its SM count is not known. Add --sms, or use one of {', '.join(_GPU_SMS)}."
+            )
+        assumed.append(f"{num_sms} SMs (--sms)")
+    return Gpu(name, num_sms)
+
+
+def _check_runs(target: Target, config: Config) -> None:
+    """Refuse a shape, and say so if the torch back end would take it."""
+    plain = Target("torch", "", target.gpu, target.workload)
+    try:
+        check_shape(target, config.origin)
+    except InputError as error:
+        try:
+            check_shape(plain)
+        except InputError:
+            raise error from None
+        hint = "The torch back end, which `auto` picks on CPUs, can run this: plan for it with --backend torch."
+        raise InputError(f"{error} {hint}") from None
+
+
+def _describe(config: Config, target: Target, space: Space, assumed: list[str]) -> dict[str, Any]:
+    excluded = [
+        {"op": op, "reason": reason, "count": len(settings), "values": _values(settings, list(space.axes[op]))}
+        for reason, dropped in space.excluded.items()
+        for op in OPS
+        if (settings := [setting for setting in dropped if setting.op == op])
+    ]
+    return {
+        "config": config.origin,
+        "assumed": assumed,
+        "backend": target.backend,
+        "release": target.release or None,
+        "gpu": asdict(target.gpu),
+        "num_nodes": target.num_nodes,
+        "workload": asdict(target.workload),
+        "start_up": _start_up(config, target),
+        "default": {setting.op: _knobs(setting) for setting in space.default},
+        "axes": space.axes,
+        "num_candidates": {op: len(space.candidates[op]) for op in OPS},
+        "num_sms": sorted({setting.num_sms for setting in space.candidates["dispatch"]}),
+        "max_sms": space.max_sms,
+        "buffer": space.size._asdict() if target.backend == "deepep-v1" else None,
+        "excluded": excluded,
+    }
+
+
+def _start_up(config: Config, target: Target) -> str:
+    deepep = config.deepep
+    if deepep.result:
+        try:
+            check_fit(load_result(deepep.result), target, deepep.result)
+        except InputError as error:  # no refusal: the file may be written later, or be for a target not assumed here
+            return f"would fail on this target: {error}"
+        return f"uses {deepep.result}"
+    if deepep.autotune:
+        cached = "uses the cache, or else " if deepep.cache else ""
+        return f"{cached}tunes with the {deepep.search.strategy} strategy"
+    return f"autotune is off, so it uses {untuned_pair(target, config)}"
+
+
+def _knobs(setting: Setting) -> dict[str, int]:
+    """Leaves out the knobs at 0, which the back end lacks or chooses itself."""
+    return {name: value for name, value in zip(Setting._fields[1:], setting[1:], strict=True) if value}
+
+
+def _values(settings: Sequence[Setting], axes: Sequence[str]) -> dict[str, list[int]]:
+    columns = dict(zip(Setting._fields, zip(*settings, strict=True), strict=True))
+    return {axis: sorted(set(columns[axis])) for axis in axes}
+
+
+def _listed(axes: dict[str, list[int]]) -> Iterator[str]:
+    for axis, values in axes.items():
+        steps = {after - before for before, after in itertools.pairwise(values)}
+        if len(steps) == 1 and len(values) > 8:
+            yield f"{axis} {values[0]} to {values[-1]} in steps of {steps.pop()}"
+        elif len(values) > _MOST_VALUES_SHOWN:
+            yield f"{axis} {values[0]} to {values[-1]} ({len(values):,} values)"
+        else:
+            yield f"{axis} {' '.join(map(str, values))}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _block(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
+    return (("" if index else label, line) for index, line in enumerate(lines))
+
+
+def _rows(plan: dict[str, Any], space: Space) -> Iterator[tuple[str, str]]:
+    work, gpu, release = plan["workload"], plan["gpu"], plan["release"]
+    where = f"{_counted(work['num_ranks'], 'rank')} on {_counted(plan['num_nodes'], 'node')}"
+    machine = f" ({_RELEASE_NAMES.get(release, release)}), {gpu['name']} with {gpu['num_sms']} SMs" if release else ""
+    yield "Target", f"{plan['backend']}{machine}, {where}"
+    yield from _block("Assumed", plan["assumed"])
+    limited = work["num_limited_groups"] < work["num_expert_groups"]
+    groups = f" from {work['num_limited_groups']} of {work['num_expert_groups']} groups" if limited else ""
+    shape = f"hidden {work['hidden']}, {work['num_experts']} experts, top-{work['top_k']}{groups}"
+    payload = f"{work['dtype']}{' with FP8 dispatch' if work['fp8'] else ''}"
+    yield "Workload", f"{shape}, {work['num_tokens']} tokens a rank and call, {payload}, {work['mode']}"
+    yield "Start-up", plan["start_up"]
+    formula = " (DeepEP's formula replaces this SM count on the machine)" if plan["backend"] == "deepep-v2" else ""
+    yield "Default", f"{space.default}{formula}"
+    for op in OPS:
+        values = _listed(_values(space.candidates[op], list(space.axes[op])))
+        yield from _block(op.capitalize(), [_counted(plan["num_candidates"][op], "candidate"), *values])
+    if plan["max_sms"] and plan["max_sms"] < plan["num_sms"][-1]:
+        yield "SM cap", f"a winner may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
+    yield from _exclusion_rows(plan["excluded"], space)
+    yield from _block("Buffer", _buffer(plan["backend"], space))
+
+
+def _exclusion_rows(excluded: list[dict[str, Any]], space: Space) -> Iterator[tuple[str, str]]:
+    yield "Excluded", f"{sum(entry['count'] for entry in excluded):,}" if excluded else "none"
+    largest = sorted(excluded, key=lambda entry: -entry["count"])
+    for entry in largest[:_MOST_VALUES_SHOWN]:
+        swept = space.axes[entry["op"]]
+        telling = {axis: values for axis, values in entry["values"].items() if len(values) < len(swept[axis])}
+        which = f" ({', '.join(_listed(telling))})" if telling else ""
+        yield "", f"{entry['count']:,} {entry['op']}{which}: {entry['reason']}"
+    if rest := largest[_MOST_VALUES_SHOWN:]:
+        yield "", f"and {sum(entry['count'] for entry in rest):,} for other reasons, which --json lists"
+
+
+def _buffer(backend: BackendName, space: Space) -> list[str]:
+    if backend != "deepep-v1":
+        return ["none" if backend == "torch" else "sized by DeepEP, and the same for every candidate"]
+    size, slots = space.size, space.default.dispatch
+    nvl = f"{size.nvl_bytes:,} NVL bytes ({size.nvl_bytes / MB:,.0f} MiB) with {slots.nvl_buffer} slots a queue"
+    if not size.rdma_bytes:
+        return [nvl, "no RDMA bytes or queue pairs, which only several nodes need"]
+    rdma = f"{size.rdma_bytes:,} RDMA bytes ({size.rdma_bytes / MB:,.0f} MiB) with {slots.rdma_buffer} slots a queue"
+    return [nvl, rdma, f"{size.num_qps} queue pairs"]

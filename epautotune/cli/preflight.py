@@ -1,0 +1,56 @@
+"""Refuses a job's arguments, config or group size once, before the sbatch scripts start its ranks.
+
+python -m epautotune.cli.preflight HOST,HOST,... RANKS_PER_NODE COMMAND CONFIG [ARG...]
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from epautotune.backends.installed import choose_backend
+from epautotune.cli.main import COMMANDS
+from epautotune.cluster.placement import check_group, check_v1_placement, group_size
+from epautotune.config.load import load_config
+from epautotune.config.schema import Config
+from epautotune.errors import EpautotuneError
+from epautotune.log import ensure_visible, logger
+from epautotune.results.format import load_result
+
+
+def _gpu_name() -> str:
+    import torch
+
+    return torch.cuda.get_device_name(0) if torch.cuda.is_available() else ""
+
+
+def check_job(config: Config, nodes: Sequence[str], ranks_per_node: int) -> None:
+    hosts = [host for host in nodes for _ in range(ranks_per_node)]
+    size = group_size(config, len(hosts))
+    gpu = "" if config.deepep.backend == "torch" else _gpu_name()
+    backend, installed = choose_backend(config.deepep.backend, bool(gpu), size)
+    check_group(config, size, backend, installed.release if installed else "", gpu)
+    if backend == "deepep-v1":
+        for first in range(0, len(hosts), size):
+            check_v1_placement(range(first, first + size), hosts[first : first + size])
+
+
+def main(argv: Sequence[str]) -> int:
+    nodes, ranks_per_node, command, *rest = argv
+    parser = argparse.ArgumentParser(prog=f"epautotune {command}")
+    importlib.import_module(f"epautotune.cli.{COMMANDS[command][0]}").add_arguments(parser)
+    args = parser.parse_args(rest)
+    ensure_visible()
+    try:
+        config = load_config(args.config, args.overrides)
+        if command != "tune" and (result := getattr(args, "result", None) or config.deepep.result):
+            load_result(result)
+        check_job(config, nodes.split(","), int(ranks_per_node))
+    except EpautotuneError as error:
+        logger.error("%s", error)
+        return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,99 @@
+"""Running a command's body on every rank: of the job found under torchrun or srun, or of one started here."""
+
+import argparse
+import contextlib
+import re
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from epautotune.cluster.launch import Seat, find_seat, launch_local
+from epautotune.cluster.placement import check_group, group_size
+from epautotune.cluster.processes import die_with_parent
+from epautotune.config.load import load_config
+from epautotune.config.schema import Config
+from epautotune.errors import EpautotuneError, InputError
+from epautotune.files import check_writable
+
+if TYPE_CHECKING:
+    from epautotune.cluster.job import Job
+
+Body = Callable[[Config, "Job"], int]
+
+
+def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
+    """`use_gpu=False` leaves the rank without a CUDA context, for a body whose children do the work."""
+    die_with_parent()
+    seat = find_seat()
+    if seat is None:
+        config = load_config(args.config, args.overrides)
+        nproc = args.nproc or config.parallelism.expert_parallel_degree or _gpu_count() or 1
+        _refuse_early(config, group_size(config, nproc))
+        if nproc > 1:
+            return launch_local(args.argv, nproc)
+        seat = Seat(0, 1, 0, 1)
+    return _run(args, body, seat, use_gpu)
+
+
+def check_outputs(*paths: str | None) -> None:
+    """On every rank: stop all before the work if rank 0 could not write what comes of it."""
+    from epautotune.cluster.channel import open_channel
+
+    with open_channel() as channel:
+        for path in paths:
+            if path is not None and channel.leads:
+                check_writable(path)
+        channel.all_gather(None)
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _refuse_early(config: Config, num_ranks: int) -> None:
+    """Spare the user the start of ranks that would only refuse the shape."""
+    check_group(config, num_ranks, "torch")
+    if config.deepep.backend.startswith("deepep"):
+        try:
+            check_group(config, num_ranks, "deepep-v1", "1.2.1")
+        except InputError:
+            # Only a shape that the strictest release refuses is worth the seconds that importing deep_ep takes.
+            from epautotune.backends.installed import choose_backend
+
+            backend, installed = choose_backend(config.deepep.backend, True, num_ranks)
+            check_group(config, num_ranks, backend, installed.release if installed else "")
+
+
+def _run(args: argparse.Namespace, body: Body, seat: Seat, use_gpu: bool) -> int:
+    import torch
+    import torch.distributed as dist
+
+    from epautotune.cluster.channel import Relayed
+    from epautotune.cluster.job import join
+    from epautotune.hook import shutdown
+
+    try:
+        config, job = join(seat, lambda: load_config(args.config, args.overrides))
+        if use_gpu and job.device.type == "cuda":
+            torch.cuda.set_device(job.device)
+        code = body(config, job)
+    except EpautotuneError as error:
+        # No clean-up: it is collective, and the other ranks may never get there.
+        if (isinstance(error, Relayed) and seat.local_rank != 0) or not _first_to_report(error):
+            return error.exit_code
+        raise
+    shutdown()
+    dist.destroy_process_group()
+    return code
+
+
+def _first_to_report(error: EpautotuneError) -> bool:
+    """Most errors strike every rank, and one copy is easier to read than 160."""
+    from epautotune.cluster.channel import job_store
+
+    message = re.sub(r"^on rank \d+: ", "", str(error))
+    with contextlib.suppress(RuntimeError):
+        return job_store().add(f"epautotune/reported/{zlib.crc32(message.encode())}", 1) == 1
+    return True

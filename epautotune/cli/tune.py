@@ -1,0 +1,52 @@
+"""`epautotune tune`."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from epautotune.cli.options import add_config, add_nproc
+from epautotune.cli.ranks import check_outputs, on_ranks
+from epautotune.config.schema import Config
+from epautotune.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from epautotune.cluster.job import Job
+    from epautotune.results.format import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_nproc(parser)
+    parser.add_argument("-o", "--output", default="tuned.json", metavar="RESULT.json", help="default: %(default)s")
+    parser.add_argument("--force", action="store_true", help="measure again, whatever the cache holds")
+
+
+def run(args: argparse.Namespace) -> int:
+    if os.path.realpath(args.output) == os.path.realpath(args.config):
+        raise InputError(f"-o {args.output} would overwrite the config. Name another file.")
+
+    def body(config: Config, job: "Job") -> int:
+        from epautotune.hook import resolve
+        from epautotune.tuning.resolve import Request
+
+        check_outputs(args.output)
+        config = config.with_deepep(autotune=True, result=None)
+        result = resolve(config, job.expert_group(config), job.device, Request(standalone=True, force=args.force))
+        if job.rank == 0:
+            _deliver(result, args.output)
+        return 0
+
+    return on_ranks(args, body, use_gpu=False)
+
+
+def _deliver(result: "Result", path: str) -> None:
+    from rich.console import Console
+
+    from epautotune.results.summary import print_result
+
+    try:
+        result.save(path)
+    except OSError as error:
+        print(result.to_json())
+        raise RunError(f"{path}: cannot be written ({error.strerror}), so the result is on stdout.") from None
+    print_result(result, Console(), path)

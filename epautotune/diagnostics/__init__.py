@@ -1,0 +1,1 @@
+"""`bench` and `doctor`: what the winners are worth, and what is wrong with a machine."""

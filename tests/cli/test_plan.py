@@ -1,0 +1,159 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from epautotune.cli.main import main
+from tests.support.deep_ep_env import ROOT
+
+CONFIGS = ROOT / "configs"
+B200 = CONFIGS / "b200_1node.toml"
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(*args, config=B200):
+        assert main(["plan", str(config), "--json", *map(str, args)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"),
+    [
+        ("b200_1node", (7168, 256, 8, 4096, 8)),
+        ("b200_2nodes", (7168, 256, 8, 4096, 16)),
+        ("cpu_demo", (256, 8, 2, 256, 2)),
+        ("deepseek_v3_16b", (2048, 64, 6, 16384, 8)),
+        ("deepseek_v3_671b", (7168, 256, 8, 4096, 64)),
+        ("gpt_oss_20b", (2880, 32, 4, 4096, 8)),
+        ("qwen3_30b_a3b", (2048, 128, 8, 8192, 8)),
+        ("starter", (2048, 64, 6, 4096, 8)),
+    ],
+)
+def test_every_shipped_config_has_a_plan(plan, name, workload):
+    found = plan(config=CONFIGS / f"{name}.toml")
+    assert (
+        tuple(found["workload"][k] for k in ("hidden", "num_experts", "top_k", "num_tokens", "num_ranks")) == workload
+    )
+    assert (found["backend"], found["release"]) == (("torch", None) if name == "cpu_demo" else ("deepep-v1", "1"))
+    assert found["gpu"] == {"name": "B200", "num_sms": 148}
+    assert all(found["default"][op] in found["candidates"][op] for op in ("dispatch", "combine"))
+
+
+EVERY_SM_COUNT = f"deepep.search.num_sms={list(range(2, 161, 2))}"
+FEW_CHUNKS = ["--set=deepep.search.dispatch_nvl_chunk=8", "--set=deepep.search.combine_nvl_chunk=2"]
+
+
+# One node: the GPU's SMs, or in v1.2.1 the 2 GiB that its offsets reach. Several: the set-up kernel's shared memory,
+# and from 144 ranks on the 2 GiB of NVL buffer.
+@pytest.mark.parametrize(
+    ("ranks", "release", "built_in", "legal"),
+    [
+        (8, "1", 128, 148),
+        (8, "1.2.1", 128, 144),
+        *((ranks, "1", 56, 56) for ranks in (16, 24, 32, 48, 64, 96, 128)),
+        (128, "1.2.1", 56, 56),
+        (144, "1", 40, 44),
+        (160, "1", 40, 44),
+    ],
+)
+def test_the_largest_sm_count_that_survives_on_a_b200(plan, ranks, release, built_in, legal):
+    machine = ["--ranks", ranks, "--release", release, "--set", f"model.num_experts={4 * ranks}"]
+    for extra, largest in (([], built_in), (["--set", EVERY_SM_COUNT, *FEW_CHUNKS], legal)):
+        found = plan(*machine, *extra)
+        assert [max(knobs["num_sms"] for knobs in group) for group in found["candidates"].values()] == [largest] * 2
+        assert found["buffer"]["num_qps"] >= largest
+
+
+def test_json_accounts_for_every_point_and_sizes_the_buffer(plan):
+    lists = ["num_sms=24,64", "dispatch_nvl_chunk=8", "dispatch_rdma_chunk=24", "combine_nvl_chunk=4"]
+    overrides = [f"--set=deepep.search.{text}" for text in (*lists, "combine_rdma_chunk=8,12")]
+    found = plan("--ranks", 16, "--set", "deepep.nvl_buffer_size=512", *overrides)
+    assert found["num_candidates"] == {"dispatch": 2, "combine": 2}  # one point each, and the default
+    assert sorted((entry["op"], entry["count"]) for entry in found["excluded"]) == [
+        ("combine", 1),
+        ("combine", 2),
+        ("dispatch", 1),
+    ]
+    assert found["buffer"] == {"nvl_bytes": 805_702_272, "rdma_bytes": 113_415_552, "num_qps": 24}
+
+
+def test_the_text_says_what_was_assumed_excluded_and_allocated(capsys):
+    assert main(["plan", str(CONFIGS / "b200_2nodes.toml")]) == 0
+    text = capsys.readouterr().out
+    assert "16 ranks on 2 nodes" in text
+    assert "a B200 with 148 SMs (--gpu, --sms)" in text
+    assert "260 combine (rdma_chunk 4 8): on 2 nodes combine needs an RDMA chunk of 12 or more" in text
+    assert "1,057,486,976 NVL bytes" in text
+    assert "56 queue pairs" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend", "release", "nodes", "sms"),
+    [
+        ("--gpu h100", "deepep-v1", "1", 1, 132),
+        ("--gpu H20 --release 2.1", "deepep-v1", "2.1", 1, 78),
+        ("--gpu Z1 --sms 60 --release 2.5", "deepep-v2", "2.5", 1, 60),
+        ("--backend deepep-v2 --ranks 16 --ranks-per-node 4", "deepep-v2", "2.1", 4, 148),
+        ("--backend deepep-v2 --ranks 64 --ranks-per-node 72", "deepep-v2", "2.1", 1, 148),
+        ("--backend torch", "torch", None, 1, 148),
+        ("--backend auto --ranks 1", "torch", None, 1, 148),
+    ],
+)
+def test_flags_state_the_machine(plan, capsys, flags, backend, release, nodes, sms):
+    found = plan(*flags.split())
+    assert (found["backend"], found["release"]) == (backend, release)
+    assert (found["num_nodes"], found["gpu"]["num_sms"]) == (nodes, sms)
+    assert main(["plan", str(B200), *flags.split()]) == 0
+    assert capsys.readouterr().out.startswith(f"Target    {backend}")
+
+
+def test_nothing_stated_is_called_assumed(plan):
+    assert plan("--gpu", "B200", "--sms", 148, "--release", 1, "--ranks-per-node", 8)["assumed"] == []
+    assert "8 ranks (--ranks)" in plan("--set", "parallelism.expert_parallel_degree=")["assumed"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--set model.dim=8192", "plan for it with --backend torch"),
+        ("--ranks 12 --set model.num_experts=24", "no kernels for 12 ranks"),
+        ("--ranks 16 --ranks-per-node 4", "each run of 8 ranks on one node"),
+        ("--ranks 16 --ranks-per-node 6 --backend deepep-v2", "do not fill nodes of 6"),
+        ("--backend deepep-v2 --release 1", "has no deepep-v2"),
+        ("--backend deepep-v1 --release 2.5", "has no deepep-v1"),
+        ("--gpu Z1", "Add --sms"),
+        ("--set deepep.autotune=false --set deepep.num_sms=21", "must be even"),
+    ],
+)
+def test_what_cannot_run_exits_with_2(monkeypatch, capsys, flags, words):
+    errors = []
+    monkeypatch.setattr("epautotune.log.logger.error", lambda _, error: errors.append(str(error)))
+    assert main(["plan", str(B200), *flags.split()]) == 2
+    assert words in errors[0]
+    assert not capsys.readouterr().out
+
+
+def test_a_large_grid_is_summarised(capsys):
+    sizes = {"num_sms": 50, "dispatch_nvl_chunk": 50, "dispatch_rdma_chunk": 40}
+    overrides = [f"--set=deepep.search.{key}={list(range(1, size + 1))}" for key, size in sizes.items()]
+    assert main(["plan", str(B200), "--ranks", "160", "--set", "model.num_experts=320", *overrides]) == 0
+    text = capsys.readouterr().out
+    assert "num_sms 4 to 44 in steps of 2" in text
+    assert len(text.splitlines()) < 60
+
+
+def test_plan_imports_nothing_heavy():
+    code = (
+        "import sys; from epautotune.cli.main import main; code = main(['plan', sys.argv[1]]);"
+        "sys.exit(code or sorted({'torch', 'numpy', 'rich', 'yaml'} & set(sys.modules)) or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, B200], cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_result_that_start_up_would_refuse_is_pointed_out(plan, tmp_path):
+    assert "would fail on this target" in json.dumps(plan("--set", f"deepep.result={tmp_path / 'missing.json'}"))
