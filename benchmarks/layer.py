@@ -1,0 +1,272 @@
+"""The layer's own work (route, permute, scale, unpermute; forward and backward) beside torchtitan's DeepEP path.
+
+    pip install --no-deps --target /tmp/torchtitan torchtitan==0.2.2
+    python benchmarks/layer.py /tmp/torchtitan
+
+Both layers run their real code on the same BF16 tensors, as one rank of 8. Communication and the experts' GEMMs and
+activation are replaced by tensors made in advance. First, with real experts, the two must agree.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import importlib
+import statistics
+import sys
+import time
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from epautotune.backends.protocol import Pending, Received, Route, synchronize
+from epautotune.config.workload import Workload
+from epautotune.moe import experts
+from epautotune.moe.layer import MoE
+from epautotune.space.defaults import default_pair
+from epautotune.space.target import Gpu, Target
+from epautotune.state import STATE
+
+Modules = tuple[types.ModuleType, ...]
+
+RANKS = 8
+# dim, experts, top_k, expert width, further keys
+SHAPES = {
+    "DeepSeek-V3 16B": (2048, 64, 6, 1408, {"score_func": "softmax", "route_norm": False}),
+    "DeepSeek-V3 671B": (
+        *(7168, 256, 8, 2048),
+        {"score_func": "sigmoid", "route_norm": True, "num_expert_groups": 8, "num_limited_groups": 4},
+    ),
+    "Qwen3-30B-A3B": (2048, 128, 8, 768, {"score_func": "softmax", "route_norm": True}),
+    "gpt-oss-20b, no biases": (2880, 32, 4, 2880, {"score_func": "softmax", "route_norm": True}),
+}
+
+
+class Wire:
+    """What rank 0 would receive from uniform routers. Serves as our back end."""
+
+    group = None
+
+    def __init__(self, dim: int, num_experts: int, top_k: int, tokens: int, device: torch.device) -> None:
+        self.target, self.device = (
+            Target("torch", "", Gpu("", 0), Workload(dim, num_experts, top_k, tokens, RANKS)),
+            device,
+        )
+        local = num_experts // RANKS
+        idx = torch.rand(RANKS * tokens, num_experts).topk(top_k).indices
+        idx = idx[(idx < local).any(1)]
+        self.idx = idx.masked_fill(idx >= local, -1)
+        self.counts = self.idx[self.idx >= 0].bincount(minlength=local).tolist()
+        self.weights = (torch.rand(idx.shape) + 0.1) * (self.idx >= 0)
+        self.rows, self.tokens = (torch.randn(size, dim).bfloat16() for size in (len(idx), tokens))
+        self.token_weights, self.sent = torch.rand(tokens, top_k), []
+
+    def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def dispatch(self, *_: object) -> Pending[Received]:
+        route = Route(None, 2, len(self.tokens), self.counts)
+        return Pending(Received(self.rows.detach(), self.idx.detach(), self.weights.detach(), route))
+
+    def redispatch(self, *_: object) -> Pending[Tensor]:
+        return Pending(self.rows.detach())
+
+    def combine(
+        self,
+        x: Tensor,
+        route: object = None,
+        setting: object = None,
+        topk_weights: Tensor | None = None,
+        overlap: bool = False,
+    ) -> Pending[tuple[Tensor, Tensor | None]]:
+        self.sent = [*self.sent[-1:], (x.detach(), topk_weights)]
+        return Pending((self.tokens.detach(), None if topk_weights is None else self.token_weights.detach()))
+
+
+class WireAsBuffer:
+    """The same tensors through the calls of `deep_ep.Buffer`."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire, self.event = wire, types.SimpleNamespace(current_stream_wait=lambda: None)
+
+    def get_dispatch_layout(self, topk_idx: Tensor, num_experts: int) -> tuple:
+        return *[topk_idx] * 4, None
+
+    def dispatch(self, **_: object) -> tuple:
+        got = self.wire.dispatch().wait()
+        return got.x, got.topk_idx, got.topk_weights, self.wire.counts, "handle", self.event
+
+    def combine(self, x: Tensor, topk_weights: Tensor | None = None, **_: object) -> tuple:
+        return *self.wire.combine(x, topk_weights=topk_weights).wait(), self.event
+
+
+class Free(torch.autograd.Function):
+    """Takes the place of a GEMM or of the activation: returns `output`, and gives each input the gradient `grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, grad: Tensor | None, *inputs: Tensor) -> Tensor:
+        ctx.grads = [grad] * len(inputs)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.grads
+
+
+def import_torchtitan(folder: Path) -> Modules:
+    """Only its MoE files, so that neither its dependencies nor DeepEP need be installed."""
+    for name in ("torchtitan", "torchtitan.distributed", "torchtitan.models", "torchtitan.models.moe"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(folder.joinpath(*name.split(".")))]
+    for name in ("deep_ep", "deep_ep.utils", "torchtitan.models.utils", "torchtitan.models.moe.utils"):
+        sys.modules[name] = types.SimpleNamespace(
+            Buffer=object,
+            EventHandle=object,
+            EventOverlap=type("EventOverlap", (), {"__init__": lambda *_: None}),
+            trunc_normal_=None,
+            indices_padding_wrapper=None,
+        )
+    calls = importlib.import_module("torchtitan.distributed.deepep.deepep")
+    calls._lib.impl("dispatch", calls._dispatch_op_impl, "CPU")
+    calls._lib.impl("combine", calls._combine_op_impl, "CPU")
+    histc = torch.histc  # their router gives it integers, which only its CUDA kernel takes
+    torch.histc = lambda ids, **bins: histc(ids if ids.is_cuda else ids.float(), **bins)
+    modules = (importlib.import_module(f"torchtitan.models.moe.{name}") for name in ("moe", "moe_deepep"))
+    return calls, *modules
+
+
+@contextlib.contextmanager
+def both_layers(
+    torchtitan: Modules, shape: tuple, score_before: bool, tokens: int, device: torch.device, real_experts: bool = False
+) -> Iterator[tuple[Wire, tuple[nn.Module, MoE]]]:
+    calls, moe, moe_deepep = torchtitan
+    dim, num_experts, top_k, width, routing = shape
+    wire = Wire(dim, num_experts, top_k, tokens, device)
+    keys = {"num_experts": num_experts, "top_k": top_k, "score_before_experts": score_before, **routing}
+    made = {size: torch.randn(sum(wire.counts), size).bfloat16() for size in {dim, width}}
+
+    def their_experts(x: Tensor, _: object, topk_idx: Tensor, topk_weights: Tensor, num_experts: int) -> Tensor:
+        """What the hooks of their DeepEPExpertParallel do."""
+        local = num_experts // RANKS
+        x, counts, state = calls.dispatch_tokens(x, topk_idx, topk_weights, local, num_experts, None, score_before)
+        if not real_experts:
+            return calls.combine_tokens(Free.apply(made[dim], made[dim], x), state)
+        weights = ours.experts.w1, ours.experts.w2, ours.experts.w3
+        return calls.combine_tokens(moe._run_experts_for_loop(*weights, x, counts), state)
+
+    def free_matmul(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+        # Adding w3's gradient to w1's belongs to the experts, and is left out on both sides.
+        grad = None if weight._base is ours.experts.w3 else made[x.shape[1]]
+        return Free.apply(made[weight.shape[2]], grad, x)
+
+    def free_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+        return Free.apply(made[width], made[width], gate, up)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(STATE.using(wire, default_pair(wire.target)))
+        stack.enter_context(mock.patch.multiple(calls, _buffer=WireAsBuffer(wire), get_buffer=lambda *_: calls._buffer))
+        if not real_experts:
+            stack.enter_context(mock.patch.multiple(experts, grouped_matmul=free_matmul, swiglu=free_swiglu))
+        ours = MoE(dim, moe_inter_dim=width if real_experts else 1, **keys).bfloat16()
+        if not real_experts:  # the true shapes, without their gigabytes
+            for weight, size in zip(ours.experts.parameters(), [(width, dim), (width, dim), (dim, width)], strict=True):
+                weight.data = weight.data.expand(-1, *size)
+        theirs = moe_deepep.DeepEPMoE(moe.MoEArgs(num_shared_experts=0, load_balance_coeff=None, **keys), dim, 1)
+        theirs.router.gate = ours.router.gate
+        theirs.experts.forward = their_experts
+        yield wire, (theirs, ours)
+
+
+def step(layer: nn.Module, wire: Wire) -> None:
+    layer(wire.tokens[None].detach().requires_grad_()).backward(wire.tokens[None])
+    layer.zero_grad()
+
+
+def check_agreement(torchtitan: Modules, score_before: bool, device: torch.device) -> None:
+    """What each layer hands to its two combines: the weighted outputs, and the gradients of rows and weights."""
+    with both_layers(torchtitan, (256, 32, 4, 64, {}), score_before, 64, device, True) as (wire, layers):
+        sent = []
+        for layer in layers:
+            step(layer, wire)
+            sent.append([wire.sent[0][0], *wire.sent[1]])
+    for theirs, ours in zip(*sent, strict=True):
+        gap = (theirs.float() - ours.float()).norm() / theirs.float().norm()
+        assert gap < 0.02, f"the layers disagree by {gap:.3f}"
+
+
+def kept_mb(layer: nn.Module, wire: Wire) -> tuple[float, float]:
+    """Activations saved for the backward pass, and the FP32 part of them."""
+    kept = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        step(layer, wire)
+    for given in (wire.tokens, *layer.parameters()):
+        kept.pop(given.untyped_storage().data_ptr(), None)
+    sizes = [(tensor.untyped_storage().nbytes() / 2**20, tensor.dtype) for tensor in kept.values()]
+    return sum(size for size, _ in sizes), sum(size for size, dtype in sizes if dtype == torch.float32)
+
+
+def time_ms(layer: nn.Module, wire: Wire) -> float:
+    # On the CPU, the time of its one thread, which other programs disturb less than the wall clock.
+    clock = time.process_time if wire.device.type == "cpu" else time.perf_counter
+    synchronize(wire.device)
+    began = clock()
+    step(layer, wire)
+    synchronize(wire.device)
+    return 1000 * (clock() - began)
+
+
+def keep_freed_memory() -> None:
+    """As CUDA's allocator does. Otherwise page faults take more than half the time of both layers on a CPU."""
+    with contextlib.suppress(OSError):
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL("libc.so.6").mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("torchtitan", type=Path, help="the folder that torchtitan 0.2.2 is installed in")
+    parser.add_argument("--tokens", type=int, default=2048, help="per rank (default: 2048)")
+    parser.add_argument("--rounds", type=int, default=11)
+    args = parser.parse_args()
+    if not (args.torchtitan / "torchtitan/distributed/deepep/deepep.py").is_file():
+        parser.error(f"{args.torchtitan} holds no torchtitan 0.2.2")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    keep_freed_memory()
+    torchtitan = import_torchtitan(args.torchtitan)
+    print(f"{device}, torch {torch.__version__}, {args.tokens} tokens a rank, median of {args.rounds} rounds\n")
+    print(
+        "| Shape | Scores | torchtitan, ms | epautotune, ms | Speed-up | Kept, MB | of it FP32 |\n" + "|---" * 7 + "|"
+    )
+    for score_before in (False, True):
+        with device:
+            check_agreement(torchtitan, score_before, device)
+        for name, shape in SHAPES.items():
+            with contextlib.ExitStack() as stack:
+                with device:
+                    wire, layers = stack.enter_context(
+                        both_layers(torchtitan, shape, score_before, args.tokens, device)
+                    )
+                (their_mb, their_fp32), (our_mb, our_fp32) = (kept_mb(layer, wire) for layer in layers)  # and warms up
+                rounds = [[time_ms(layer, wire) for layer in layers] for _ in range(args.rounds)]
+            theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+            print(
+                f"| {name} | {'before' if score_before else 'after'} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f} "
+                f"| {their_mb:.0f} / {our_mb:.0f} | {their_fp32:.1f} / {our_fp32:.1f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
