@@ -20,9 +20,25 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def ranks(tmp_path_factory):
+def pools():
+    by_settings = {}
+    yield by_settings
+    for pool in by_settings.values():
+        pool.stop()
+
+
+@pytest.fixture(autouse=True)
+def room_for_own_ranks(request, pools):
+    """Idle shared ranks hold gigabytes, which would come on top of the many that a heavy test starts itself."""
+    heavy = any(map(request.node.get_closest_marker, ("slow", "ranks16", "slurm", "frameworks")))
+    if heavy and "ranks" not in request.fixturenames:
+        for pool in pools.values():
+            pool.stop()
+
+
+@pytest.fixture(scope="session")
+def ranks(pools, tmp_path_factory):
     """`ranks(size, release="1", **double_settings)` gives shared gloo ranks that can import the double."""
-    pools = {}
 
     def get(size, release="1", **double_settings):
         key = size, release, *sorted(double_settings.items())
@@ -38,6 +54,4 @@ def ranks(tmp_path_factory):
                 pool.stop()
         return pools[key]
 
-    yield get
-    for pool in pools.values():
-        pool.stop()
+    return get
