@@ -1,6 +1,4 @@
-import sys
-
-from epautotune.cli.main import main
+from epautotune.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

@@ -5,8 +5,10 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from epautotune import __version__
+from epautotune.cluster.leaving import leave
 from epautotune.errors import EpautotuneError
 from epautotune.log import ensure_visible, logger
 
@@ -55,3 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return code
+
+
+def program() -> NoReturn:
+    """`main` as a whole process."""
+    leave(main())

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.launch import Seat
+from epautotune.cluster.leaving import skip_teardown
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
@@ -51,6 +52,8 @@ def join(seat: Seat, load: Callable[[], Config]) -> tuple[Config, Job]:
                 "Check the driver and CUDA_VISIBLE_DEVICES on its node."
             )
     backend = "nccl" if device.type == "cuda" else "gloo"
+    if backend == "gloo":
+        skip_teardown()
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size)
     return config, Job(seat.rank, seat.world_size, seat.local_rank, device)
 

@@ -84,9 +84,11 @@ def test_winners_that_never_took_effect_are_reported_at_exit(tmp_path):
 TRAINER = """
 import json, sys
 import torch.distributed as dist
+from epautotune.cluster.leaving import skip_teardown
 from tests.frameworks import glue
 
 dist.init_process_group("gloo")
+skip_teardown()
 glue.V1().step()
 if dist.get_rank() == 0:
     print(json.dumps(sys.argv[1:]))
