@@ -30,7 +30,7 @@ def pools():
 @pytest.fixture(autouse=True)
 def room_for_own_ranks(request, pools):
     """Idle shared ranks hold gigabytes, which would come on top of the many that a heavy test starts itself."""
-    heavy = any(map(request.node.get_closest_marker, ("slow", "ranks16", "slurm", "frameworks")))
+    heavy = any(map(request.node.get_closest_marker, ("slow", "ranks16", "slurm", "frameworks", "cudasim")))
     if heavy and "ranks" not in request.fixturenames:
         for pool in pools.values():
             pool.stop()

@@ -1,0 +1,35 @@
+"""Installs the simulated device right after `import torch`, in every process that has this folder on its path."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+
+
+class AfterTorch:
+    """An import hook, so that a process which never needs torch does not pay for it."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "torch":
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec("torch")
+        sys.meta_path.insert(0, self)
+        import_torch = spec.loader.exec_module
+
+        def exec_module(module):
+            # A CUDA build of torch maps its CUDA back end and NCCL as it loads.
+            guard = ctypes.CDLL(os.environ["CUDASIM_GUARD"])
+            ctypes.CDLL(os.environ["CUDASIM_NCCL"])
+            if second_nccl := os.environ.get("CUDASIM_SECOND_NCCL"):
+                ctypes.CDLL(second_nccl)
+            import_torch(module)
+            from tests.cudasim.device.install import install
+
+            install(guard)
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, AfterTorch())
