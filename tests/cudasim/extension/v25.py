@@ -1,0 +1,149 @@
+"""`deep_ep_v25._C`, the extension of 2.5. Of its buffers only `EPBuffer` is here."""
+
+from torch import Tensor
+from torch import int64 as topk_idx_t
+
+from tests.cudasim.extension.binding import bound, not_simulated
+from tests.cudasim.extension.buffer_v2 import Cached, Launch, Runtime
+from tests.cudasim.extension.buffer_v2 import calculate_buffer_size as calculate_ep_buffer_size
+from tests.cudasim.extension.events import EventHandle
+from tests.cudasim.extension.nccl import (
+    create_nccl_comm,
+    destroy_nccl_comm,
+    get_local_nccl_unique_id,
+    get_logical_domain_size,
+    get_physical_domain_size,
+)
+from tests.double.deep_ep._rules import V2_ALIGNMENT
+
+__all__ = [
+    "EPBuffer",
+    "EventHandle",
+    "barrier",
+    "calculate_ep_buffer_size",
+    "create_nccl_comm",
+    "destroy_nccl_comm",
+    "get_local_nccl_unique_id",
+    "get_logical_domain_size",
+    "get_num_allocation_alignment",
+    "get_num_rdma_alignment",
+    "get_num_tma_alignment",
+    "get_physical_domain_size",
+    "init_jit",
+    "topk_idx_t",
+]
+
+
+@bound
+def init_jit(library_root: str, nccl_root: str):
+    """There are no kernels to compile."""
+
+
+def get_num_allocation_alignment():
+    return V2_ALIGNMENT
+
+
+def get_num_rdma_alignment():
+    return 64
+
+
+def get_num_tma_alignment():
+    return 32
+
+
+@bound
+def barrier(context: Runtime, with_cpu_sync: bool, sequential: bool, wait_comm_stream: bool):
+    context._barrier(wait_comm_stream, with_cpu_sync)
+
+
+class EPBuffer(Runtime):
+    @bound
+    def __init__(
+        self,
+        rank: int,
+        num_ranks: int,
+        comm: int,
+        num_bytes: int,
+        num_lb_bytes: int,
+        allow_hybrid_mode: bool,
+        allow_multiple_reduction: bool,
+        prefer_overlap_with_compute: bool,
+        sl_idx: int | None,
+        num_allocated_qps: int,
+        num_cpu_timeout_secs: int,
+        num_gpu_timeout_secs: int,
+        explicitly_destroy: bool,
+    ):
+        not_simulated(num_lb_bytes=num_lb_bytes)
+        modes = allow_hybrid_mode, allow_multiple_reduction, prefer_overlap_with_compute
+        super().__init__("2.5", rank, num_ranks, comm, num_bytes, modes, num_allocated_qps)
+
+    @property
+    def context(self):
+        """Python asks it for the domain sizes, and hands it to `barrier`."""
+        return self
+
+    @bound
+    def dispatch(
+        self,
+        x: Tensor,
+        sf: Tensor | None,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None,
+        cumulative_local_expert_recv_stats: Tensor | None,
+        *arguments,
+    ):
+        count = len(Cached._fields)
+        inputs = x, sf, topk_idx, topk_weights, cumulative_local_expert_recv_stats
+        return self._dispatch_with(inputs, Cached(*arguments[:count]), *arguments[count:])
+
+    @bound
+    def _dispatch_with(
+        self,
+        inputs,
+        cached,
+        num_max_tokens_per_rank: int,
+        num_experts: int,
+        expert_alignment: int,
+        num_sms: int,
+        num_qps: int,
+        previous_event: EventHandle | None,
+        async_with_compute_stream: bool,
+        allocate_on_comm_stream: bool,
+        do_cpu_sync: bool,
+        do_expand: bool,
+        do_zero_padding: bool,
+        use_tma_aligned_col_major_sf: bool,
+        defer_epilogue: bool,
+    ):
+        not_simulated(expanded_layout=do_expand or do_zero_padding, column_major_scales=use_tma_aligned_col_major_sf)
+        not_simulated(defer_epilogue=defer_epilogue)
+        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, async_with_compute_stream)
+        return *self._dispatch(*inputs, cached, launch, expert_alignment, do_cpu_sync), None
+
+    @bound
+    def combine(
+        self,
+        x: Tensor,
+        topk_weights: Tensor | None,
+        bias_0: Tensor | None,
+        bias_1: Tensor | None,
+        src_metadata: Tensor,
+        combined_topk_idx: Tensor,
+        psum_per_scaleup_rank: Tensor,
+        token_metadata_at_forward: Tensor | None,
+        channel_linked_list: Tensor | None,
+        num_experts: int,
+        num_max_tokens_per_rank: int,
+        num_sms: int,
+        num_qps: int,
+        previous_event: EventHandle | None,
+        async_with_compute_stream: bool,
+        allocate_on_comm_stream: bool,
+        use_expanded_layout: bool,
+        defer_epilogue: bool,
+    ):
+        not_simulated(expanded_layout=use_expanded_layout, defer_epilogue=defer_epilogue)
+        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, async_with_compute_stream)
+        handle = src_metadata, combined_topk_idx, psum_per_scaleup_rank, token_metadata_at_forward, channel_linked_list
+        return *self._combine(x, topk_weights, (bias_0, bias_1), *handle, launch), None
