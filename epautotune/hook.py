@@ -115,7 +115,8 @@ def _on_all_ranks(
             if group not in (None, dist.GroupMember.NON_GROUP_MEMBER):
                 raise InputError(f"ep_group is a {type(group).__name__}. Pass a process group, as from get_group().")
             group = None
-        cohort = form_cohort(channel, config, group, device or device_of(group), alone or group is not None)
+        device = device or device_of(group, config.deepep.share_gpu)
+        cohort = form_cohort(channel, config, group, device, alone or group is not None)
         channel.silence_s += config.deepep.startup_timeout_s  # building a Buffer holds the GIL, and so the heartbeat
         result = None
         if cohort:
@@ -138,7 +139,9 @@ def _announce(result: Result, decided: Resolution, config: Config, first: bool) 
     if decided.cache is None:
         return
     path, asked = decided.path, config.deepep.save_to if first else None
-    if asked or path is None:
+    if config.deepep.share_gpu:
+        logger.warning("ranks share one GPU, so this run checks correctness only and its timings mean nothing")
+    if asked or (path is None and not config.deepep.share_gpu):
         path = decided.cache.save_latest(result, asked)
     logger.info("source=%s backend=%s: %s (%s)", result.source, result.backend, result.pair, path or "not saved")
 

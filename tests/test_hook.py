@@ -241,3 +241,21 @@ def test_importing_the_package_loads_nothing_heavy():
     code = "import epautotune, sys; print(*(name in sys.modules for name in ('torch', 'deep_ep', 'logging')))"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ, check=True)
     assert shown.stdout.split() == ["False"] * 3
+
+
+def test_a_shared_gpu_gives_a_marked_result_that_is_never_stored_or_applied(ranks, tmp_path):
+    config = planted.config(share_gpu=True, isolate=False, cache_dir=str(tmp_path / "cache"))
+    result = same_everywhere(ranks(2).run(start_and_step, config, {}))
+    assert (result["source"], result["environment"]["shared_gpu"]) == ("tuned", True)
+    assert not (tmp_path / "cache").exists()
+
+    path = tmp_path / "tuned.json"
+    path.write_text(json.dumps(result))
+    assert "shared one GPU" in ranks(2).run(start_and_step, planted.config(result=str(path)), {})[1]
+    with fresh_deep_ep(), pytest.raises(epautotune.InputError, match="shared one GPU"):
+        epautotune.apply(path)
+
+
+def test_only_v1_can_share_a_gpu(ranks):
+    errors = ranks(2).run(start_and_step, planted.config(share_gpu=True), {}, "2.5")
+    assert all(error.startswith("input") and "share_gpu is for two ranks of DeepEP V1" in error for error in errors)

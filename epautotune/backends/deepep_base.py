@@ -19,7 +19,7 @@ class DeepEPBackend:
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device) -> None:
         self.target, self.device = target, device
         self.group: dist.ProcessGroup | None = group
-        self.installed = find_deep_ep()
+        self.installed = find_deep_ep(target.backend)
         self.index_dtype = getattr(self.installed.module, "topk_idx_t", torch.int64)  # a build option
         filling = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         if filling:

@@ -1,12 +1,12 @@
 """The deep_ep that this process would use, and which back end to run on it."""
 
 import hashlib
-import importlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from epautotune.backends.importing import import_package, package_name
 from epautotune.backends.originals import unpatched
 from epautotune.errors import InputError, RunError
 from epautotune.space.target import NVLINK_DOMAIN, BackendName
@@ -38,7 +38,7 @@ class Installed:
     @property
     def compiled(self) -> Path | None:
         """The CUDA extension behind it."""
-        extensions = (sys.modules.get(name) for name in ("deep_ep_cpp", "deep_ep._C"))
+        extensions = (sys.modules.get(name) for name in (f"{self.module.__name__}._C", "deep_ep_cpp"))
         return next((Path(file) for module in extensions if (file := getattr(module, "__file__", None))), None)
 
     @property
@@ -74,9 +74,10 @@ def _head(binary: Path) -> bytes:
         return str(binary.stat().st_size).encode() + file.read(2**20)
 
 
-def find_deep_ep() -> Installed:
+def find_deep_ep(backend: str = "") -> Installed:
+    """Import the DeepEP that serves a back end."""
     try:
-        installed = Installed(importlib.import_module("deep_ep"))
+        installed = Installed(import_package(package_name(for_v2=backend == "deepep-v2")))
     except Exception as error:  # 2.x raises AssertionError and more for a mismatched NCCL
         raise RunError(
             f"deep_ep cannot be imported ({type(error).__name__}: {error}). Build DeepEP for this torch and CUDA "
@@ -95,7 +96,7 @@ def choose_backend(asked: str, on_gpu: bool, num_ranks: int) -> tuple[BackendNam
     """The back end for a [deepep] backend value. One rank has nobody to send to, so `auto` needs no DeepEP there."""
     if asked == "torch" or (asked == "auto" and (not on_gpu or num_ranks == 1)):
         return "torch", None
-    installed = find_deep_ep()
+    installed = find_deep_ep(asked)
     if asked == "deepep-v1" and not installed.has_v1:
         raise InputError(
             f'[deepep] backend = "deepep-v1", but the installed DeepEP ({installed.release}) has no V1 Buffer. '

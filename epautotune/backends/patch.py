@@ -230,7 +230,7 @@ def mend_imports(installed: Installed) -> Callable[[], object]:
     Returns what undoes that.
     """
     with contextlib.suppress(ImportError):
-        utils: Any = importlib.import_module("deep_ep.utils")
+        utils: Any = importlib.import_module(f"{installed.module.__name__}.utils")
         if not hasattr(utils, "EventOverlap"):
             utils.EventOverlap = installed.module.EventOverlap
             return lambda: delattr(utils, "EventOverlap")

@@ -1,6 +1,7 @@
 """`epautotune doctor`: what this node has and lacks, and with a CONFIG, one verified round trip on all ranks."""
 
 import argparse
+import contextlib
 import os
 import resource
 from collections.abc import Iterable
@@ -40,21 +41,24 @@ def run(args: argparse.Namespace) -> int:
     if args.config is None and (args.overrides or args.nproc):
         raise InputError("--set and --nproc are for the round trip, which needs a CONFIG. Name one, or leave them out.")
     seat = find_seat()
-    if seat is None and args.config is not None:
-        load_config(args.config, args.overrides)
+    backend = ""
+    if args.config is not None:
+        # In a job the ranks meet first, so that one which cannot read the config leaves nobody waiting.
+        with contextlib.suppress(InputError) if seat else contextlib.nullcontext():
+            backend = load_config(args.config, args.overrides).deepep.backend
     code = 0
     # Once a node, and before the ranks meet, since that may be what fails. Ranks started here leave it to their parent.
     if seat is None or (seat.local_rank == 0 and PARENT_VARIABLE not in os.environ):
-        findings = _node_findings()
+        findings = _node_findings(backend)
         if seat and seat.rank:
             findings = [finding for finding in findings if finding.level != "ok"]
         host = node_name()
         code = _show(f"Node {host}" if findings else f"Node {host}: all is well", findings)
-    return code if args.config is None else on_ranks(args, _check_job) or code
+    return code if args.config is None else on_ranks(args, _check_job, use_gpu=False) or code
 
 
-def _node_findings() -> list[Finding]:
-    devices, software = read_devices(), read_software()
+def _node_findings(backend: str) -> list[Finding]:
+    devices, software = read_devices(), read_software(backend)
     memlock_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return [
         *check_gpus(devices, software.visible_gpus),
@@ -68,7 +72,9 @@ def _node_findings() -> list[Finding]:
 def _check_job(config: Config, job: "Job") -> int:
     from epautotune.diagnostics.round_trip import placement_findings, round_trip_findings
 
-    return max(_show("Job" * (job.rank == 0), placement_findings(job)), _show("", round_trip_findings(config, job)))
+    return max(
+        _show("Job" * (job.rank == 0), placement_findings(config, job)), _show("", round_trip_findings(config, job))
+    )
 
 
 def _show(heading: str, findings: Iterable[Finding]) -> int:

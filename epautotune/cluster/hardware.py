@@ -12,9 +12,18 @@ from epautotune.space.target import Gpu
 _ASSUMED_SMS = 132  # a CPU has none, so the rules are those of a Hopper GPU
 
 
-def device_of(group: dist.ProcessGroup | None) -> torch.device:
+def group_backend(device: torch.device, share_gpu: bool) -> str:
+    """Name the back end for a process group. NCCL refuses two ranks on one GPU."""
+    return "nccl" if device.type == "cuda" and not share_gpu else "gloo"
+
+
+def has_nccl(group: dist.ProcessGroup) -> bool:
+    return "cuda:nccl" in dist.get_backend_config(group)
+
+
+def device_of(group: dist.ProcessGroup | None, share_gpu: bool = False) -> torch.device:
     """A process with no group uses its GPU if it has one."""
-    on_gpu = torch.cuda.is_available() and (group is None or "cuda:nccl" in dist.get_backend_config(group))
+    on_gpu = torch.cuda.is_available() and (group is None or share_gpu or has_nccl(group))
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 

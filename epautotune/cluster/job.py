@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import open_channel
+from epautotune.cluster.hardware import group_backend
 from epautotune.cluster.launch import Seat
 from epautotune.cluster.leaving import skip_teardown
 from epautotune.cluster.placement import group_size
@@ -51,7 +52,7 @@ def join(seat: Seat, load: Callable[[], Config]) -> tuple[Config, Job]:
                 f"rank {kinds.index('cpu')} sees no GPU, but rank {kinds.index('cuda')} does. "
                 "Check the driver and CUDA_VISIBLE_DEVICES on its node."
             )
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = group_backend(device, config.deepep.share_gpu)
     if backend == "gloo":
         skip_teardown()
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size)
@@ -62,6 +63,8 @@ def _device(seat: Seat, config: Config) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus == 0 or (seat.local_size > gpus and config.deepep.backend == "torch"):
         return torch.device("cpu")
+    if config.deepep.share_gpu:
+        return torch.device("cuda", 0)
     if seat.local_size > gpus:
         raise InputError(
             f"{seat.local_size} ranks run on this host, which shows {gpus} GPUs. Start fewer ranks, "

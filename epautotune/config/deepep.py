@@ -46,6 +46,7 @@ class DeepEP(Table):
     cache: bool = True
     cache_dir: Path | None = None
     isolate: bool | None = None  # unset: on for DeepEP, off for the torch back end
+    share_gpu: bool = False
     trial_timeout_s: Amount = 30
     startup_timeout_s: Amount = 300
     compile_timeout_s: Amount = 120

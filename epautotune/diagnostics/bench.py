@@ -114,6 +114,7 @@ class Bench:
             torch=torch.__version__,
             cuda=torch.version.cuda or "",
             driver=driver_version(device),
+            shared_gpu=self._config.deepep.share_gpu or None,
         )
         here: dict[str, object] = {"workload": target.workload, "environment": environment}
         if result.default is None or result.default.pair != default:

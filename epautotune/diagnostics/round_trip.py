@@ -1,7 +1,9 @@
 """`doctor`'s checks of a running job: where its ranks are, and one verified round trip."""
 
 import contextlib
+import dataclasses
 import math
+import operator
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,24 +11,32 @@ from statistics import median
 
 import torch
 
-from epautotune import hook
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
 from epautotune.cluster.job import Job
 from epautotune.cluster.placement import node_name
 from epautotune.config.schema import Config
-from epautotune.diagnostics.bench import reported_as, time_calls
+from epautotune.config.workload import token_capacity
 from epautotune.diagnostics.finding import Finding, error, ok, warning
-from epautotune.log import logger
 from epautotune.results.fabric import find_stragglers, gigabytes_per_s
-from epautotune.results.format import RankTimes
+from epautotune.results.format import RankTimes, Result
 from epautotune.results.report import counted, duration, listed, rate
-from epautotune.state import STATE
-from epautotune.tuning.measure import Probe
-from epautotune.tuning.routing import make_routing
+from epautotune.space.grid import untuned_pair
+from epautotune.space.sizes import buffer_size
+from epautotune.tuning.budget import Budget
+from epautotune.tuning.cohort import Cohort, form_cohort
+from epautotune.tuning.crew import Failure
+from epautotune.tuning.resolve import stored_result
+from epautotune.tuning.session import open_session
+from epautotune.tuning.workshop import Workshop, with_output
 
 ROUNDS = 8
 _REMEDY = "Look the message up in docs/troubleshooting.md, and check the findings above."
+_REMEDIES = {  # by whether the settings were tuned
+    False: "Do not train on this installation. Run DeepEP's own tests on these nodes, and build it again.",
+    True: "Do not train with these settings. Run `epautotune tune --force`, which also checks DeepEP's default.",
+}
+_SOURCES = {"file": "the given result", "cache": "the cached winners", "default": "untuned settings"}
 
 
 def check_placement(seats: Sequence[dict[str, str]]) -> Iterator[Finding]:
@@ -52,12 +62,12 @@ def check_placement(seats: Sequence[dict[str, str]]) -> Iterator[Finding]:
         yield warning("Placement", text, "Use the same GPUs and software on every node.")
 
 
-def placement_findings(job: Job) -> list[Finding]:
+def placement_findings(config: Config, job: Job) -> list[Finding]:
     """On rank 0."""
     software = [gpu_of(job.device).name, f"torch {torch.__version__}", driver_version(job.device)]
     seat = {
         "host": node_name(),
-        "gpu": gpu_id(job.device),
+        "gpu": "" if config.deepep.share_gpu else gpu_id(job.device),
         "software": ", ".join(filter(None, software)),
     }
     with open_channel() as channel:
@@ -78,36 +88,52 @@ def _killed_after(limit_s: float) -> Iterator[None]:
 
 
 def round_trip_findings(config: Config, job: Job) -> list[Finding]:
-    """On rank 0. Uses the settings that a job would get without tuning."""
-    limit_s = config.deepep.startup_timeout_s
-    if job.rank == 0:
-        logger.info("starting the round trip; if it hangs, SIGALRM ends the ranks after %g s", limit_s)
-    with _killed_after(limit_s), reported_as("the round trip", job.rank, _REMEDY):
-        hook.start(config.with_deepep(autotune=False, save_to=None), job.expert_group(config))
-        backend, settings = STATE.active()
-        workload = backend.target.workload
-        with open_channel() as channel:
-            probe = Probe(backend, make_routing(workload, config.deepep.search, job.rank % workload.num_ranks))
-            rounds = [time_calls(probe, settings) for _ in range(1 + ROUNDS)]
-            wrong = next((fault for _, fault in rounds if fault), None)
-            gathered = channel.gather([node_name(), wrong, [times_us for times_us, _ in rounds[1:]]])
-    if not gathered:
-        return []
-    remedy = "Do not train on this installation. Run DeepEP's own tests on these nodes, and build it again."
-    if faults := [f"on rank {rank}, {fault}" for rank, (_, fault, _) in enumerate(gathered) if fault]:
-        return [error("Round trip", faults[0], remedy)]
-    combine_us = max(median(times_us["combine"] for times_us in own) for _, _, own in gathered)
-    traffic = probe.traffic()
+    """Run the four calls as tuning does, with the settings that the job would use. The findings are on rank 0."""
+    findings = []
+    with open_channel() as channel:
+        cohort = form_cohort(channel, config, job.expert_group(config), job.device, has_experts=True)
+        assert cohort is not None
+        stored = stored_result(cohort, config) if cohort.channel.leads else None
+        with open_session(cohort, config, token_capacity(config)) as session:
+            in_process = session.worker is not None
+            with _killed_after(config.deepep.startup_timeout_s) if in_process else contextlib.nullcontext():
+                if cohort.channel.leads:
+                    shop = Workshop(session.crew, cohort.target, config, not in_process, Budget(None))
+                    findings = _round_trip(shop, cohort, config, stored)
+                    shop.stop(gently=findings[0].level == "ok")
+                    session.crew.dismiss()
+                else:
+                    session.crew.follow()
+        gathered = channel.gather([dataclasses.asdict(finding) for finding in findings])
+    return [Finding(**finding) for theirs in gathered for finding in theirs]
+
+
+def _round_trip(shop: Workshop, cohort: Cohort, config: Config, stored: Result | None) -> list[Finding]:
+    chosen = stored.pair if stored and stored.source != "default" else None
+    shop.open(buffer_size(shop.target, chosen or untuned_pair(shop.target, config)))
+    pair = chosen or untuned_pair(shop.target, config)  # V2's default is known only now
+    which = _SOURCES[stored.source if stored else "default"]
+    rounds = []
+    for setting in pair:
+        samples = shop.trial(setting, 1, ROUNDS)
+        if isinstance(samples, Failure):
+            remedy = _REMEDIES[chosen is not None] if samples.kind == "wrong" or chosen else _REMEDY
+            return [error("Round trip", f"with {which} ({setting}): {with_output(samples)}", remedy)]
+        rounds.append(samples)
+    workload, traffic, on_gpu = shop.target.workload, shop.traffic, cohort.device.type == "cuda"
+    assert traffic is not None
+    combine_us = median(rounds[1].slowest_us) / (1 if workload.mode == "inference" else 2)
     link, num_bytes = ("RDMA", traffic.rdma_bytes) if traffic.rdma_bytes else ("NVL", traffic.nvl_bytes)
-    where = link if job.device.type == "cuda" else "on CPUs"
     text = (
-        f"{backend.target.backend} moved {counted(workload.num_tokens, 'token')} a rank correctly on "
-        f"{counted(job.world_size, 'rank')}; a combine takes {duration(combine_us)}, "
-        f"{rate(gigabytes_per_s(num_bytes, combine_us))} GB/s ({where})"
+        f"{shop.target.backend} moved {counted(workload.num_tokens, 'token')} a rank correctly on "
+        f"{counted(len(cohort.nodes), 'rank')} with {which} ({pair}); a combine takes {duration(combine_us)}, "
+        f"{rate(gigabytes_per_s(num_bytes, combine_us))} GB/s ({link if on_gpu else 'on CPUs'})"
     )
     ranks = [
-        RankTimes(rank=rank, host=host, samples_us=[sum(times_us.values()) for times_us in own])
-        for rank, (host, _, own) in enumerate(gathered)
+        RankTimes(rank=rank, host=host, samples_us=list(map(operator.add, dispatch_us, combine_us)))
+        for (rank, host), dispatch_us, combine_us in zip(
+            cohort.nodes.items(), *(samples.by_rank_us for samples in rounds), strict=True
+        )
     ]
-    slow = find_stragglers(ranks, job.device.type == "cuda")
+    slow = find_stragglers(ranks, on_gpu)
     return [ok("Round trip", text), *(warning("Fabric", one.symptom, one.remedy) for one in slow)]

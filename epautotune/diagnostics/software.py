@@ -12,6 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from epautotune.cluster.processes import python_running
+
 IMPORT_TIMEOUT_S = 180
 _MARK = "epautotune-facts "
 
@@ -34,8 +36,9 @@ class Software:
     failure: str = ""  # why torch, or else deep_ep, cannot be used
 
 
-def read_software() -> Software:
-    command = [sys.executable, "-m", __name__]
+def read_software(backend: str = "") -> Software:
+    """Inspect the DeepEP that a job with this [deepep] backend imports."""
+    command = [*python_running(__name__), backend]
     try:
         done = subprocess.run(command, capture_output=True, timeout=IMPORT_TIMEOUT_S)
     except subprocess.TimeoutExpired as late:
@@ -82,7 +85,7 @@ def _tell_deep_ep() -> None:
     # torch reports the NCCL that it was compiled against, and DeepEP 2.x usually runs on a newer one.
     if nccl := _library_version("libnccl", "nvidia-nccl"):
         _tell(nccl=nccl)
-    installed = find_deep_ep()
+    installed = find_deep_ep(sys.argv[1])
     cuda_home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     compilers = (os.environ.get("EP_JIT_NVCC_COMPILER") or "nvcc", f"{cuda_home}/bin/nvcc")
     _tell(

@@ -25,7 +25,7 @@ class Applied:
 
     def __init__(self, result: Result, origin: str, warn_unused: bool) -> None:
         check_winners(result, origin)
-        installed = find_deep_ep()
+        installed = find_deep_ep(result.backend)
         check_winners(result, origin, release=installed.release)
         self.result, self._warn_unused = result, warn_unused
         self._usage = _Usage(result, origin, installed.release)

@@ -79,16 +79,17 @@ def cache_folder(deepep: DeepEP) -> Path:
 class Cache:
     def __init__(self, deepep: DeepEP, key: dict[str, Any], forced: bool = False) -> None:
         self.key, self.forced = key, forced
-        self._folder, self._enabled = cache_folder(deepep), deepep.cache
+        self._folder, self._enabled = cache_folder(deepep), deepep.cache and not deepep.share_gpu
+        self._journaled = not deepep.share_gpu
         self._name = digest_of(key)
         self.entry_path = self._folder / "entries" / f"{self._name}.json"
         # What kills a context does not depend on how it was searched for.
         calls = {name: value for name, value in key.items() if not name.startswith(_SEARCH_PREFIX)}
         self._fatal_folder = self._folder / "fatal" / digest_of(calls)
 
-    def journal_path(self, num_tokens: int) -> Path:
+    def journal_path(self, num_tokens: int) -> Path | None:
         """Winners carry over within a bucket of token counts, but times do not."""
-        return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl"
+        return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl" if self._journaled else None
 
     def load(self, target: Target) -> Result | None:
         """Logs the reason for a miss."""

@@ -19,6 +19,8 @@ _SURROUNDINGS = {"gpu": "GPU", "build": "DeepEP build", "torch": "torch", "cuda"
 
 def check_fit(result: Result, target: Target, origin: object, environment: Environment | None = None) -> list[str]:
     """Raises InputError where the winners are unsafe or meaningless. Returns a warning for each milder difference."""
+    if result.environment and result.environment.shared_gpu:
+        raise InputError(f"{origin}: its ranks shared one GPU, so its winners mean nothing. Tune with a GPU for each.")
     misfits = _differences(result, target, {"backend": "back end"}) + _differences(
         result.workload, target.workload, _DECISIVE
     )

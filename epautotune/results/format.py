@@ -121,6 +121,7 @@ class Environment(Record):
     cuda: str = ""
     driver: str = ""
     epautotune: str = ""
+    shared_gpu: bool | None = None  # the ranks took turns on one GPU, so the timings mean nothing
 
 
 class Tuning(Record):

@@ -68,7 +68,13 @@ def caveats(result: Result) -> list[str]:
         lines.append("These are timings of the torch back end's all-to-all. They say nothing about DeepEP.")
     if result.environment and result.environment.device.startswith("cpu"):
         lines.append("Measured on a CPU: these are not a GPU's timings.")
+    if shared_gpu(result):
+        lines.append("The ranks shared one GPU: this checks correctness only, and the timings mean nothing.")
     return lines
+
+
+def shared_gpu(result: Result) -> bool:
+    return bool(result.environment and result.environment.shared_gpu)
 
 
 def forward_share(result: Result, op: Op) -> float:
@@ -173,7 +179,9 @@ def _tuning_facts(result: Result) -> dict[str, str]:
 
 
 def paste_lines(result: Result, path: str | None) -> dict[str, str]:
-    lines = {}
+    lines: dict[str, str] = {}
+    if shared_gpu(result):
+        return lines
     if path is not None and printable(path) == path:
         lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
         if result.backend != "torch":

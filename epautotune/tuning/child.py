@@ -20,21 +20,24 @@ class Meeting(NamedTuple):
     host: str
     port: int
     prefix: str
+    backend: str  # of their process group
 
 
 def _join(assignment: "Assignment", meeting: Meeting) -> "Worker":
     import torch
     import torch.distributed as dist
 
+    from epautotune.backends.installed import find_deep_ep
     from epautotune.tuning.worker import Worker
 
+    if assignment.target.backend != "torch":
+        find_deep_ep(assignment.target.backend)  # its import sets variables, and checks NCCL, before NCCL starts
     device, size = assignment.device, assignment.target.workload.num_ranks
     if device.type == "cuda":
         torch.cuda.set_device(device)
     token = torch.zeros(1, device=device)
     store = dist.PrefixStore(meeting.prefix, dist.TCPStore(meeting.host, meeting.port, timeout=_NO_TIMEOUT))
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=assignment.rank, world_size=size, timeout=_NO_TIMEOUT)
+    dist.init_process_group(meeting.backend, store=store, rank=assignment.rank, world_size=size, timeout=_NO_TIMEOUT)
     dist.all_reduce(token)  # NCCL takes its memory now, before the free memory is read
     return Worker(assignment, dist.group.WORLD)
 

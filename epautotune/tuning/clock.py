@@ -7,13 +7,15 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from epautotune.cluster.hardware import has_nccl
 from epautotune.files import MB
+from epautotune.log import logger
 
 T = TypeVar("T")
 Reading = Callable[[], float]  # microseconds; valid once the device has been synchronised
 
 L2_FLUSH_BYTES = 256 * MB  # twice B200's L2
-_HEAD_START_CYCLES = 1_000_000  # about half a millisecond
+_HEAD_START_CYCLES, _LONGEST_HEAD_START_CYCLES = 2_000_000, 128_000_000  # about 1 ms and 64 ms
 _WARM_UP_S = 0.3
 
 
@@ -21,13 +23,19 @@ class Clock:
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self._group, self._device = group, device
         self._token = torch.zeros(1, device=device)
+        self._head_start_cycles, self._late = _HEAD_START_CYCLES, False
+        # Under gloo the host waits for the device in every alignment, so it has no head start to lose.
+        self._runs_ahead = device.type == "cuda" and (group is None or has_nccl(group))
         if device.type == "cuda":
             self._l2 = torch.empty(L2_FLUSH_BYTES, dtype=torch.uint8, device=device)
             self._leave_idle_clocks()
         self._align()  # NCCL connects on first use
 
-    def time(self, call: Callable[[], T]) -> tuple[T, Reading]:
-        """This rank's time for `call`, from a start that all ranks share."""
+    def time(self, call: Callable[[], T], host_waits: bool = True) -> tuple[T, Reading]:
+        """Time `call` on this rank, from a start that all ranks share.
+
+        Without `host_waits` the call only queues work, and all of it must be queued before the clock starts.
+        """
         if self._device.type != "cuda":
             self._align()
             began = time.perf_counter()
@@ -37,12 +45,35 @@ class Clock:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._l2.zero_()
         # While the GPU spins, the host queues the call, so its Python is not timed.
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch.cuda._sleep(self._head_start_cycles)
         self._align()
         start.record()
+        self._late |= start.query()
         value = call()
+        self._late |= not host_waits and start.query()
         end.record()
         return value, lambda: start.elapsed_time(end) * 1e3
+
+    def forgive(self) -> None:
+        """Forget that the host fell behind, after calls whose times do not count."""
+        self._late = False
+
+    def lengthen_if_late(self) -> bool:
+        """Lengthen the head start if any rank's ran out, and say whether to time again. Collective."""
+        late, self._late = self._late, False
+        if not self._runs_ahead:
+            return False
+        verdict = torch.tensor([float(late)], device=self._device)
+        if self._group is not None:
+            dist.all_reduce(verdict, group=self._group)
+        if not verdict.item():
+            return False
+        if self._head_start_cycles >= _LONGEST_HEAD_START_CYCLES:
+            logger.warning("a host is too slow to keep its GPU busy, so the times include some of its Python")
+            self._runs_ahead = False
+            return False
+        self._head_start_cycles *= 4
+        return True
 
     def _align(self) -> None:
         """On a GPU the streams meet, not the hosts, whose skew is as long as a kernel."""

@@ -63,6 +63,7 @@ def form_cohort(
         cuda=torch.version.cuda or "",
         driver=driver_version(device),
         epautotune=__version__,
+        shared_gpu=config.deepep.share_gpu or None,
     )
     members = dict(zip(plan["members"], plan["nodes"], strict=True))
     part = channel.among(plan["members"])
@@ -77,8 +78,13 @@ def _introduce(config: Config, group: dist.ProcessGroup | None, device: torch.de
         workload = dataclasses.replace(workload, dtype="bfloat16")
     target = Target(backend, installed.release if installed else "", gpu_of(device), workload)
     check_shape(target, config.origin)
+    if config.deepep.share_gpu and (backend, len(ranks)) != ("deepep-v1", 2):
+        raise InputError(
+            f"{config.origin}: [deepep] share_gpu is for two ranks of DeepEP V1, and this group has {len(ranks)} of "
+            f'{backend}. Remove it, or set backend = "deepep-v1" and [parallelism] expert_parallel_degree = 2.'
+        )
     if installed:
-        target = _with_installed(target, installed, device)
+        target = _with_installed(target, installed, device, config.deepep.share_gpu)
     settings = config.deepep.model_dump(mode="json", exclude=_LOCAL_KEYS)
     routing = config.deepep.search.routing
     settings["search"]["routing"] = routing if routing in ROUTINGS else "a recording"
@@ -97,13 +103,13 @@ def _introduce(config: Config, group: dist.ProcessGroup | None, device: torch.de
         "workload": dataclasses.asdict(target.workload),
         "agreed": agreed,
         "gpu": dataclasses.astuple(target.gpu),
-        "gpu_id": gpu_id(device),
+        "gpu_id": "" if config.deepep.share_gpu else gpu_id(device),
         "host": socket.gethostname(),
         "node": node_name(),
     }
 
 
-def _with_installed(target: Target, installed: Installed, device: torch.device) -> Target:
+def _with_installed(target: Target, installed: Installed, device: torch.device, share_gpu: bool) -> Target:
     if installed.compiled and device.type != "cuda":
         raise InputError(
             "DeepEP runs on GPUs, but the expert-parallel group has no NCCL back end or this rank sees no GPU. "
@@ -111,7 +117,7 @@ def _with_installed(target: Target, installed: Installed, device: torch.device) 
         )
     if target.backend != "deepep-v1":
         return target
-    if device.type == "cuda" and torch.cuda.device_count() == 1:
+    if device.type == "cuda" and torch.cuda.device_count() == 1 and not share_gpu:
         logger.warning(
             "this rank sees one GPU, but DeepEP V1 maps the memory of its peers' GPUs. If its Buffer cannot be built, "
             "let every rank see all GPUs of its node: with srun, use --gpus-per-node and not --gpus-per-task"

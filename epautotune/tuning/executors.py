@@ -100,7 +100,7 @@ class Isolated:
                 start_new_session=True,
             )
         self._child = _Child(process, ours, output)
-        ours.send((self._assignment, (*self._meeting[:2], f"{self._meeting.prefix}/{generation}")))
+        ours.send((self._assignment, self._meeting._replace(prefix=f"{self._meeting.prefix}/{generation}")))
 
     def _ask(self, request: Message, channel: Channel) -> Message:
         assert self._child is not None

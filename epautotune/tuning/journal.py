@@ -83,8 +83,11 @@ class Journal:
 
 
 @contextlib.contextmanager
-def open_journal(path: Path, hosts: str, forced: bool) -> Iterator[Journal]:
+def open_journal(path: Path | None, hosts: str, forced: bool) -> Iterator[Journal]:
     journal = Journal()
+    if path is None:
+        yield journal
+        return
     with contextlib.ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

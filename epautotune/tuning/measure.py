@@ -94,24 +94,36 @@ class Probe:
         Every call has a payload of its own and is checked. A combine follows the last dispatch at its `num_sms`.
         With `overlap`, the model's expert GEMMs run beside each call, and the time is that of both.
         """
+        measured = self._rounds(setting, warmup, count, overlap, tick)
+        while self._clock.lengthen_if_late():
+            again = self._rounds(setting, 0, count, overlap, tick)
+            measured = again._replace(wrong=measured.wrong or again.wrong)
+        return measured
+
+    def _rounds(
+        self, setting: Setting, warmup: int, count: int, overlap: bool, tick: Callable[[], None] | None
+    ) -> Measurement:
         both = (self._dispatch, self._redispatch) if setting.op == "dispatch" else (self._combine, self._recombine)
         calls = both[: 1 if self._work.mode == "inference" else 2]
         made: list[list[_Call]] = [[], []]
-        for _ in range(warmup + count):
+        for turn in range(warmup + count):
             for index, call in enumerate(calls):
                 self._payloads.renew()
                 # A backward pass has twice the GEMMs of a forward pass.
                 made[index].append(call(setting, (index + 1) * overlap))
                 if tick:
                     tick()
+            if turn < warmup:
+                self._clock.forgive()
         self._backend.settle()
         wrong = next((name for call in made[0] + made[1] for name, fault in call.faults.items() if bool(fault)), None)
         forward, backward = ([call.reading() for call in kind[warmup:]] for kind in made)
         return Measurement(forward, backward, wrong)
 
-    def _time(self, start: Callable[[bool], Pending[T]], gemm_passes: int) -> tuple[T, Reading]:
+    def _time(self, start: Callable[[bool], Pending[T]], gemm_passes: int, fresh: bool = False) -> tuple[T, Reading]:
+        """A `fresh` dispatch makes the host wait for the counts."""
         if not gemm_passes:
-            return self._clock.time(lambda: start(False).wait())
+            return self._clock.time(lambda: start(False).wait(), host_waits=fresh)
         rows, weight = self._gemm_operands()
 
         def both() -> T:
@@ -120,7 +132,7 @@ class Probe:
                 torch.mm(rows, weight)
             return pending.wait()
 
-        return self._clock.time(both)
+        return self._clock.time(both, host_waits=fresh)
 
     def _gemm_operands(self) -> tuple[Tensor, Tensor]:
         if self._gemm is None:
@@ -135,7 +147,9 @@ class Probe:
         x = payloads.fp8_rows(self._own_ids) if self._work.fp8 else payloads.rows(self._own_ids)
         weights = payloads.weights(self._own_ids, self._topk_idx)
         got, reading = self._time(
-            lambda overlap: self._backend.dispatch(x, self._topk_idx, weights, setting, overlap), gemm_passes
+            lambda overlap: self._backend.dispatch(x, self._topk_idx, weights, setting, overlap),
+            gemm_passes,
+            fresh=True,
         )
         ids = payloads.ids_of(got.topk_weights)
         ordered = ids.sort().values if self._backend.target.backend == "deepep-v2" else ids

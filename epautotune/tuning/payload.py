@@ -17,11 +17,11 @@ class Payloads:
     """Content changes with `renew`, because DeepEP never clears its buffers: a dropped row could show old bytes."""
 
     def __init__(self, workload: Workload, dtype: torch.dtype, device: torch.device) -> None:
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator("cpu").manual_seed(0)
 
         def table(columns: int) -> Tensor:
             # Small whole numbers, so that sums over 32 ranks are exact in BF16.
-            return torch.randint(-7, 8, (_DISTINCT_ROWS, columns), generator=generator).float()
+            return torch.randint(-7, 8, (_DISTINCT_ROWS, columns), generator=generator, device="cpu").float()
 
         self._rows = table(workload.hidden).to(device, dtype)
         if workload.fp8:

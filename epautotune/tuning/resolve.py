@@ -66,6 +66,11 @@ def decide(cohort: Cohort, config: Config, request: Request) -> Resolution:
     return Resolution(found or Result.model_validate_json(text), path, cache, session.worker)
 
 
+def stored_result(cohort: Cohort, config: Config) -> Result | None:
+    """Look up what a start would use without tuning, and write nothing. None if it would tune."""
+    return _look_up(cohort, config, Cache(config.deepep, _key(cohort, config)))[0]
+
+
 def _key(cohort: Cohort, config: Config) -> dict[str, Any]:
     routing = config.deepep.search.routing
     if routing not in ROUTINGS and config.deepep.autotune and not config.deepep.result:

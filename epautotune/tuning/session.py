@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import OutOfStep, Relayed, job_store
-from epautotune.cluster.hardware import total_bytes
+from epautotune.cluster.hardware import group_backend, total_bytes
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 from epautotune.files import MB
@@ -63,7 +63,7 @@ def open_session(cohort: Cohort, config: Config, token_capacity: int) -> Iterato
         yield Session(Crew(cohort.channel, executor), executor.worker)
         return
     torch.cuda.empty_cache()  # or the trainer's idle blocks count as used
-    with _meeting(cohort) as meeting:
+    with _meeting(cohort, group_backend(cohort.device, deepep.share_gpu)) as meeting:
         executor = Isolated(job, meeting)
         try:
             yield Session(Crew(cohort.channel, executor), None)
@@ -72,7 +72,7 @@ def open_session(cohort: Cohort, config: Config, token_capacity: int) -> Iterato
 
 
 @contextlib.contextmanager
-def _meeting(cohort: Cohort) -> Iterator[Meeting]:
+def _meeting(cohort: Cohort, backend: str) -> Iterator[Meeting]:
     """A store that the lead serves. On the job's own, a child's NCCL error would tell the trainers to abort."""
     channel, theirs = cohort.channel, job_store()
     while isinstance(theirs, dist.PrefixStore):
@@ -85,7 +85,7 @@ def _meeting(cohort: Cohort) -> Iterator[Meeting]:
         offer = "127.0.0.1" if one_node else _own_address(job_host), server.port, uuid.uuid4().hex
     host, port, token = channel.broadcast(offer)
     first_rank = dist.get_global_rank(cohort.group, 0) if cohort.group else 0
-    yield Meeting(str(host or job_host), port, f"epautotune/children/{token}/{first_rank}")
+    yield Meeting(str(host or job_host), port, f"epautotune/children/{token}/{first_rank}", backend)
 
 
 def _own_address(job_host: str | None) -> str | None:

@@ -1,14 +1,12 @@
-"""The contract on every back end: over gloo with the test double, and over NCCL with a real DeepEP."""
+"""The contract on every back end: over gloo with the test double."""
 
 import dataclasses
-import importlib.util
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from epautotune.backends.installed import find_deep_ep
 from epautotune.backends.opening import open_backend
 from epautotune.config.workload import Workload
 from epautotune.errors import InputError, RunError
@@ -19,7 +17,6 @@ from epautotune.space.target import Gpu, Target
 from tests.backends.contract import CASES, check
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.support.deep_ep_env import CallLog
-from tests.support.ranks import Ranks
 
 CPU = torch.device("cpu")
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -165,39 +162,3 @@ def settle_after_one_call(target, env):
 def test_settle_surfaces_a_late_trap(ranks, tmp_path, backend, release):
     log = CallLog(tmp_path, faults=[{"when": {"event": "dispatch"}, "kind": "late_trap"}])
     ranks(2).run(settle_after_one_call, target_for(backend, release, 2), log.env)
-
-
-@pytest.fixture(scope="module")
-def gpu_ranks():
-    size = max((count for count in (2, 4, 8) if count <= torch.cuda.device_count()), default=0)
-    if not size:
-        pytest.skip("needs 2 or more GPUs")
-    pool = Ranks(size, {"TEST_GROUP_BACKEND": "nccl"})
-    yield pool
-    pool.stop()
-
-
-def on_gpus(backend, case, chunked):
-    """Returns why the installed DeepEP cannot run this back end, if it cannot."""
-    release = ""
-    if backend != "torch":
-        installed = find_deep_ep()
-        release = installed.release
-        if not (installed.has_v1 if backend == "deepep-v1" else installed.v2_class):
-            return f"DeepEP {release} has no {backend}"
-    # Enough tokens to wrap DeepEP's queues.
-    target = target_for(backend, release, dist.get_world_size(), hidden=2048, top_k=4, num_tokens=4099)
-    run_contract(target, case, dist.group.WORLD, torch.device("cuda", dist.get_rank()), chunked)
-    return None
-
-
-@pytest.mark.gpu
-@every_case
-@pytest.mark.parametrize(
-    ("backend", "chunked"), [("torch", False), ("torch", True), ("deepep-v1", True), ("deepep-v2", True)]
-)
-def test_on_gpus(gpu_ranks, backend, chunked, case):
-    if backend != "torch" and not importlib.util.find_spec("deep_ep"):
-        pytest.skip("needs DeepEP")
-    if missing := gpu_ranks.run(on_gpus, backend, case, chunked)[0]:
-        pytest.skip(missing)

@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from tests.diagnostics.configs import write_config
 from tests.double.fresh import fresh_deep_ep
 from tests.support.command import epautotune
 from tests.support.deep_ep_env import CallLog, double_env
+from tests.test_hook import start_and_step
+from tests.tuning import planted
 
 V1_WINNER = {"num_sms": 8, "nvl_chunk": 8, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 128}
 
@@ -141,6 +144,19 @@ def test_doctors_round_trip(ranks, tmp_path, faults, level, text):
     (first, *_), others = ranks(2).run(run_round_trip, str(write_config(tmp_path)), log.env)
     assert first[0] == level and text in first[1]
     assert others == []
+
+
+def test_doctor_checks_the_cached_winners_in_children_and_changes_no_file(ranks, tmp_path):
+    config = planted.config_file(tmp_path, cache_dir=str(tmp_path / "cache"))
+    ranks(2).run(start_and_step, str(config), planted.slow_elsewhere(tmp_path).env)
+    stored = {path: path.read_bytes() for path in (tmp_path / "cache").rglob("*.json*")}
+    log = CallLog(tmp_path)
+    ((level, text), *_), _ = ranks(2).run(run_round_trip, str(config), log.env)
+    assert level == "ok" and "the cached winners" in text
+    calls = log.events("dispatch", "combine")
+    assert {(call["event"], (call["num_sms"], call["nvl_chunk"])) for call in calls} == set(planted.WINNERS.items())
+    assert {call["ppid"] for call in calls} == set(ranks(2).run(os.getpid))
+    assert {path: path.read_bytes() for path in (tmp_path / "cache").rglob("*.json*")} == stored
 
 
 @pytest.mark.parametrize("option", ["-o", "--html"])

@@ -171,7 +171,7 @@ def test_a_machine_with_nothing(tmp_path):
 )
 def test_a_broken_deep_ep_is_explained(tmp_path, monkeypatch, source, expected):
     (tmp_path / "deep_ep.py").write_text(source)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     software = read_software()
     assert software.torch and not software.release
     assert expected in software.failure

@@ -1,0 +1,42 @@
+"""The back ends' contract on real GPUs and a real DeepEP."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from epautotune.backends.installed import choose_backend
+from epautotune.errors import InputError
+from tests.backends.test_contract import every_case, run_contract, target_for
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpus(backend, case, chunked):
+    """Returns why the installed DeepEP cannot run this back end, if it cannot."""
+    try:
+        _, installed = choose_backend(backend, True, dist.get_world_size())
+    except InputError as error:
+        return str(error)
+    # Enough tokens to wrap DeepEP's queues.
+    shape = {"hidden": 2048, "top_k": 4, "num_tokens": 4099}
+    target = target_for(backend, installed.release if installed else "", dist.get_world_size(), **shape)
+    run_contract(target, case, dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()), chunked)
+    return None
+
+
+@every_case
+@pytest.mark.parametrize("chunked", [False, True])
+def test_torch(gpu_ranks, chunked, case):
+    if torch.cuda.device_count() == 1:
+        run_contract(target_for("torch", "", 1), case, None, torch.device("cuda", 0), chunked)
+    else:
+        gpu_ranks.run(on_gpus, "torch", case, chunked)
+
+
+@every_case
+@pytest.mark.parametrize("backend", ["deepep-v1", "deepep-v2"])
+def test_deepep(needs_deep_ep, gpu_ranks, backend, case):
+    if backend == "deepep-v2" and torch.cuda.device_count() == 1:
+        pytest.skip("DeepEP 2.x runs on NCCL, which needs a GPU for each rank")
+    if missing := gpu_ranks.run(on_gpus, backend, case, True)[0]:
+        pytest.skip(missing)
