@@ -14,10 +14,10 @@ from epautotune.space.target import Target
 def open_backend(
     target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize, token_capacity: int
 ) -> Backend:
-    """Collective. `size` is what V1 allocates, and `token_capacity` what V2 sizes its buffer for."""
+    """Collective. V1 allocates `size`. V2 takes its queue pairs from it, and its bytes from `token_capacity`."""
     if target.backend == "torch":
         return AllToAll(target, group, device)
     assert group is not None, "a shape with one rank is refused before this"
     if target.backend == "deepep-v1":
         return DeepEPV1(target, group, device, size)
-    return DeepEPV2(target, group, device, token_capacity)
+    return DeepEPV2(target, group, device, token_capacity, size.num_qps)

@@ -7,9 +7,7 @@ from epautotune.backends.installed import Installed
 from epautotune.backends.patch import Call, Owner, Patch, Site, intercepted
 from epautotune.errors import InputError
 from epautotune.space.settings import Op, Pair
-
-# Queue pairs that DeepEP allocates when not told, by `allow_hybrid_mode`: (on any NIC, at most).
-_AUTOMATIC_QPS = {True: (65, 129), False: (17, 17)}
+from epautotune.space.sizes import v2_qps
 
 
 class PatchV2(Patch):
@@ -29,9 +27,8 @@ class PatchV2(Patch):
 
     def provide(self, call: Call) -> None:
         asked = call.get("num_allocated_qps", 0)
-        least, most = _AUTOMATIC_QPS[bool(call.get("allow_hybrid_mode", True))]
-        if self._num_qps > (asked or least):
-            call.set(num_allocated_qps=max(self._num_qps, asked or most))
+        if (needed := v2_qps(self.winners, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
+            call.set(num_allocated_qps=needed)
 
     def check_room(self, buffer: Any, hidden: int) -> None:
         if buffer.num_allocated_qps < self._num_qps:

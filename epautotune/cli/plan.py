@@ -6,13 +6,13 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 from epautotune.cli.options import add_config, positive
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
-from epautotune.config.workload import workload_of
+from epautotune.config.workload import token_capacity, workload_of
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.log import logger
@@ -22,6 +22,7 @@ from epautotune.space.defaults import slot_warnings
 from epautotune.space.grid import Space, build_space, untuned_pair
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.shapes import check_shape
+from epautotune.space.sizes import v2_bytes
 from epautotune.space.target import NVLINK_DOMAIN, RELEASES, BackendName, Gpu, Target
 
 _GPU_SMS = {"B200": 148, "H200": 132, "H100 PCIE": 114, "H100": 132, "H800": 132, "H20": 78, "A100": 108}
@@ -83,6 +84,8 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
         )
     if backend == "deepep-v2" and ranks % per_node:
         raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
+    if backend == "deepep-v2":
+        return replace(target, buffer_bytes=v2_bytes(target, token_capacity(config)))
     return target
 
 
@@ -156,6 +159,9 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "num_sms": sorted({setting.num_sms for setting in space.candidates["dispatch"]}),
         "max_sms": space.max_sms,
         "buffer": space.size._asdict() if target.backend == "deepep-v1" else None,
+        "buffer_bytes": space.size.total_bytes or None,
+        "token_capacity": token_capacity(config) if target.backend == "deepep-v2" else None,
+        "num_allocated_qps": space.size.num_qps if target.backend == "deepep-v2" else None,
         "excluded": excluded,
     }
 
@@ -223,7 +229,7 @@ def _rows(plan: dict[str, Any], space: Space) -> Iterator[tuple[str, str]]:
     if plan["max_sms"] and plan["max_sms"] < plan["num_sms"][-1]:
         yield "SM cap", f"a winner may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
     yield from _exclusion_rows(plan["excluded"], space)
-    yield from _block("Buffer", _buffer(plan["backend"], space))
+    yield from _block("Buffer", _buffer(plan, space))
 
 
 def _exclusion_rows(excluded: list[dict[str, Any]], space: Space) -> Iterator[tuple[str, str]]:
@@ -238,10 +244,18 @@ def _exclusion_rows(excluded: list[dict[str, Any]], space: Space) -> Iterator[tu
         yield "", f"and {sum(entry['count'] for entry in rest):,} for other reasons, which --json lists"
 
 
-def _buffer(backend: BackendName, space: Space) -> list[str]:
-    if backend != "deepep-v1":
-        return ["none" if backend == "torch" else "sized by DeepEP, and the same for every candidate"]
+def _buffer(plan: dict[str, Any], space: Space) -> list[str]:
     size, slots = space.size, space.default.dispatch
+    if plan["backend"] == "torch":
+        return ["none"]
+    if plan["backend"] == "deepep-v2":
+        return [
+            f"{size.total_bytes:,} bytes ({size.total_bytes / MB:,.0f} MiB) for up to {plan['token_capacity']} tokens "
+            "a rank and call, the same for every candidate",
+            f"{size.num_qps} queue pairs"
+            if size.num_qps
+            else "DeepEP's own count of queue pairs, which the NIC decides",
+        ]
     nvl = f"{size.nvl_bytes:,} NVL bytes ({size.nvl_bytes / MB:,.0f} MiB) with {slots.nvl_buffer} slots a queue"
     if not size.rdma_bytes:
         return [nvl, "no RDMA bytes or queue pairs, which only several nodes need"]

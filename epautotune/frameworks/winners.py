@@ -9,7 +9,6 @@ from epautotune.results.format import Result
 from epautotune.space.rules import INT_MAX
 from epautotune.space.target import Gpu, Target
 
-_MOST_QPS = 1024  # that a DeepEP 2.x buffer can be asked for
 _ANY_GPU = Gpu("", INT_MAX)
 
 
@@ -31,4 +30,4 @@ def check_winners(
         )
     work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
-    check_fit(result, Target(result.backend, release, gpu, work, num_nodes, allocated_qps=_MOST_QPS), origin)
+    check_fit(result, Target(result.backend, release, gpu, work, num_nodes), origin)

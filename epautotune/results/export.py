@@ -6,7 +6,7 @@ from epautotune.errors import InputError
 from epautotune.results.format import Result
 from epautotune.space.defaults import V1_QPS
 from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize, buffer_size
+from epautotune.space.sizes import BufferSize, buffer_size, v2_qps
 from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
 
 
@@ -34,10 +34,13 @@ def to_sglang(result: Result) -> str:
 def to_python(result: Result) -> str:
     """Lines for code that calls DeepEP itself."""
     if result.backend == "deepep-v2":
-        return "\n".join(
+        lines = [
             f"{op}_arguments = dict(num_sms={num_sms}, num_qps={num_qps})  # buffer.{op}(..., **{op}_arguments)"
             for op, num_sms, *_, num_qps in result.pair
-        )
+        ]
+        if allocated := v2_qps(result.pair):
+            lines.append(f"num_allocated_qps = {allocated}  # for the buffer, which may get too few by itself")
+        return "\n".join(lines)
     lines = ["import deep_ep", ""]
     for setting in result.pair:
         keywords = [f"    {name}={value}," for name, value in _config_keywords(setting).items()]

@@ -115,7 +115,7 @@ def _legal(
 
 def _config_limit(target: Target, config: Config, default: Pair) -> _Limit | None:
     limit_mb = config.deepep.search.max_buffer_mb
-    if limit_mb is None:
+    if limit_mb is None or target.backend == "deepep-v2":  # no candidate changes the size of V2's buffer
         return None
     if (needed := buffer_size(target, default).total_bytes) > limit_mb * MB:
         raise InputError(
@@ -138,7 +138,7 @@ def _memory_limit(target: Target, default: Pair, free_bytes: int | None) -> _Lim
 
 def _size_classes(settings: Iterable[Setting]) -> list[Setting]:
     """One setting for each combination of the knobs that decide the buffer's size."""
-    return list({(setting.num_sms, setting.rdma_chunk): setting for setting in settings}.values())
+    return list({(s.num_sms, s.rdma_chunk, s.num_qps): s for s in settings}.values())
 
 
 def _within(

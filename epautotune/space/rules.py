@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from epautotune.space.settings import Setting
 from epautotune.space.shapes import internode_token_bytes
-from epautotune.space.sizes import buffer_size, rdma_slots
+from epautotune.space.sizes import V2_MOST_QPS, buffer_size, rdma_slots
 from epautotune.space.target import Target
 
 INT_MAX = 2**31 - 1
@@ -144,8 +144,8 @@ CHUNK_RULES = (
     Rule(
         "num_qps",
         _v2,
-        lambda t, s: s.num_qps <= t.allocated_qps,
-        lambda t, s: f"the buffer has {t.allocated_qps} queue pairs",
+        lambda t, s: s.num_qps <= V2_MOST_QPS,
+        lambda t, s: f"a buffer has at most {V2_MOST_QPS} queue pairs",
     ),
 )
 

@@ -25,7 +25,8 @@ class Target:
     num_nodes: int = 1  # V1 goes by its rank count alone, whatever is given
     nvl_buffer: int | None = None  # V1: the installed default, where it could be read
     formula_sms: int | None = None  # V2: DeepEP's own choice, known once a buffer exists
-    allocated_qps: int = 129  # V2
+    allocated_qps: int = 129  # V2: the queue pairs that DeepEP allocates when not told, known once a buffer exists
+    buffer_bytes: int = 0  # V2: 0 until the token capacity and the nodes are known
 
     def __post_init__(self) -> None:
         if self.backend == "deepep-v1":

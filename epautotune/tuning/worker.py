@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from epautotune.backends.deepep_v2 import bytes_needed
 from epautotune.backends.opening import open_backend
 from epautotune.backends.protocol import Backend
 from epautotune.cluster.hardware import free_bytes
@@ -62,9 +63,13 @@ class Worker:
             backend.close()
 
     def _memory(self) -> Message:
-        target, free = self._assignment.target, free_bytes(self._assignment.device)
+        job, target, needed = self._assignment, self._assignment.target, 0
+        if target.backend == "deepep-v2":
+            assert self._group is not None
+            needed = bytes_needed(target, self._group, job.device, job.token_capacity)
+        free = free_bytes(job.device)  # only now, as NCCL's communicator takes memory too
         kept_back = working_bytes(target.workload) + (_NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES)
-        return {"free_bytes": None if free is None else free - kept_back}
+        return {"free_bytes": None if free is None else free - kept_back, "buffer_bytes": needed}
 
     def _open(self, size: BufferSize) -> Message:
         job = self._assignment
@@ -72,7 +77,7 @@ class Worker:
             self.close()
             self.backend, self.size = open_backend(job.target, self._group, job.device, size, job.token_capacity), size
         self._probe = Probe(self.backend, make_routing(job.target.workload, job.search, job.rank), job.expert_width)
-        learnt = {name: getattr(self.backend.target, name) for name in ("num_nodes", "formula_sms", "allocated_qps")}
+        learnt = {name: getattr(self.backend.target, name) for name in ("num_nodes", "formula_sms")}
         return {"target": learnt, "traffic": self._probe.traffic().model_dump() if job.rank == 0 else None}
 
     def _trial(self, request: Message, tick: Callable[[], None] | None) -> Message:

@@ -40,7 +40,7 @@ class Samples(NamedTuple):
 class Workshop:
     def __init__(self, crew: Crew, target: Target, config: Config, isolated: bool, budget: Budget) -> None:
         self._crew, self._deepep, self._budget, self.isolated = crew, config.deepep, budget, isolated
-        self.target = target  # completed by the first Buffer
+        self.target = target  # completed by the workers' start and the first Buffer
         self.traffic: Traffic | None = None
         self.size: BufferSize | None = None  # of the open Buffer
         self.free_bytes: int | None = None
@@ -58,6 +58,7 @@ class Workshop:
         began = time.monotonic()
         replies = self._set_up({"do": "start", "generation": self._generation}, "the workers could not start")
         self.free_bytes = min((r["free_bytes"] for r in replies if r["free_bytes"] is not None), default=None)
+        self.target = dataclasses.replace(self.target, buffer_bytes=max(r.get("buffer_bytes", 0) for r in replies))
         self._running, self.start_s = True, time.monotonic() - began
 
     def needs_new_workers(self, size: BufferSize) -> bool:

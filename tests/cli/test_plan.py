@@ -157,3 +157,24 @@ def test_plan_imports_nothing_heavy():
 
 def test_a_result_that_start_up_would_refuse_is_pointed_out(plan, tmp_path):
     assert "would fail on this target" in json.dumps(plan("--set", f"deepep.result={tmp_path / 'missing.json'}"))
+
+
+def test_v2_shows_the_bytes_for_the_most_tokens_that_a_call_may_carry(plan, capsys, tmp_path):
+    config = tmp_path / "v2.toml"
+    config.write_text(
+        "[model]\ndim = 7168\nnum_experts = 256\ntop_k = 8\n[training]\nlocal_batch_size = 4\nseq_len = 4096\n"
+        '[deepep]\nbackend = "deepep-v2"\nnum_tokens = 128\n[deepep.search]\nmax_buffer_mb = 100\n'
+    )
+    found = plan("--ranks", 16, config=config)
+    assert (found["buffer_bytes"], found["token_capacity"], found["num_allocated_qps"]) == (4_756_340_736, 16384, 0)
+    assert (found["buffer"], found["excluded"]) == (None, [])
+    assert main(["plan", str(config), "--ranks", "16", "--set", "deepep.search.num_qps=[0, 200]"]) == 0
+    text = capsys.readouterr().out
+    assert "4,756,340,736 bytes (4,536 MiB) for up to 16384 tokens" in text
+    assert "200 queue pairs" in text
+
+
+def test_v2_accepts_a_result_with_more_queue_pairs_than_deepep_allocates(plan, tmp_path):
+    path, knobs = tmp_path / "result.json", {"num_sms": 16, "num_qps": 200}
+    path.write_text(json.dumps({"format": 1, "backend": "deepep-v2", "dispatch": knobs, "combine": knobs}))
+    assert plan("--backend", "deepep-v2", "--set", f"deepep.result={path}")["start_up"] == f"uses {path}"

@@ -100,7 +100,8 @@ def test_toy_widths_meet_rules_of_their_own():
         ("2.1", 16, 162, 0, False),
         ("2.1", 8, 162, 0, True),
         ("2.1", 8, 172, 0, False),
-        ("2.1", 16, 16, 130, False),
+        ("2.1", 16, 16, 1024, True),
+        ("2.1", 16, 16, 1025, False),
     ],
 )
 def test_v2_rules(release, ranks, num_sms, num_qps, legal):

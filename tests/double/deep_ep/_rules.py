@@ -160,6 +160,7 @@ class Fabric(NamedTuple):
     allow_hybrid: bool = True
     multiple_reduction: bool = True
     prefer_overlap: bool = True
+    slot_alignment: int = 32
 
     @property
     def scaleup(self):
@@ -171,12 +172,13 @@ class Fabric(NamedTuple):
 
     def bytes_for(self, traffic, capacity):
         k, over_rdma = traffic.top_k, self.ranks > self.nvlink_ranks
+        slot = ceil_to(_v2_slot_bytes(traffic), self.slot_alignment)
         forwarded = self.scaleout * (capacity + V2_MAX_CHANNELS) if self.scaleout > 1 else 0
         if traffic.op == "dispatch":
-            return (capacity * (self.ranks + over_rdma) + forwarded) * _v2_slot_bytes(traffic)
+            return (capacity * (self.ranks + over_rdma) + forwarded) * slot
         up, out, copies = (min(self.scaleup, k), min(self.scaleout, k), 1) if self.multiple_reduction else (k, k, k)
         lanes = up * self.scaleout + out if forwarded else up + over_rdma * copies * self.ranks
-        return (capacity * lanes + copies * forwarded) * _v2_slot_bytes(traffic)
+        return (capacity * lanes + copies * forwarded) * slot
 
     def size_hint(self, traffic, capacity):
         return ceil_to(max(self.bytes_for(each, capacity) for each in (traffic, _as_combine(traffic))), V2_ALIGNMENT)

@@ -49,7 +49,11 @@ def _version(tensor):
 
 def _fabric(group, *modes):
     runs = [len(list(members)) for _, members in itertools.groupby(hosts_of(group))]
-    return Fabric(group.size(), math.gcd(*runs), *modes)
+    return Fabric(group.size(), math.gcd(*runs), *modes, slot_alignment=64 if _LATEST else 32)
+
+
+def check_fast_rdma_atomic_support():
+    return bool(option("FAST_ATOMICS"))
 
 
 def _pick(rows, order):
@@ -68,7 +72,7 @@ class Buffer:
         if num_bytes is None:
             shape = num_max_tokens_per_rank, hidden, num_topk, use_fp8_dispatch
             num_bytes = self.get_buffer_size_hint(group, *shape, *modes)
-        qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
+        qps = num_allocated_qps or ((65 if check_fast_rdma_atomic_support() else 129) if allow_hybrid_mode else 17)
         call = Call("buffer", group, api="v2", num_bytes=num_bytes, num_qps=qps)
         call.unmodelled(num_cpu_bytes=num_cpu_bytes, lb_allocation_plan_or_num_bytes=lb_allocation_plan_or_num_bytes)
         call.need_ints(num_bytes=num_bytes, num_allocated_qps=qps)
