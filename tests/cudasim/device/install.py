@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.cudasim.device import collectives, context, streams
+from tests.cudasim.device.generator import Generator
 from tests.cudasim.device.tensor import run_op
 
 aten = torch.ops.aten
@@ -57,25 +58,6 @@ def _through_host(build):
         return tensor.requires_grad_() if requires_grad else tensor
 
     return call
-
-
-class _AnyGenerator(type(torch.Generator)):
-    def __instancecheck__(cls, instance):
-        return isinstance(instance, torch._C.Generator)
-
-
-class Generator(torch.Generator, metaclass=_AnyGenerator):
-    """A CPU generator that says which device it was made for."""
-
-    def __new__(cls, device="cpu"):
-        return super().__new__(cls)
-
-    def __init__(self, device="cpu"):
-        self._device = torch.device(device)
-
-    @property
-    def device(self):
-        return self._device
 
 
 class _OnDevice(contextlib.AbstractContextManager):

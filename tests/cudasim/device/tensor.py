@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cudasim.device import streams
 from tests.cudasim.device.context import make_context
+from tests.cudasim.device.generator import check_generator
 from tests.cudasim.device.kernels import run_kernel
 
 aten = torch.ops.aten
@@ -82,7 +83,8 @@ def run_op(op, args, kwargs):
     device = kwargs.get("device") or next(tensor.device for tensor in tensors if is_cuda(tensor))
     written = _written(op, args, kwargs)
     _check_devices(op, args, tensors, written)
-    _check_generators(leaves, device)
+    for generator in (leaf for leaf in leaves if isinstance(leaf, torch.Generator)):
+        check_generator(generator, device)
     if not op.is_view and op.overloadpacket not in _ONLY_ALLOCATE:
         for tensor in filter(is_cuda, tensors):
             use(tensor, any(tensor is other for other in written), op)
@@ -124,9 +126,3 @@ def _check_devices(op, args, tensors, written):
     devices = {str(t.device) for t in tensors if is_cuda(t) or t.dim() > 0} | {str(t.device) for t in written}
     if len(devices) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {sorted(devices)}")
-
-
-def _check_generators(leaves, device):
-    for leaf in leaves:
-        if isinstance(leaf, torch._C.Generator) and leaf.device.type != device.type:
-            raise RuntimeError(f"Expected a '{device.type}' device type for generator but found '{leaf.device.type}'")
