@@ -6,8 +6,8 @@ import os
 import typing
 
 import torch
-from tests.cudasim.device import host, is_cuda
 
+from tests.cudasim.device import host, is_cuda
 from tests.double.deep_ep._rules import EXC, Machine, first_broken
 
 

@@ -3,9 +3,9 @@
 import weakref
 
 import torch
-from tests.cudasim.device import host_sync
 from torch import Tensor
 
+from tests.cudasim.device import host_sync
 from tests.cudasim.extension import nvshmem, wire
 from tests.cudasim.extension.binding import (
     bound,

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 import torch
-from tests.cudasim.device import host_sync
 from torch import Tensor
 
+from tests.cudasim.device import host_sync
 from tests.cudasim.extension import nccl, wire
 from tests.cudasim.extension.binding import (
     bound,
@@ -18,7 +18,7 @@ from tests.cudasim.extension.binding import (
     require,
     require_on_device,
 )
-from tests.cudasim.extension.events import finish
+from tests.cudasim.extension.events import EventHandle, finish
 from tests.double.deep_ep._rules import V2_ALIGNMENT, Traffic, ceil_to, v2_call
 from tests.double.deep_ep._wire import ranks_hit
 
@@ -60,7 +60,9 @@ class Launch(NamedTuple):
     num_experts: int
     num_sms: int
     num_qps: int
+    previous_event: EventHandle | None
     asynchronous: bool
+    allocate_on_comm_stream: bool
 
 
 class Runtime:
@@ -73,6 +75,7 @@ class Runtime:
     def __init__(self, release, rank, num_ranks, comm, num_bytes, modes, num_allocated_qps):
         wire.require_whole_job(rank, num_ranks)
         require(num_bytes > 0 and num_bytes % V2_ALIGNMENT == 0, "the buffer is a whole number of 2 MiB pages")
+        require(0 < num_allocated_qps <= 1024, "0 < num_allocated_qps <= 1024")
         self._rank, self._comm, self._num_bytes = rank, comm, num_bytes
         self._machine, self._fabric = machine(release), nccl.fabric_of(comm, *modes)
         self._shuffler = torch.Generator().manual_seed(rank)
@@ -99,6 +102,7 @@ class Runtime:
 
     def _admit(self, traffic, launch, handle_channels):
         """Checks the buffer's size and the kernels' limits, and returns what the ranks must agree on."""
+        require(not launch.previous_event or launch.allocate_on_comm_stream, "allocate_on_comm_stream")
         obey(v2_call(self._machine, self._fabric, launch.num_sms, traffic, handle_channels))
         require(self._fabric.bytes_for(traffic, launch.capacity) <= self._num_bytes, "the call fits the buffer")
         return traffic._asdict() | {"capacity": launch.capacity, "num_sms": launch.num_sms, "num_qps": launch.num_qps}

@@ -1,5 +1,7 @@
 """What 2.x asks of NCCL. A communicator is an opaque number, and spans the whole job."""
 
+import os
+
 import torch.distributed as dist
 
 from tests.cudasim.extension import wire
@@ -10,7 +12,8 @@ from tests.double.deep_ep._rules import Fabric
 def fabric_of(comm, *modes):
     require(comm != 0, "the NCCL communicator exists")  # torch makes its own at the group's first collective
     num_ranks = dist.get_world_size()
-    return Fabric(num_ranks, min(wire.ranks_per_host(), num_ranks), *modes)
+    slot_alignment = 64 if os.environ["CUDASIM_API"] == "2.5" else 32
+    return Fabric(num_ranks, min(wire.ranks_per_host(), num_ranks), *modes, slot_alignment=slot_alignment)
 
 
 def get_local_nccl_unique_id():

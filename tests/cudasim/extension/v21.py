@@ -1,8 +1,8 @@
 """`deep_ep._C` of 2.1, which has V1's `Buffer` beside `ElasticBuffer`."""
 
-from tests.cudasim.device import host, to_device
 from torch import Tensor
 
+from tests.cudasim.device import host, to_device
 from tests.cudasim.extension.binding import bound, not_simulated
 from tests.cudasim.extension.buffer_v2 import Cached, Launch, Runtime
 from tests.cudasim.extension.buffer_v2 import calculate_buffer_size as calculate_elastic_buffer_size
@@ -99,7 +99,8 @@ class ElasticBuffer(Runtime):
         use_tma_aligned_col_major_sf: bool,
     ):
         not_simulated(expanded_layout=do_expand or do_zero_padding, column_major_scales=use_tma_aligned_col_major_sf)
-        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, async_with_compute_stream)
+        streams = previous_event, async_with_compute_stream, allocate_on_comm_stream
+        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, *streams)
         results, event = self._dispatch(*inputs, cached, launch, expert_alignment, do_cpu_sync)
         _, _, topk_idx, *_ = inputs
         copied = to_device(host(topk_idx).clone()) if do_handle_copy and cached.num_recv_tokens is None else None
@@ -128,7 +129,8 @@ class ElasticBuffer(Runtime):
         use_expanded_layout: bool,
     ):
         not_simulated(expanded_layout=use_expanded_layout)
-        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, async_with_compute_stream)
+        streams = previous_event, async_with_compute_stream, allocate_on_comm_stream
+        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, *streams)
         handle = src_metadata, combined_topk_idx, psum_per_scaleup_rank, token_metadata_at_forward, channel_linked_list
         results, event = self._combine(x, topk_weights, (bias_0, bias_1), *handle, launch)
         return *results, event

@@ -118,7 +118,8 @@ class EPBuffer(Runtime):
     ):
         not_simulated(expanded_layout=do_expand or do_zero_padding, column_major_scales=use_tma_aligned_col_major_sf)
         not_simulated(defer_epilogue=defer_epilogue)
-        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, async_with_compute_stream)
+        streams = previous_event, async_with_compute_stream, allocate_on_comm_stream
+        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, *streams)
         return *self._dispatch(*inputs, cached, launch, expert_alignment, do_cpu_sync), None
 
     @bound
@@ -144,6 +145,7 @@ class EPBuffer(Runtime):
         defer_epilogue: bool,
     ):
         not_simulated(expanded_layout=use_expanded_layout, defer_epilogue=defer_epilogue)
-        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, async_with_compute_stream)
+        streams = previous_event, async_with_compute_stream, allocate_on_comm_stream
+        launch = Launch(num_max_tokens_per_rank, num_experts, num_sms, num_qps, *streams)
         handle = src_metadata, combined_topk_idx, psum_per_scaleup_rank, token_metadata_at_forward, channel_linked_list
         return *self._combine(x, topk_weights, (bias_0, bias_1), *handle, launch), None

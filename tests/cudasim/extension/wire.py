@@ -8,8 +8,8 @@ import os
 
 import torch
 import torch.distributed as dist
-from tests.cudasim.device import exchange
 
+from tests.cudasim.device import exchange
 from tests.cudasim.extension.binding import not_simulated, require_on_device
 
 recent_calls = collections.deque(maxlen=64)  # for tests to see which settings reached the extension
