@@ -1,8 +1,13 @@
-"""The layer's own work (route, permute, scale, unpermute; forward and backward) beside torchtitan's DeepEP path.
+"""Times the layer's own work: on a GPU if there is one, and otherwise on the CPU.
+
+    python benchmarks/layer.py
+
+times the FP8 casts and unpermute: the plain formula unfused, then the layer's code in eager mode and compiled.
 
     pip install --no-deps --target /tmp/torchtitan torchtitan==0.2.2
     python benchmarks/layer.py /tmp/torchtitan
 
+times route, permute, scale and unpermute, forward and backward, beside torchtitan's DeepEP path.
 Both layers run their real code on the same BF16 tensors, as one rank of 8. Communication and the experts' GEMMs and
 activation are replaced by tensors made in advance. First, with real experts, the two must agree.
 """
@@ -10,24 +15,28 @@ activation are replaced by tensors made in advance. First, with real experts, th
 import argparse
 import contextlib
 import ctypes
+import functools
 import importlib
 import statistics
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epautotune.backends.protocol import Pending, Received, Route, synchronize
+from epautotune.backends.protocol import Pending, Received, Route
 from epautotune.config.workload import Workload
-from epautotune.moe import experts
+from epautotune.moe import experts, fp8
 from epautotune.moe.layer import MoE
+from epautotune.moe.permute import Pairs, sort_pairs, unpermute
 from epautotune.space.defaults import default_pair
+from epautotune.space.shapes import FP8_BLOCK
 from epautotune.space.target import Gpu, Target
 from epautotune.state import STATE
 
@@ -214,14 +223,94 @@ def kept_mb(layer: nn.Module, wire: Wire) -> tuple[float, float]:
     return sum(size for size, _ in sizes), sum(size for size, dtype in sizes if dtype == torch.float32)
 
 
-def time_ms(layer: nn.Module, wire: Wire) -> float:
-    # On the CPU, the time of its one thread, which other programs disturb less than the wall clock.
-    clock = time.process_time if wire.device.type == "cpu" else time.perf_counter
-    synchronize(wire.device)
-    began = clock()
-    step(layer, wire)
-    synchronize(wire.device)
-    return 1000 * (clock() - began)
+def time_ms(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """The mean of `calls` calls in a row."""
+    if device.type == "cpu":  # the time of its one thread, which other programs disturb less than the wall clock
+        began = time.process_time()
+        for _ in range(calls):
+            work()
+        return 1000 * (time.process_time() - began) / calls
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize(device)
+    start.record()
+    for _ in range(calls):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls
+
+
+def medians_ms(works: list[Callable[[], object]], device: torch.device, rounds: int, calls: int = 1) -> list[float]:
+    times = [[time_ms(work, device, calls) for work in works] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def unfused_quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = x.unflatten(1, (-1, FP8_BLOCK))
+    scales = blocks.abs().amax(2).float().clamp_(min=1e-12) / 448
+    return (blocks / scales.unsqueeze(2)).to(torch.float8_e4m3fn).flatten(1), scales
+
+
+def unfused_dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.unflatten(1, (-1, FP8_BLOCK)).float().mul_(scales.unsqueeze(2)).to(dtype).flatten(1)
+
+
+def unfused_unpermute(x: Tensor, pairs: Pairs) -> Tensor:
+    return F.embedding_bag(pairs.by_row, x, pairs.starts, mode="sum")
+
+
+def kernels(wire: Wire) -> Iterator[tuple[str, Callable[..., Any], Callable[..., Any], tuple]]:
+    """Each one's name, unfused form, form in the layer, and arguments."""
+    dim = wire.rows.shape[1]
+    if dim % FP8_BLOCK == 0:
+        yield "to FP8", unfused_quantize, fp8.quantize, (wire.tokens,)
+        yield "from FP8", unfused_dequantize, fp8.dequantize, (*fp8.quantize(wire.rows), torch.bfloat16)
+    pairs = Pairs(*sort_pairs(wire.idx, torch.tensor(wire.counts, device="cpu")))
+    outputs = torch.randn(sum(wire.counts), dim, device=wire.device).bfloat16()
+    yield "unpermute", unfused_unpermute, unpermute, (outputs, pairs)
+
+
+def differing_percent(got: Tensor | tuple[Tensor, ...], expected: Tensor | tuple[Tensor, ...]) -> float:
+    """Of the rows' values, without their scales."""
+    got, expected = ((rows if isinstance(rows, Tensor) else rows[0]).float() for rows in (got, expected))
+    assert (got - expected).norm() < 0.02 * expected.norm(), "the forms disagree"
+    return 100 * float((got != expected).float().mean())
+
+
+def compare_kernels(tokens: int, rounds: int, device: torch.device) -> None:
+    print("| Shape | Step | Unfused, ms | Eager, ms | Compiled, ms | Values that differ, % |\n" + "|---" * 6 + "|")
+    for name, (dim, num_experts, top_k, *_) in SHAPES.items():
+        with device:
+            wire = Wire(dim, num_experts, top_k, tokens, device)
+        torch.compiler.reset()  # or the widths would become dynamic, which a model's are not
+        for kernel, unfused, ours, arguments in kernels(wire):
+            forms = unfused, ours, torch.compile(ours, fullgraph=True)
+            works = [functools.partial(form, *arguments) for form in forms]
+            expected, *results = (work() for work in works)  # and warms up
+            differing = " / ".join(f"{differing_percent(result, expected):.2g}" for result in results)
+            # On a GPU, calls in a row hide the time that it takes to launch the first.
+            times = medians_ms(works, device, rounds, calls=20 if device.type == "cuda" else 1)
+            print(f"| {name} | {kernel} | {' | '.join(f'{ms:.3f}' for ms in times)} | {differing} |", flush=True)
+
+
+def compare_layers(torchtitan: Modules, tokens: int, rounds: int, device: torch.device) -> None:
+    print(
+        "| Shape | Scores | torchtitan, ms | epautotune, ms | Speed-up | Kept, MB | of it FP32 |\n" + "|---" * 7 + "|"
+    )
+    for score_before in (False, True):
+        with device:
+            check_agreement(torchtitan, score_before, device)
+        for name, shape in SHAPES.items():
+            with contextlib.ExitStack() as stack:
+                with device:
+                    wire, layers = stack.enter_context(both_layers(torchtitan, shape, score_before, tokens, device))
+                (their_mb, their_fp32), (our_mb, our_fp32) = (kept_mb(layer, wire) for layer in layers)  # and warms up
+                theirs, ours = medians_ms([functools.partial(step, layer, wire) for layer in layers], device, rounds)
+            print(
+                f"| {name} | {'before' if score_before else 'after'} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f} "
+                f"| {their_mb:.0f} / {our_mb:.0f} | {their_fp32:.1f} / {our_fp32:.1f} |",
+                flush=True,
+            )
 
 
 def keep_freed_memory() -> None:
@@ -234,38 +323,23 @@ def keep_freed_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("torchtitan", type=Path, help="the folder that torchtitan 0.2.2 is installed in")
+    parser.add_argument("torchtitan", type=Path, nargs="?", help="the folder that torchtitan 0.2.2 is installed in")
     parser.add_argument("--tokens", type=int, default=2048, help="per rank (default: 2048)")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    if not (args.torchtitan / "torchtitan/distributed/deepep/deepep.py").is_file():
+    if min(args.tokens, args.rounds) < 1:
+        parser.error("--tokens and --rounds must be at least 1")
+    if args.torchtitan and not (args.torchtitan / "torchtitan/distributed/deepep/deepep.py").is_file():
         parser.error(f"{args.torchtitan} holds no torchtitan 0.2.2")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     keep_freed_memory()
-    torchtitan = import_torchtitan(args.torchtitan)
     print(f"{device}, torch {torch.__version__}, {args.tokens} tokens a rank, median of {args.rounds} rounds\n")
-    print(
-        "| Shape | Scores | torchtitan, ms | epautotune, ms | Speed-up | Kept, MB | of it FP32 |\n" + "|---" * 7 + "|"
-    )
-    for score_before in (False, True):
-        with device:
-            check_agreement(torchtitan, score_before, device)
-        for name, shape in SHAPES.items():
-            with contextlib.ExitStack() as stack:
-                with device:
-                    wire, layers = stack.enter_context(
-                        both_layers(torchtitan, shape, score_before, args.tokens, device)
-                    )
-                (their_mb, their_fp32), (our_mb, our_fp32) = (kept_mb(layer, wire) for layer in layers)  # and warms up
-                rounds = [[time_ms(layer, wire) for layer in layers] for _ in range(args.rounds)]
-            theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"| {name} | {'before' if score_before else 'after'} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f} "
-                f"| {their_mb:.0f} / {our_mb:.0f} | {their_fp32:.1f} / {our_fp32:.1f} |",
-                flush=True,
-            )
+    if args.torchtitan:
+        compare_layers(import_torchtitan(args.torchtitan), args.tokens, args.rounds, device)
+    else:
+        compare_kernels(args.tokens, args.rounds, device)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epautotune.backends.protocol import Backend
 from epautotune.errors import InputError
-from epautotune.moe import ops
+from epautotune.moe import fp8, ops
 from epautotune.space.shapes import FP8_BLOCK
 from epautotune.state import STATE
 
@@ -47,8 +47,13 @@ def dispatch(x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> tuple[Tensor,
     """
     backend, _ = STATE.active()
     _check_dispatch(x, topk_idx, topk_weights, backend)
-    local_experts = backend.target.workload.local_experts
-    rows, idx, weights, counts, ticket, link = ops.dispatch(x, topk_idx.long(), topk_weights.float(), local_experts)
+    workload = backend.target.workload
+    cast = fp8.quantize(x.detach()) if workload.fp8 else (None, None)
+    rows, idx, weights, counts, ticket, link, values, scales = ops.dispatch(
+        x, topk_idx.long(), topk_weights.float(), workload.local_experts, *cast
+    )
+    if workload.fp8:
+        rows = fp8.Restore.apply(rows, values, scales)
     return rows, idx, weights, Handle(counts, ticket, link, x.shape[0])
 
 

@@ -44,7 +44,6 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, counts: Tensor) -> Tensor:
         """From what `dispatch` delivered to what `combine` takes: the weighted sum of each row's local experts."""
         pairs = Pairs(*sort_pairs(topk_idx, counts))
-        indices = pairs.rows, pairs.by_row, pairs.starts
         scores = topk_weights.flatten().index_select(0, pairs.slots)
 
         def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, scaled: bool = False) -> Tensor:
@@ -59,7 +58,7 @@ class Experts(nn.Module):
 
         # A score commutes with a matrix product, so it is applied on the side that has fewer columns.
         _, width, dim = self.w1.shape
-        inputs, before = permute(x, *indices), self.score_before_experts
+        inputs, before = permute(x, pairs), self.score_before_experts
         scale_products = before and 2 * width < dim
         if before and not scale_products:
             inputs = scale(inputs, scores)
@@ -71,7 +70,7 @@ class Experts(nn.Module):
             outputs = linear(scale(hidden, scores), self.w2, None)
         else:
             outputs = scale(linear(hidden, self.w2, self.b2), scores)
-        return unpermute(outputs, *indices)
+        return unpermute(outputs, pairs)
 
 
 class SharedExperts(nn.Module):

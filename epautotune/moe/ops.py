@@ -12,7 +12,6 @@ from torch import Tensor
 
 from epautotune.backends.protocol import Backend, Route
 from epautotune.errors import InputError
-from epautotune.moe import fp8
 from epautotune.moe.handles import issue, look_up
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
@@ -43,28 +42,42 @@ def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
 
 @torch.library.custom_op("epautotune::dispatch", mutates_args=())
 def dispatch(
-    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the received rows, ids and weights, the counts, the ticket and the link."""
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int, values: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the received rows, ids and weights, the counts, the ticket, the link, and the FP8 values and scales.
+
+    Given `values` and `scales` it sends those in place of `x`, and the rows only carry the gradient: they have a shape
+    but no content. The casts are left to the caller, where a compiler can fuse them.
+    """
     backend, settings = STATE.active()
     _check_ids(topk_idx, backend.target.workload.num_experts)
     recomputing = torch._C._current_graph_task_id() != -1
     if STATE.recorder and not recomputing:
         STATE.recorder(topk_idx)
-    payload = fp8.quantize(x.contiguous()) if backend.target.workload.fp8 else _on_wire(x, backend)
+    payload = _on_wire(x, backend) if values is None or scales is None else (values.contiguous(), scales.contiguous())
     got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
-    rows = fp8.dequantize(*got.x, x.dtype) if isinstance(got.x, tuple) else got.x.to(x.dtype)
+    if isinstance(got.x, tuple):
+        rows, values, scales = x.new_empty_strided(got.x[0].shape, (0, 0)), got.x[0], got.x[1].contiguous()
+    else:
+        rows, values, scales = got.x.to(x.dtype), x.new_empty(0), x.new_empty(0)
     ticket = issue(_Dispatched(backend, settings, got.route, rows.shape))
     counts = torch.tensor(got.route.counts, dtype=torch.int64, device="cpu")
-    return rows, got.topk_idx, got.topk_weights, counts, ticket, topk_weights.new_zeros(1)
+    return rows, got.topk_idx, got.topk_weights, counts, ticket, topk_weights.new_zeros(1), values, scales
 
 
 @dispatch.register_fake
-def _(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int) -> tuple[Tensor, ...]:
-    rows = torch.library.get_ctx().new_dynamic_size()
-    received = (tensor.new_empty(rows, tensor.shape[1]) for tensor in (x, topk_idx, topk_weights))
+def _(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int, values: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor, ...]:
+    num_rows = torch.library.get_ctx().new_dynamic_size()
+
+    def received(sent: Tensor | None) -> Tensor:
+        return x.new_empty(0) if sent is None else sent.new_empty(num_rows, sent.shape[1])
+
+    rows = received(x) if values is None else x.new_empty_strided((num_rows, x.shape[1]), (0, 0))
     counts, ticket = (topk_idx.new_empty(size, device="cpu") for size in (local_experts, 1))
-    return *received, counts, ticket, topk_weights.new_empty(1)
+    link = topk_weights.new_empty(1)
+    return rows, received(topk_idx), received(topk_weights), counts, ticket, link, received(values), received(scales)
 
 
 @torch.library.custom_op("epautotune::dispatch_backward", mutates_args=())
@@ -90,13 +103,14 @@ torch.fx.node.has_side_effect(torch.ops.epautotune.dispatch_backward.default)
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # Never as attributes: on V2 a recomputed dispatch orders its rows anew, and only saved tensors are replaced.
     ctx.save_for_backward(output[1], output[4])
+    ctx.mark_non_differentiable(*output[6:])
     ctx.num_tokens = inputs[0].shape[0]
 
 
 def _differentiate_dispatch(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     recv_topk_idx, ticket = ctx.saved_tensors
     grad_x, grad_weights = dispatch_backward(grads[0], grads[2], recv_topk_idx, ticket, grads[5], ctx.num_tokens)
-    return grad_x, None, grad_weights, None
+    return grad_x, None, grad_weights, None, None, None
 
 
 dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)

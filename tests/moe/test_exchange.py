@@ -209,7 +209,7 @@ def test_the_ops_pass_torchs_own_checks(alone):
     x, idx, weights = alone
     # The fourth check compares two runs, whose tickets differ.
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(ops.dispatch, (x.requires_grad_(), idx, weights, 8), test_utils=checks)
+    torch.library.opcheck(ops.dispatch, (x.requires_grad_(), idx, weights, 8, None, None), test_utils=checks)
     rows, recv_idx, recv_weights, handle = dispatch(x.detach(), idx, weights)
     torch.library.opcheck(ops.combine_start, (rows, handle.ticket, False), test_utils=checks)
     torch.library.opcheck(ops.combine_backward, (x.detach(), handle.ticket, len(rows)), test_utils=checks)
