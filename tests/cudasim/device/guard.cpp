@@ -2,6 +2,8 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <cstdlib>
+
 extern "C" {
 int cudasim_current_device = 0;  // torch.cuda.set_device writes it
 }
@@ -14,6 +16,10 @@ struct OneStreamGuard : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA> {
   c10::Stream getStream(c10::Device device) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, device);
   }
+  c10::DeviceIndex deviceCount() const noexcept override { return std::atoi(std::getenv("CUDASIM_GPUS")); }
+  // Autograd orders its streams with events, and one stream needs no ordering.
+  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  void block(void*, const c10::Stream&) const override {}
 };
 C10_REGISTER_GUARD_IMPL(CUDA, OneStreamGuard);
 }  // namespace
