@@ -115,9 +115,9 @@ def train_without_waiting(backend):
     from epautotune.backends.protocol import Pending
 
     module = "epautotune.backends." + backend.replace("-", "_")
-    with mock.patch(f"{module}.pending", lambda outputs, *_: Pending(outputs)):
-        with pytest.raises(RuntimeError) as failure:
-            run_command(["train", "config.toml"])
+    no_wait = mock.patch(f"{module}.pending", lambda outputs, *_: Pending(outputs))
+    with no_wait, pytest.raises(RuntimeError) as failure:
+        run_command(["train", "config.toml"])
     torch.cuda.synchronize()
     return str(failure.value)
 
