@@ -23,12 +23,13 @@ class Clock:
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self._group, self._device = group, device
         self._token = torch.zeros(1, device=device)
-        self._head_start_cycles, self._late = _HEAD_START_CYCLES, False
+        self._head_start_cycles, self._late, self._late_before = _HEAD_START_CYCLES, False, False
         # Under gloo the host waits for the device in every alignment, so it has no head start to lose.
         self._runs_ahead = device.type == "cuda" and (group is None or has_nccl(group))
         if device.type == "cuda":
             self._l2 = torch.empty(L2_FLUSH_BYTES, dtype=torch.uint8, device=device)
             self._leave_idle_clocks()
+            self._cycle_s = _time_a_cycle(device)
         self._align()  # NCCL connects on first use
 
     def time(self, call: Callable[[], T], host_waits: bool = True) -> tuple[T, Reading]:
@@ -46,11 +47,12 @@ class Clock:
         self._l2.zero_()
         # While the GPU spins, the host queues the call, so its Python is not timed.
         torch.cuda._sleep(self._head_start_cycles)
+        deadline = time.perf_counter() + self._head_start_cycles * self._cycle_s
         self._align()
         start.record()
-        self._late |= start.query()
+        self._late |= time.perf_counter() > deadline
         value = call()
-        self._late |= not host_waits and start.query()
+        self._late |= not host_waits and time.perf_counter() > deadline
         end.record()
         return value, lambda: start.elapsed_time(end) * 1e3
 
@@ -59,20 +61,21 @@ class Clock:
         self._late = False
 
     def lengthen_if_late(self) -> bool:
-        """Lengthen the head start if any rank's ran out, and say whether to time again. Collective."""
+        """Say whether to time again, as some rank's head start ran out. Twice in a row lengthens it. Collective."""
         late, self._late = self._late, False
         if not self._runs_ahead:
             return False
         verdict = torch.tensor([float(late)], device=self._device)
         if self._group is not None:
             dist.all_reduce(verdict, group=self._group)
-        if not verdict.item():
-            return False
+        twice, self._late_before = self._late_before, bool(verdict.item())
+        if not (twice and self._late_before):  # one pause of a host must not slow every later call
+            return self._late_before
         if self._head_start_cycles >= _LONGEST_HEAD_START_CYCLES:
             logger.warning("a host is too slow to keep its GPU busy, so the times include some of its Python")
             self._runs_ahead = False
             return False
-        self._head_start_cycles *= 4
+        self._head_start_cycles, self._late_before = 4 * self._head_start_cycles, False
         return True
 
     def _align(self) -> None:
@@ -86,3 +89,13 @@ class Clock:
         while time.monotonic() < until:
             torch.mm(square, square)
             torch.cuda.synchronize(self._device)
+
+
+def _time_a_cycle(device: torch.device) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_HEAD_START_CYCLES)  # loads the kernel, and covers the next launch
+    start.record()
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    end.record()
+    torch.cuda.synchronize(device)
+    return start.elapsed_time(end) / 1e3 / _HEAD_START_CYCLES

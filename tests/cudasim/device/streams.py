@@ -13,6 +13,7 @@ launched = 0
 waited_for = 0
 host_syncs = []
 _spinning = False
+_spun_s = 0
 
 
 def enqueue(read_storages, written_storages):
@@ -52,10 +53,11 @@ def synchronize(device=None):
 
 
 def sleep(cycles):
-    """The GPU spins until the host next waits for it. For a slow host it has always finished already."""
-    global _spinning
+    """The GPU spins until the host next waits for it, which events see as a minute. For a slow host it never does."""
+    global _spinning, _spun_s
     make_context()
     _spinning = not os.environ.get("CUDASIM_SLOW_HOST")
+    _spun_s += 60 * _spinning
 
 
 class Event:
@@ -66,7 +68,7 @@ class Event:
 
     def record(self, stream=None):
         make_context()
-        self._time = time.perf_counter()
+        self._time = time.perf_counter() + _spun_s
         self._syncs_needed = len(host_syncs) + _spinning
 
     def query(self):
