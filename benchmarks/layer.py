@@ -30,7 +30,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epautotune.backends.protocol import Pending, Received, Route
 from epautotune.config.workload import Workload
 from epautotune.moe import experts, fp8
 from epautotune.moe.layer import MoE
@@ -39,6 +38,7 @@ from epautotune.space.defaults import default_pair
 from epautotune.space.shapes import FP8_BLOCK
 from epautotune.space.target import Gpu, Target
 from epautotune.state import STATE
+from epautotune.transports.protocol import Pending, Received, Route
 
 Modules = tuple[types.ModuleType, ...]
 

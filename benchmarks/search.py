@@ -18,11 +18,11 @@ from landscapes import Times, composed
 
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
-from epautotune.results.sweep import read_sweep
 from epautotune.search.replay import ReplayTimer, recorded_problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
 from epautotune.space.settings import AXES, Setting
+from epautotune.sweeps.sweep import read_sweep
 
 SAMPLES = 2  # for each trial of random search and TPE
 

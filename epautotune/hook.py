@@ -6,8 +6,6 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from epautotune.backends.opening import open_backend
-from epautotune.backends.protocol import Backend, synchronize
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.hardware import device_of
 from epautotune.cluster.job import expert_group
@@ -21,8 +19,10 @@ from epautotune.space.defaults import default_pair
 from epautotune.space.shapes import check_shape
 from epautotune.space.sizes import buffer_size
 from epautotune.state import STATE
-from epautotune.tuning.cohort import Cohort, form_cohort
-from epautotune.tuning.resolve import Request, Resolution, decide, untuned_result
+from epautotune.transports.protocol import Backend, synchronize
+from epautotune.transports.registry import open_backend
+from epautotune.tuning.decide import Request, Resolution, decide, untuned_result
+from epautotune.tuning.group import Cohort, form_cohort
 
 
 class _Group(enum.Enum):

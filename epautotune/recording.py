@@ -12,8 +12,8 @@ from torch import Tensor
 from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable
 from epautotune.log import logger
+from epautotune.measure.recorded import Recording
 from epautotune.state import STATE
-from epautotune.tuning.recorded import Recording
 
 
 @contextlib.contextmanager

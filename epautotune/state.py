@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from epautotune.backends.protocol import Backend
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Result
 from epautotune.space.settings import Pair
+from epautotune.transports.protocol import Backend
 
 
 @dataclass

@@ -58,10 +58,10 @@ def run(args: argparse.Namespace) -> int:
 
 def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     from epautotune import hook
+    from epautotune.bench.runner import Bench, reported_as
+    from epautotune.bench.statistics import estimate_of, token_counts
     from epautotune.cluster.channel import open_channel
-    from epautotune.diagnostics.bench import Bench, reported_as
-    from epautotune.diagnostics.devices import read_devices
-    from epautotune.diagnostics.tally import estimate_of, token_counts
+    from epautotune.doctor.devices import read_devices
     from epautotune.results.benchmark import Benchmark
     from epautotune.results.format import FORMAT
 
@@ -98,10 +98,10 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
 def _deliver(benchmark: "Benchmark", path: str, page_path: str | None) -> None:
     from rich.console import Console
 
-    from epautotune.results.charts_result import benchmark_figures
-    from epautotune.results.html_page import render_page
-    from epautotune.results.report_benchmark import describe_benchmark
-    from epautotune.results.summary import print_report
+    from epautotune.reports.benchmark import describe_benchmark
+    from epautotune.reports.figures import benchmark_figures
+    from epautotune.reports.page import render_page
+    from epautotune.reports.terminal import print_report
 
     report = describe_benchmark(benchmark)
     contents = {path: benchmark.to_json()}

@@ -12,19 +12,19 @@ from rich.text import Text
 
 from epautotune.cli.options import add_config, add_nproc
 from epautotune.cli.ranks import on_ranks
-from epautotune.cluster.launch import find_seat
+from epautotune.cluster.launch import find_rank_environment
 from epautotune.cluster.placement import node_name
 from epautotune.cluster.processes import PARENT_VARIABLE
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
-from epautotune.diagnostics.check_devices import check_gpus, check_nvlink, check_rdma
-from epautotune.diagnostics.check_software import check_software
-from epautotune.diagnostics.check_variables import check_variables
-from epautotune.diagnostics.devices import read_devices
-from epautotune.diagnostics.finding import Finding
-from epautotune.diagnostics.software import read_software
+from epautotune.doctor.check_devices import check_gpus, check_nvlink, check_rdma
+from epautotune.doctor.check_software import check_software
+from epautotune.doctor.check_variables import check_variables
+from epautotune.doctor.devices import read_devices
+from epautotune.doctor.finding import Finding
+from epautotune.doctor.software import read_software
 from epautotune.errors import InputError
-from epautotune.results.summary import literal
+from epautotune.reports.terminal import literal
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.config is None and (args.overrides or args.nproc):
         raise InputError("--set and --nproc are for the round trip, which needs a CONFIG. Name one, or leave them out.")
-    seat = find_seat()
+    seat = find_rank_environment()
     backend = ""
     if args.config is not None:
         # In a job the ranks meet first, so that one which cannot read the config leaves nobody waiting.
@@ -70,7 +70,7 @@ def _node_findings(backend: str) -> list[Finding]:
 
 
 def _check_job(config: Config, job: "Job") -> int:
-    from epautotune.diagnostics.round_trip import placement_findings, round_trip_findings
+    from epautotune.doctor.round_trip import placement_findings, round_trip_findings
 
     return max(
         _show("Job" * (job.rank == 0), placement_findings(config, job)), _show("", round_trip_findings(config, job))

@@ -6,8 +6,8 @@ from pathlib import Path
 from epautotune.errors import InputError
 from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
-from epautotune.results.log import read_log
-from epautotune.results.sweep import format_sweep
+from epautotune.sweeps.log import read_log
+from epautotune.sweeps.sweep import format_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

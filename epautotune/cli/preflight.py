@@ -8,7 +8,6 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from epautotune.backends.installed import choose_backend
 from epautotune.cli.main import COMMANDS
 from epautotune.cluster.placement import check_group, check_v1_placement, group_size
 from epautotune.config.load import load_config
@@ -16,6 +15,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import load_result
+from epautotune.transports.installed import choose_backend
 
 
 def _gpu_name() -> str:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from epautotune.cluster.launch import Seat, find_seat, launch_local
+from epautotune.cluster.launch import RankEnvironment, find_rank_environment, launch_local
 from epautotune.cluster.placement import check_group, group_size
 from epautotune.cluster.processes import die_with_parent
 from epautotune.config.load import load_config
@@ -24,14 +24,14 @@ Body = Callable[[Config, "Job"], int]
 def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
     """`use_gpu=False` leaves the rank without a CUDA context, for a body whose children do the work."""
     die_with_parent()
-    seat = find_seat()
+    seat = find_rank_environment()
     if seat is None:
         config = load_config(args.config, args.overrides)
         nproc = args.nproc or config.parallelism.expert_parallel_degree or _gpu_count() or 1
         _refuse_early(config, group_size(config, nproc))
         if nproc > 1:
             return launch_local(args.argv, nproc)
-        seat = Seat(0, 1, 0, 1)
+        seat = RankEnvironment(0, 1, 0, 1)
     return _run(args, body, seat, use_gpu)
 
 
@@ -60,13 +60,13 @@ def _refuse_early(config: Config, num_ranks: int) -> None:
             check_group(config, num_ranks, "deepep-v1", "1.2.1")
         except InputError:
             # Only a shape that the strictest release refuses is worth the seconds that importing deep_ep takes.
-            from epautotune.backends.installed import choose_backend
+            from epautotune.transports.installed import choose_backend
 
             backend, installed = choose_backend(config.deepep.backend, True, num_ranks)
             check_group(config, num_ranks, backend, installed.release if installed else "")
 
 
-def _run(args: argparse.Namespace, body: Body, seat: Seat, use_gpu: bool) -> int:
+def _run(args: argparse.Namespace, body: Body, seat: RankEnvironment, use_gpu: bool) -> int:
     import torch
     import torch.distributed as dist
 

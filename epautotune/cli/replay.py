@@ -8,11 +8,11 @@ from typing import Any
 
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
-from epautotune.results.sweep import read_sweep
 from epautotune.search.pick import edges
 from epautotune.search.replay import NOISE, ReplayTimer, recorded_problem
 from epautotune.search.strategies import STRATEGIES, search
 from epautotune.space.settings import Setting
+from epautotune.sweeps.sweep import read_sweep
 
 _PICKS_SHOWN = 5
 

@@ -8,13 +8,13 @@ from rich.console import Console
 from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
+from epautotune.reports.benchmark import describe_benchmark
+from epautotune.reports.figures import benchmark_figures, result_figures
+from epautotune.reports.page import render_page
+from epautotune.reports.result import describe_result
+from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import Benchmark
-from epautotune.results.charts_result import benchmark_figures, result_figures
 from epautotune.results.format import Result, parse_record, read_document
-from epautotune.results.html_page import render_page
-from epautotune.results.report_benchmark import describe_benchmark
-from epautotune.results.report_result import describe_result
-from epautotune.results.summary import print_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
     def body(config: Config, job: "Job") -> int:
         from epautotune.hook import resolve
-        from epautotune.tuning.resolve import Request
+        from epautotune.tuning.decide import Request
 
         check_outputs(args.output)
         config = config.with_deepep(autotune=True, result=None)
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 def _deliver(result: "Result", path: str) -> None:
     from rich.console import Console
 
-    from epautotune.results.summary import print_result
+    from epautotune.reports.terminal import print_result
 
     try:
         result.save(path)

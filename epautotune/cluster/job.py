@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import open_channel
+from epautotune.cluster.exit import skip_teardown
 from epautotune.cluster.hardware import group_backend
-from epautotune.cluster.launch import Seat
-from epautotune.cluster.leaving import skip_teardown
+from epautotune.cluster.launch import RankEnvironment
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
@@ -34,7 +34,7 @@ def expert_group(config: Config) -> dist.ProcessGroup:
     return group
 
 
-def join(seat: Seat, load: Callable[[], Config]) -> tuple[Config, Job]:
+def join(seat: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job]:
     """Start the default process group, without touching the GPU. A config that one rank cannot load stops all."""
     try:
         store = dist.HashStore()
@@ -59,7 +59,7 @@ def join(seat: Seat, load: Callable[[], Config]) -> tuple[Config, Job]:
     return config, Job(seat.rank, seat.world_size, seat.local_rank, device)
 
 
-def _device(seat: Seat, config: Config) -> torch.device:
+def _device(seat: RankEnvironment, config: Config) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus == 0 or (seat.local_size > gpus and config.deepep.backend == "torch"):
         return torch.device("cpu")

@@ -17,18 +17,20 @@ from epautotune.log import logger
 _GRACE_S = 5  # for the other ranks to report the same error and leave
 
 
-class Seat(NamedTuple):
+class RankEnvironment(NamedTuple):
     rank: int
     world_size: int
     local_rank: int
     local_size: int  # 1 where the launcher does not say
 
 
-def find_seat() -> Seat | None:
+def find_rank_environment() -> RankEnvironment | None:
     """This process's place under torchrun or srun. For srun, the rendezvous is put into the environment."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        seat = Seat(_number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1))
+        seat = RankEnvironment(
+            _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1)
+        )
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
             raise InputError(f"RANK and WORLD_SIZE are set, but not {missing[0]}. Start with torchrun, or unset them.")
         _check_port()
@@ -39,7 +41,7 @@ def find_seat() -> Seat | None:
             env["MASTER_ADDR"] = _node_address(_first_node(env["SLURM_STEP_NODELIST"]))
         env.setdefault("MASTER_PORT", str(20000 + (_number("SLURM_JOB_ID") + 997 * _number("SLURM_STEP_ID")) % 10000))
         _check_port()
-        return Seat(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"), 1)
+        return RankEnvironment(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"), 1)
     return None
 
 

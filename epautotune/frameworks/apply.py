@@ -4,16 +4,16 @@ import atexit
 import os
 import sys
 
-from epautotune.backends.installed import Installed, find_deep_ep
-from epautotune.backends.patch import Patch, Site
-from epautotune.backends.patch_v1 import PatchV1
-from epautotune.backends.patch_v2 import PatchV2
 from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result, load_result
 from epautotune.state import STATE
+from epautotune.transports.deepep_v1.patch import PatchV1
+from epautotune.transports.deepep_v2.patch import PatchV2
+from epautotune.transports.installed import Installed, find_deep_ep
+from epautotune.transports.patch import Patch, Site
 
 _BUFFERS = {"deepep-v1": "DeepEP V1's Buffer", "deepep-v2": "DeepEP 2.x's ElasticBuffer or EPBuffer"}
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.

@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from epautotune.backends.protocol import Backend
 from epautotune.errors import InputError
 from epautotune.moe import fp8, ops
 from epautotune.space.shapes import FP8_BLOCK
 from epautotune.state import STATE
+from epautotune.transports.protocol import Backend
 
 
 class Handle(NamedTuple):

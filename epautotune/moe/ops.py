@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from epautotune.backends.protocol import Backend, Route
 from epautotune.errors import InputError
 from epautotune.moe.handles import issue, look_up
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
+from epautotune.transports.protocol import Backend, Route
 
 
 class _Dispatched(NamedTuple):

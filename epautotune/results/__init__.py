@@ -1,1 +1,1 @@
-"""Result files and what is made from them. Needs no torch."""
+"""Result files, the cache and export. Needs no torch."""

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from epautotune.search.lattice import Lattice, in_turns, spread
-from epautotune.search.ledger import SPIKE, Ledger
 from epautotune.search.pick import conclude, curve_of
 from epautotune.search.problem import Outcome, OutOfTime, Problem, Timer
 from epautotune.search.race import WINDOW, Race
+from epautotune.search.samples import SPIKE, Ledger
 from epautotune.space.settings import Op, Setting
 
 _SMALL, _SMALL_IF_COSTLY = 50, 20  # candidates of one op, up to which each gets a look

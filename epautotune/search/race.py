@@ -6,9 +6,9 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from epautotune.search.lattice import Lattice
-from epautotune.search.ledger import LEAST_REPEATS, Ledger
 from epautotune.search.pick import curve_of, pick_point
 from epautotune.search.problem import CurvePoint, Problem
+from epautotune.search.samples import LEAST_REPEATS, Ledger
 from epautotune.search.surface import Surface
 from epautotune.space.settings import Op, Setting
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from operator import mul
 
 from epautotune.search.lattice import Lattice
-from epautotune.search.ledger import Reading
+from epautotune.search.samples import Reading
 from epautotune.space.settings import Setting
 
 _LEVEL = 25.0  # the contenders' common level is unknown

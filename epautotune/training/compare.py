@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epautotune.training.decoder import is_expert
-from epautotune.training.subject import Outcome, is_per_token
+from epautotune.training.under_test import Outcome, is_per_token
 
 
 class Bounds(NamedTuple):

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epautotune.backends.protocol import synchronize
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
@@ -18,6 +17,7 @@ from epautotune.training.replicated import Replicated
 from epautotune.training.settings import learning_rate, shard_degree
 from epautotune.training.text import Text
 from epautotune.training.wrapping import units_of, wrapped
+from epautotune.transports.protocol import synchronize
 
 if TYPE_CHECKING:
     from epautotune.training.sharded import Sharded

@@ -11,7 +11,7 @@ from epautotune.space.defaults import default_pair
 from epautotune.state import STATE
 from epautotune.training.compare import BF16_BOUNDS, FP8_BOUNDS, FP32_BOUNDS, Bounds, Difference, compare
 from epautotune.training.decoder import Decoder, parameter_dtype
-from epautotune.training.subject import Outcome, Subject, share_experts
+from epautotune.training.under_test import ModelUnderTest, Outcome, share_experts
 from epautotune.training.wrapping import Units, units_of, wrapped
 
 _BLAME_LAYER = "DeepEP is not involved, so the fault is in the layer or in torch."
@@ -44,13 +44,13 @@ class _Verifier:
         self._config, self._scales = config, list(dict.fromkeys([1.0, loss_scale]))
         self._backend, _ = STATE.active()
         self._bounds = self._choose_bounds(parameter_dtype(config, tokens.device))
-        reference = Subject(config, tokens, expert_parallel=False)
+        reference = ModelUnderTest(config, tokens, expert_parallel=False)
         reference.freeze_routing()
         self._expected = reference.run(1.0)
         if self._backend.group is not None:
             share_experts(self._expected, self._backend.group)
         reference.model.to("meta")  # its hooks form cycles, so dropping it would not free its memory now
-        self._subject = Subject(config, tokens, expert_parallel=True)
+        self._subject = ModelUnderTest(config, tokens, expert_parallel=True)
         self._subject.copy_routing(reference.model.moes)
 
     def _choose_bounds(self, dtype: torch.dtype) -> Bounds:

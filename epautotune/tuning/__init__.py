@@ -1,1 +1,1 @@
-"""Measuring candidates safely: routing, timing, workers, their supervisor, the journal and the tuner itself."""
+"""What the lead decides: who tunes, the phases, blame, the journal and the result."""

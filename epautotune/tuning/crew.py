@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from epautotune.cluster.channel import Channel
-from epautotune.tuning.executors import Executor
-from epautotune.tuning.worker import Message
+from epautotune.workers.runners import Executor
+from epautotune.workers.worker import Message
 
 # One rank's failure makes its peers fail too. Kinds that cannot be such an echo come first.
 _ORIGINAL_KINDS = ("input", "busy", "oom", "killed")

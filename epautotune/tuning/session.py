@@ -15,21 +15,21 @@ from epautotune.cluster.hardware import group_backend, total_bytes
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 from epautotune.files import MB
+from epautotune.measure.probe import working_bytes
 from epautotune.results.cache import Cache, digest_of
 from epautotune.space.target import Target
-from epautotune.tuning.budget import Budget
-from epautotune.tuning.child import Meeting
-from epautotune.tuning.cohort import Cohort
 from epautotune.tuning.crew import Crew
-from epautotune.tuning.executors import Executor, InProcess, Isolated
-from epautotune.tuning.findings import result_fields
+from epautotune.tuning.group import Cohort
 from epautotune.tuning.journal import discard, open_journal
-from epautotune.tuning.measure import working_bytes
 from epautotune.tuning.progress import open_progress
+from epautotune.tuning.result import result_fields
 from epautotune.tuning.supervisor import DefaultFailed, Supervisor
 from epautotune.tuning.tuner import Tuner
-from epautotune.tuning.worker import Assignment, Worker
-from epautotune.tuning.workshop import NoGpuForChild, Workshop
+from epautotune.workers.budget import Budget
+from epautotune.workers.child import Meeting
+from epautotune.workers.pool import NoGpuForChild, Workshop
+from epautotune.workers.runners import Executor, InProcess, Isolated
+from epautotune.workers.worker import Assignment, Worker
 
 
 class Tuned(NamedTuple):

@@ -11,11 +11,11 @@ from epautotune.search.problem import OutOfTime
 from epautotune.space.grid import Space, build_space
 from epautotune.space.settings import Setting
 from epautotune.space.sizes import buffer_size
-from epautotune.tuning.budget import Budget
 from epautotune.tuning.crew import Failure
 from epautotune.tuning.journal import Journal
-from epautotune.tuning.suspicion import Level, Suspicion
-from epautotune.tuning.workshop import CutShort, OutOfMemory, Samples, Workshop, with_output
+from epautotune.tuning.risk import Level, Suspicion
+from epautotune.workers.budget import Budget
+from epautotune.workers.pool import CutShort, OutOfMemory, Samples, Workshop, with_output
 
 _SPARE_RESTARTS = 3  # beyond the cap, for finalists that fail late
 _DEFAULT_STRIKES = 3

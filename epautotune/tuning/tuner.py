@@ -15,12 +15,12 @@ from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.space.sizes import buffer_size
-from epautotune.tuning.budget import Budget
 from epautotune.tuning.journal import Journal
 from epautotune.tuning.progress import Progress
+from epautotune.tuning.risk import Level
 from epautotune.tuning.supervisor import Supervisor
-from epautotune.tuning.suspicion import Level
 from epautotune.tuning.timers import Fresh, Replaying
+from epautotune.workers.budget import Budget
 
 _RUNNERS_UP = 3  # for each op and SM count, timed again on new hosts
 _OVERLAP_ROUNDS = 5

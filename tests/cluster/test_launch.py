@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from epautotune.cluster.launch import Seat, find_seat
+from epautotune.cluster.launch import RankEnvironment, find_rank_environment
 from epautotune.cluster.placement import check_v1_placement
 from epautotune.cluster.processes import python_running
 from epautotune.errors import InputError
@@ -17,21 +17,21 @@ STEP = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1",
 )
 def test_srun_tasks_meet_on_the_first_node(nodes, first):
     with mock.patch.dict(os.environ, {**STEP, "SLURM_STEP_NODELIST": nodes}, clear=True):
-        assert find_seat() == Seat(9, 16, 1, 1)
+        assert find_rank_environment() == RankEnvironment(9, 16, 1, 1)
         assert (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]) == (first, "20077")
 
 
 @pytest.mark.parametrize("env", [{}, {"SLURM_PROCID": "0", "SLURM_NTASKS": "16"}, {"SLURM_STEP_NUM_TASKS": "1"}])
 def test_a_batch_script_or_a_single_task_starts_its_own_ranks(env):
     with mock.patch.dict(os.environ, env, clear=True):
-        assert find_seat() is None
+        assert find_rank_environment() is None
 
 
 @pytest.mark.parametrize("rendezvous", [{}, *({"MASTER_ADDR": "a", "MASTER_PORT": port} for port in ("abc", "70000"))])
 def test_a_broken_rendezvous_is_refused(rendezvous):
     env = {"RANK": "0", "WORLD_SIZE": "2", **rendezvous}
     with mock.patch.dict(os.environ, env, clear=True), pytest.raises(InputError, match="MASTER_"):
-        find_seat()
+        find_rank_environment()
 
 
 def test_a_started_process_imports_what_this_one_would(tmp_path, monkeypatch):

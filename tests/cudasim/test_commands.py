@@ -112,7 +112,7 @@ def test_setup_after_the_trainer_has_used_nccl(job):
 def train_without_waiting(backend):
     import torch
 
-    from epautotune.backends.protocol import Pending
+    from epautotune.transports.protocol import Pending
 
     module = "epautotune.backends." + backend.replace("-", "_")
     no_wait = mock.patch(f"{module}.pending", lambda outputs, *_: Pending(outputs))

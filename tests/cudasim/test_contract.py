@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 import epautotune
-from epautotune.backends.installed import find_deep_ep
-from tests.backends.contract import CASES, check
-from tests.backends.test_contract import opened, pairs_for, target_for
+from epautotune.transports.installed import find_deep_ep
 from tests.cudasim.environment import SimRanks, sim_env
 from tests.cudasim.extension.wire import recent_calls
 from tests.frameworks import glue, winners
 from tests.frameworks.scenes import apply
+from tests.transports.contract import CASES, check
+from tests.transports.test_contract import opened, pairs_for, target_for
 
 pytestmark = pytest.mark.cudasim
 # The last has dropped ids, unequal token counts, FP8 and overlap, each of which the double also runs alone.

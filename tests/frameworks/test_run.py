@@ -84,7 +84,7 @@ def test_winners_that_never_took_effect_are_reported_at_exit(tmp_path):
 TRAINER = """
 import json, sys
 import torch.distributed as dist
-from epautotune.cluster.leaving import skip_teardown
+from epautotune.cluster.exit import skip_teardown
 from tests.frameworks import glue
 
 dist.init_process_group("gloo")

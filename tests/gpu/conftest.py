@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from epautotune.backends.importing import package_name
+from epautotune.transports.importing import package_name
 from tests.support.ranks import Ranks
 
 

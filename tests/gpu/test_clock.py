@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from epautotune.config.workload import Workload
-from epautotune.tuning.clock import Clock
-from epautotune.tuning.payload import Payloads
+from epautotune.measure.clock import Clock
+from epautotune.measure.payload import Payloads
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from epautotune.backends.installed import find_deep_ep
+from epautotune.transports.installed import find_deep_ep
 from tests.support.command import epautotune
 from tests.support.deep_ep_env import ROOT
 from tests.tuning import planted

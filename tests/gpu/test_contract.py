@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from epautotune.backends.installed import choose_backend
 from epautotune.errors import InputError
-from tests.backends.test_contract import every_case, run_contract, target_for
+from epautotune.transports.installed import choose_backend
+from tests.transports.test_contract import every_case, run_contract, target_for
 
 pytestmark = pytest.mark.gpu
 

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from epautotune.errors import InputError
-from epautotune.tuning.resolve import Request
+from epautotune.tuning.decide import Request
 from tests.tuning.simulated import SMALL_GRID, Workers, knobs, tune
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from epautotune.search.lattice import Lattice
-from epautotune.search.ledger import Reading
+from epautotune.search.samples import Reading
 from epautotune.search.surface import Surface
 from tests.search.support import make_problem
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.diagnostics.configs import write_config
+from tests.bench.configs import write_config
 from tests.support.command import epautotune
 from tests.support.deep_ep_env import ROOT, CallLog, double_env
 

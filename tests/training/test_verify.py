@@ -7,13 +7,13 @@ import torch.nn.functional as F
 
 import epautotune
 from epautotune import hook
-from epautotune.backends.protocol import Pending
 from epautotune.cluster.job import expert_group
 from epautotune.moe import experts
 from epautotune.moe.router import Router
 from epautotune.state import STATE
 from epautotune.training.text import Text
 from epautotune.training.verify import verify
+from epautotune.transports.protocol import Pending
 from tests.moe.support import logging_calls, run_on
 from tests.support.deep_ep_env import CallLog
 from tests.training.support import config_of, tuned_result

@@ -15,9 +15,9 @@ from epautotune.space.settings import Setting
 from epautotune.space.sizes import BufferSize, buffer_size
 from epautotune.space.target import Gpu, Target
 from epautotune.tuning import session
-from epautotune.tuning.cohort import Cohort
 from epautotune.tuning.crew import Crew
-from epautotune.tuning.resolve import Request, decide
+from epautotune.tuning.decide import Request, decide
+from epautotune.tuning.group import Cohort
 
 SMALL_GRID = {"num_sms": [16, 32], "dispatch_nvl_chunk": [8, 16, 24], "combine_nvl_chunk": [2, 8]}
 

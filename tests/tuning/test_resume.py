@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from epautotune.tuning.resolve import Request
+from epautotune.tuning.decide import Request
 from tests.tuning.simulated import SMALL_GRID, Workers, bowl, failures, knobs, tune
 
 GRID = {**SMALL_GRID, "strategy": "grid"}

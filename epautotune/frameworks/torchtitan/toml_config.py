@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import nn
 
-from epautotune.backends.installed import find_deep_ep
-from epautotune.backends.patch import mend_imports
 from epautotune.errors import RunError
 from epautotune.frameworks.torchtitan.start import is_asked_for, router_shape, start, warn
 from epautotune.frameworks.torchtitan.table import DeepEP
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.patch import mend_imports
 
 
 @dataclasses.dataclass

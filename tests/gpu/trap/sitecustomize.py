@@ -2,10 +2,10 @@
 
 import sys
 
-if "tuning.child" in " ".join(sys.orig_argv):
+if "workers.child" in " ".join(sys.orig_argv):
     import torch
 
-    from epautotune.tuning.measure import Probe
+    from epautotune.measure.probe import Probe
 
     run = Probe.run
 

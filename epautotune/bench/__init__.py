@@ -1,0 +1,1 @@
+"""`bench`: what the winners are worth."""

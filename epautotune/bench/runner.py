@@ -1,0 +1,165 @@
+"""Times the winners, the default and plain all-to-all on every rank, round by round."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from epautotune.bench.statistics import Samples, point_of, transfer_us
+from epautotune.cluster.channel import Channel
+from epautotune.cluster.hardware import driver_version
+from epautotune.cluster.placement import node_name
+from epautotune.config.schema import Config
+from epautotune.errors import EpautotuneError, RunError
+from epautotune.log import logger
+from epautotune.measure.clock import Clock
+from epautotune.measure.probe import Probe
+from epautotune.measure.routing import make_routing
+from epautotune.moe.layer import MoE
+from epautotune.reports.report import counted
+from epautotune.results.benchmark import Point, Scope, Variant
+from epautotune.results.format import Choice, Environment, RankTimes, Result, choice_fields
+from epautotune.space.defaults import default_pair
+from epautotune.space.settings import Pair
+from epautotune.state import STATE
+from epautotune.transports.all_to_all.backend import AllToAll
+from epautotune.transports.protocol import Backend
+from epautotune.workers.worker import failure_of
+
+
+class Contender(NamedTuple):
+    backend: Backend
+    settings: Pair
+
+
+def time_calls(probe: Probe, settings: Pair) -> tuple[dict[Scope, float], str | None]:
+    """One checked round of the calls that a layer makes: this rank's times, and what came out wrong."""
+    times_us: dict[Scope, float] = {}
+    wrong = None
+    for setting in settings:
+        forward_us, backward_us, fault = probe.run(setting, 0, 1)
+        times_us[setting.op] = forward_us[0]
+        if backward_us:  # the backward of one op is the other's kernel, and takes the other's setting
+            times_us["combine backward" if setting.op == "dispatch" else "dispatch backward"] = backward_us[0]
+        wrong = wrong or (fault and f"{fault} came out wrong with {setting}")
+    return times_us, wrong
+
+
+@contextlib.contextmanager
+def reported_as(activity: str, rank: int, remedy: str) -> Iterator[None]:
+    """A trap, a timeout or a lost peer is a failed run, not a bug to trace."""
+    try:
+        yield
+    except EpautotuneError:
+        raise
+    except (RuntimeError, MemoryError, AssertionError) as error:
+        raise RunError(f"{activity} failed on rank {rank} ({failure_of(error)['cause']}). {remedy}") from None
+
+
+class _LayerTimer:
+    def __init__(self, backend: Backend) -> None:
+        self._work, self._device = backend.target.workload, backend.device
+        self._dtype = getattr(torch, self._work.dtype)
+        self._clock = Clock(backend.group, backend.device)
+        with torch.device(backend.device):
+            self._layer = MoE().to(self._dtype)
+
+    def load(self, routing: np.ndarray) -> None:
+        """The router still runs, but its choice is replaced, so that the layer moves what the bare calls move."""
+        self._layer.router.frozen_idx = torch.from_numpy(routing).to(self._device)
+        self._x, self._grad = torch.randn(2, len(routing), self._work.hidden, dtype=self._dtype, device=self._device)
+
+    def time_us(self, contender: Contender) -> float:
+        with STATE.using(*contender), torch.set_grad_enabled(self._work.mode != "inference"):
+            _, reading = self._clock.time(self._pass)
+        contender.backend.settle()
+        self._layer.zero_grad()
+        return reading()
+
+    def _pass(self) -> None:
+        y = self._layer(self._x.detach().requires_grad_())
+        if torch.is_grad_enabled():
+            y.backward(self._grad)
+
+
+class Bench:
+    """Needs `hook.start(..., cover_default=True)`. Every rank of the job makes the same calls."""
+
+    def __init__(self, config: Config, channel: Channel, with_layer: bool) -> None:
+        self._config, self._channel = config, channel
+        self._backend, tuned = STATE.active()
+        backend, target = self._backend, self._backend.target
+        plain = backend
+        if target.backend != "torch":
+            plain = AllToAll(dataclasses.replace(target, backend="torch", release=""), backend.group, backend.device)
+        self.contenders: dict[Variant, Contender] = {
+            "tuned": Contender(backend, tuned),
+            "default": Contender(backend, default_pair(target, config.deepep)),
+            "all-to-all": Contender(plain, default_pair(plain.target)),
+        }
+        self._layer = _LayerTimer(backend) if with_layer else None
+
+    def in_this_job(self, result: Result) -> Result:
+        """A result may come from another machine or shape, or state neither; the figures are from here."""
+        backend, default = self.contenders["default"]
+        target, device = backend.target, backend.device
+        environment = Environment(
+            gpu=target.gpu.name,
+            num_nodes=target.num_nodes,
+            device=device.type,
+            release=target.release,
+            torch=torch.__version__,
+            cuda=torch.version.cuda or "",
+            driver=driver_version(device),
+            shared_gpu=self._config.deepep.share_gpu or None,
+        )
+        here: dict[str, object] = {"workload": target.workload, "environment": environment}
+        if result.default is None or result.default.pair != default:
+            here["default"] = Choice(**choice_fields(target, default))
+        return result.model_copy(update=here)
+
+    def measure(self, num_tokens: int, warmup: int, rounds: int) -> tuple[Point, list[RankTimes]] | None:
+        """The figures for one token count, on the lead."""
+        backend = self._backend
+        workload = dataclasses.replace(backend.target.workload, num_tokens=num_tokens)
+        routing = make_routing(workload, self._config.deepep.search, backend.group.rank() if backend.group else 0)
+        # Variants that are the same thing are timed once, so that noise cannot tell them apart.
+        distinct = list(dict.fromkeys(self.contenders.values()))
+        probes = {one: Probe(one, routing) for one in dict.fromkeys(contender.backend for contender in distinct)}
+        if self._layer:
+            self._layer.load(routing)
+        samples: dict[Contender, dict[Scope, list[float]]] = {contender: {} for contender in distinct}
+        wrong = None
+        for turn in range(-warmup, rounds):
+            first = turn % len(distinct)  # each goes first in turn, which cancels drift
+            for contender in distinct[first:] + distinct[:first]:
+                times_us, fault = time_calls(probes[contender.backend], contender.settings)
+                wrong = wrong or fault
+                if self._layer:
+                    times_us["layer"] = self._layer.time_us(contender)
+                for scope, time_us in times_us.items() if turn >= 0 else ():
+                    samples[contender].setdefault(scope, []).append(time_us)
+        for rank, fault in enumerate(self._channel.all_gather(wrong)):
+            if fault:
+                raise RunError(f"at {num_tokens} tokens, on rank {rank}, {fault}. Do not use these settings.")
+        own: Samples = {variant: samples[contender] for variant, contender in self.contenders.items()}
+        gathered = self._channel.gather([node_name(), own])
+        if not self._channel.leads:
+            return None
+        ranks = [
+            RankTimes(rank=rank, host=host, samples_us=transfer_us(theirs["tuned"]))
+            for rank, (host, theirs) in enumerate(gathered)
+        ]
+        everyone = [theirs for _, theirs in gathered]
+        return point_of(workload, probes[backend].traffic(), everyone), ranks
+
+    def sweep(self, token_counts: Sequence[int], rounds: int) -> list[tuple[Point, list[RankTimes]]]:
+        measured = []
+        for index, num_tokens in enumerate(token_counts, 1):
+            if self._channel.leads:
+                logger.info("benchmark %d of %d: %s", index, len(token_counts), counted(num_tokens, "token"))
+            measured.append(self.measure(num_tokens, max(self._config.deepep.autotune_warmup // 2, 1), rounds))
+        return [figures for figures in measured if figures]

@@ -1,0 +1,96 @@
+"""Findings about a node's GPUs, NVLink and RDMA NICs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from epautotune.doctor.devices import Devices
+from epautotune.doctor.finding import Finding, error, ok, warning
+from epautotune.reports.report import counted, listed
+
+MIN_MEMLOCK_BYTES = 2**30
+
+
+def check_gpus(devices: Devices, visible_gpus: int) -> Iterator[Finding]:
+    gpus = devices.gpus
+    if devices.smi_failure:
+        remedy = "Ask for GPUs in the allocation. If it has them, have the driver checked."
+        yield warning("GPUs", f"nvidia-smi fails ({devices.smi_failure})", remedy)
+    elif not gpus and visible_gpus:
+        remedy = "Put nvidia-smi on PATH to have compute mode and NVLink checked."
+        yield warning("GPUs", f"torch sees {visible_gpus}, but nvidia-smi shows none or is missing", remedy)
+    elif not gpus:
+        yield warning("GPUs", "none found", "Run doctor on a GPU node. Here, only the torch back end works.")
+    if not gpus:
+        return
+    models = Counter(gpu.name for gpu in gpus)
+    found = f"{listed(f'{count} x {name}' for name, count in models.items())}, driver {gpus[0].driver}"
+    yield ok("GPUs", found) if len(models) == 1 else warning("GPUs", found, "Keep each group on one model of GPU.")
+    if restricted := [gpu for gpu in gpus if gpu.compute_mode in ("Exclusive_Process", "Prohibited")]:
+        yield warning(
+            "Compute mode",
+            f"{restricted[0].compute_mode} on GPU {listed(gpu.index for gpu in restricted)}, where a trial cannot "
+            "run in a child process beside its rank",
+            "Have it set with `nvidia-smi -c DEFAULT`, or set [deepep] isolate = false.",
+        )
+    else:
+        yield ok("Compute mode", "several processes may share a GPU")
+    if sliced := [gpu.index for gpu in gpus if gpu.mig]:
+        yield error("GPUs", f"MIG is on for GPU {listed(sliced)}, and slices have no NVLink", "Ask for whole GPUs.")
+    if visible_gpus == 1:
+        yield warning(
+            "GPUs",
+            "this process sees one GPU, and DeepEP must see its peers to open their memory",
+            "Use --gpus-per-node, not --gpus-per-task, and do not narrow CUDA_VISIBLE_DEVICES for each rank.",
+        )
+
+
+def check_nvlink(devices: Devices) -> Iterator[Finding]:
+    if len(devices.gpus) < 2:
+        return
+    apart = [f"{one}-{other}" for (one, other), link in devices.peers.items() if not link.startswith("NV")]
+    if not devices.peers:
+        yield warning("NVLink", "the topology cannot be read", "Look for NV in every cell of `nvidia-smi topo -m`.")
+    elif apart:
+        yield warning(
+            "NVLink",
+            f"{len(apart)} of {len(devices.peers)} GPU pairs have none, such as {listed(apart[:3])}",
+            "Keep each group on GPUs that NVLink joins. On NVSwitch machines, check that nvidia-fabricmanager runs.",
+        )
+    else:
+        gbs = devices.links().nvl_gbs
+        yield ok("NVLink", f"joins all {len(devices.gpus)} GPUs{f', {gbs:.0f} GB/s each way per GPU' if gbs else ''}")
+    most = max(map(len, devices.nvlinks_gbs), default=0)
+    if short := [index for index, links in enumerate(devices.nvlinks_gbs) if len(links) < most]:
+        remedy = "See `nvidia-smi nvlink -s`, and have the node checked or leave it out."
+        yield warning("NVLink", f"GPU {listed(short)}: fewer active links than the others' {most}", remedy)
+
+
+def check_rdma(devices: Devices, memlock_bytes: int | None) -> Iterator[Finding]:
+    """`memlock_bytes` is None when unlimited."""
+    active = devices.active_ports
+    if not active:
+        text = f"none of {counted(len(devices.ports), 'port')} is active" if devices.ports else "no devices"
+        remedy = (
+            "One node needs none, though V2 then needs EP_DISABLE_GIN=1. For more, use nodes with InfiniBand, RoCE "
+            "or EFA, and check `ibstat`."
+        )
+        yield warning("RDMA", text, remedy)
+        return
+    kinds = Counter((port.gbits, port.link_layer) for port in active)
+    down = [port.device for port in devices.ports if not port.active]
+    found = listed(f"{count} x {gbits:g} Gb/s {layer}" for (gbits, layer), count in kinds.items())
+    found += f"; down: {listed(down)}" if down else ""
+    if len(kinds) > 1:
+        remedy = "Name the NICs of the GPU fabric in NVSHMEM_HCA_LIST and NCCL_IB_HCA, so that the others go unused."
+        yield warning("RDMA", f"ports differ: {found}", remedy)
+    else:
+        yield ok("RDMA", found)
+    if len(active) < len(devices.gpus):
+        remedy = "Expect less bandwidth across nodes than DeepEP publishes, or have the missing ports brought up."
+        yield warning("RDMA", f"{len(devices.gpus)} GPUs share {counted(len(active), 'active port')}", remedy)
+    if not devices.verbs:
+        remedy = "In a container, mount /dev/infiniband. Otherwise have the ib_uverbs module loaded."
+        yield warning("RDMA", "/dev/infiniband has no uverbs files, so the NICs cannot be opened", remedy)
+    if memlock_bytes is not None and memlock_bytes < MIN_MEMLOCK_BYTES:
+        remedy = "Run `ulimit -l unlimited` before the job, or pass --propagate=NONE to srun."
+        yield warning("RDMA", f"locked memory is limited to {memlock_bytes // 1024} KB", remedy)

@@ -1,0 +1,1 @@
+"""One trial on one rank: its routing, payload, clock and checks."""

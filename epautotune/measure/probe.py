@@ -1,0 +1,187 @@
+"""One rank's part in timing and checking a setting."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epautotune.config.workload import Workload
+from epautotune.measure.clock import L2_FLUSH_BYTES, Clock, Reading
+from epautotune.measure.payload import Payloads, differs
+from epautotune.measure.routing import destinations
+from epautotune.results.format import Traffic
+from epautotune.space.settings import Setting
+from epautotune.transports.protocol import Backend, Pending, Route
+
+T = TypeVar("T")
+
+
+class Measurement(NamedTuple):
+    """This rank's own times for the calls of one op's kernel in the forward and in the backward pass."""
+
+    forward_us: list[float]
+    backward_us: list[float]  # empty in inference mode
+    wrong: str | None  # what came out wrong, if anything did
+
+
+class _Call(NamedTuple):
+    reading: Reading
+    faults: dict[str, Tensor | bool]
+
+
+class _Arrival(NamedTuple):
+    route: Route
+    ids: Tensor  # the token in each received row
+
+
+def working_bytes(workload: Workload) -> int:
+    """Device memory that a `Probe` needs beside the Buffer, with room for uneven routing."""
+    rows = workload.num_tokens * (3 * min(workload.top_k, workload.num_ranks) + 3)
+    return rows * workload.hidden * getattr(torch, workload.dtype).itemsize + L2_FLUSH_BYTES
+
+
+class Probe:
+    """Building one and every `run` are collective over the back end's group."""
+
+    def __init__(self, backend: Backend, routing: np.ndarray, expert_width: int = 0) -> None:
+        """`routing` is this rank's topk_idx, with as many tokens as every other rank's."""
+        self._backend, self._work, device = backend, backend.target.workload, backend.device
+        self._rank = backend.group.rank() if backend.group else 0
+        self._dtype = backend.wire_dtype(getattr(torch, self._work.dtype))
+        self._clock = Clock(backend.group, device)
+        self._payloads = Payloads(self._work, self._dtype, device)
+        self._expert_width = expert_width
+        self._gemm: tuple[Tensor, Tensor] | None = None
+        self._arrivals: dict[int, _Arrival] = {}  # by num_sms
+
+        self._topk_idx = torch.from_numpy(routing).to(device)
+        self._own_ids = self._rank * len(routing) + torch.arange(len(routing), device=device)
+        self._copies = torch.from_numpy(destinations(routing, self._work.local_experts)).to(device, self._dtype)
+        self._everyone = self._gather(self._topk_idx.int())
+        local = self._local_idx(slice(None))
+        self._expected_ids = (local >= 0).any(1).nonzero()[:, 0]
+        self._expected_counts = local[local >= 0].bincount(minlength=self._work.local_experts).tolist()
+
+    def _gather(self, topk_idx: Tensor) -> Tensor:
+        if self._backend.group is None:
+            return topk_idx
+        parts = [torch.empty_like(topk_idx) for _ in range(self._backend.group.size())]
+        dist.all_gather(parts, topk_idx, self._backend.group)
+        return torch.cat(parts)
+
+    def _local_idx(self, ids: Tensor | slice) -> Tensor:
+        local = self._everyone[ids] - self._rank * self._work.local_experts
+        return local.masked_fill_((local < 0) | (local >= self._work.local_experts), -1).long()
+
+    def traffic(self) -> Traffic:
+        everyone, nodes = self._everyone.cpu().numpy(), self._backend.target.num_nodes
+
+        def mean_bytes(places: int) -> int:
+            rows = int(destinations(everyone, self._work.num_experts // places).sum())
+            return rows * 2 * self._work.hidden // self._work.num_ranks
+
+        return Traffic(nvl_bytes=mean_bytes(self._work.num_ranks), rdma_bytes=mean_bytes(nodes) if nodes > 1 else 0)
+
+    def run(
+        self, setting: Setting, warmup: int, count: int, overlap: bool = False, tick: Callable[[], None] | None = None
+    ) -> Measurement:
+        """Time `count` rounds of the two calls that take `setting`, after `warmup` untimed rounds.
+
+        For dispatch those are the fresh and the cached call; for combine, the plain call and the one with weights.
+        Every call has a payload of its own and is checked. A combine follows the last dispatch at its `num_sms`.
+        With `overlap`, the model's expert GEMMs run beside each call, and the time is that of both.
+        """
+        measured = self._rounds(setting, warmup, count, overlap, tick)
+        while self._clock.lengthen_if_late():
+            again = self._rounds(setting, 0, count, overlap, tick)
+            measured = again._replace(wrong=measured.wrong or again.wrong)
+        return measured
+
+    def _rounds(
+        self, setting: Setting, warmup: int, count: int, overlap: bool, tick: Callable[[], None] | None
+    ) -> Measurement:
+        both = (self._dispatch, self._redispatch) if setting.op == "dispatch" else (self._combine, self._recombine)
+        calls = both[: 1 if self._work.mode == "inference" else 2]
+        made: list[list[_Call]] = [[], []]
+        for turn in range(warmup + count):
+            for index, call in enumerate(calls):
+                self._payloads.renew()
+                # A backward pass has twice the GEMMs of a forward pass.
+                made[index].append(call(setting, (index + 1) * overlap))
+                if tick:
+                    tick()
+            if turn < warmup:
+                self._clock.forgive()
+        self._backend.settle()
+        wrong = next((name for call in made[0] + made[1] for name, fault in call.faults.items() if bool(fault)), None)
+        forward, backward = ([call.reading() for call in kind[warmup:]] for kind in made)
+        return Measurement(forward, backward, wrong)
+
+    def _time(self, start: Callable[[bool], Pending[T]], gemm_passes: int, fresh: bool = False) -> tuple[T, Reading]:
+        """A `fresh` dispatch makes the host wait for the counts."""
+        if not gemm_passes:
+            return self._clock.time(lambda: start(False).wait(), host_waits=fresh)
+        rows, weight = self._gemm_operands()
+
+        def both() -> T:
+            pending = start(True)
+            for _ in range(3 * gemm_passes):  # a gated expert has three matrices
+                torch.mm(rows, weight)
+            return pending.wait()
+
+        return self._clock.time(both, host_waits=fresh)
+
+    def _gemm_operands(self) -> tuple[Tensor, Tensor]:
+        if self._gemm is None:
+            # Half of a rank's expert rows, as dispatch and combine each hide behind half of the layer.
+            shape = max(self._topk_idx.numel() // 2, 1), self._expert_width or self._work.hidden
+            rows, weight = (self._payloads.rows(torch.arange(size, device=self._backend.device)) for size in shape)
+            self._gemm = rows, weight.T
+        return self._gemm
+
+    def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
+        payloads, expected = self._payloads, self._expected_ids
+        x = payloads.fp8_rows(self._own_ids) if self._work.fp8 else payloads.rows(self._own_ids)
+        weights = payloads.weights(self._own_ids, self._topk_idx)
+        got, reading = self._time(
+            lambda overlap: self._backend.dispatch(x, self._topk_idx, weights, setting, overlap),
+            gemm_passes,
+            fresh=True,
+        )
+        ids = payloads.ids_of(got.topk_weights)
+        ordered = ids.sort().values if self._backend.target.backend == "deepep-v2" else ids
+        ids = ids.clamp(0, len(self._everyone) - 1)  # wrong ids must not take the context with them
+        self._arrivals[setting.num_sms] = _Arrival(got.route, ids)
+        local = self._local_idx(ids)
+        faults = {
+            "the set of tokens that dispatch delivered": differs(ordered, expected),
+            "dispatch's rows": payloads.differs(got.x, ids),
+            "dispatch's expert ids": differs(got.topk_idx, local),
+            "dispatch's weights": differs(got.topk_weights, payloads.weights(ids, local)),
+            "dispatch's counts": got.route.counts != self._expected_counts,
+        }
+        return _Call(reading, faults)
+
+    def _redispatch(self, setting: Setting, gemm_passes: int) -> _Call:
+        route, ids = self._arrivals[setting.num_sms]
+        x = self._payloads.rows(self._own_ids)
+        got, reading = self._time(lambda overlap: self._backend.redispatch(x, route, setting, overlap), gemm_passes)
+        return _Call(reading, {"the cached dispatch's rows": self._payloads.differs(got, ids)})
+
+    def _combine(self, setting: Setting, gemm_passes: int, with_weights: bool = False) -> _Call:
+        payloads, (route, ids) = self._payloads, self._arrivals[setting.num_sms]
+        x = payloads.rows(ids)
+        weights = payloads.weights(ids, self._local_idx(ids)) if with_weights else None
+        (got, got_weights), reading = self._time(
+            lambda overlap: self._backend.combine(x, route, setting, weights, overlap), gemm_passes
+        )
+        faults = {"combine's sums": payloads.differs(got, self._own_ids, self._copies)}
+        if with_weights:
+            faults["combine's weights"] = differs(got_weights, payloads.weights(self._own_ids, self._topk_idx))
+        return _Call(reading, faults)
+
+    def _recombine(self, setting: Setting, gemm_passes: int) -> _Call:
+        return self._combine(setting, gemm_passes, with_weights=True)

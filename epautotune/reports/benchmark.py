@@ -1,0 +1,169 @@
+"""The report on a benchmark."""
+
+from epautotune.reports.fabric import fabric_warnings, link_warning
+from epautotune.reports.report import Report, Table, counted, duration, listed, rate
+from epautotune.reports.result import (
+    BACKENDS,
+    caveats,
+    is_inference,
+    kept_default,
+    knob_labels,
+    knob_text,
+    link_labels,
+    on_gpu,
+    paste_lines,
+    setting_facts,
+)
+from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark, Scope, Timing, Variant
+from epautotune.results.format import Choice, Gain, Result
+from epautotune.space.settings import OPS
+
+
+def describe_benchmark(benchmark: Benchmark) -> Report:
+    result = benchmark.result
+    calls = "the two forward calls" if is_inference(result) else "the four calls"
+    tables = [
+        _by_tokens(benchmark, "transfer", f"Transfer time: {calls} together"),
+        _by_tokens(benchmark, "layer", "The whole layer, experts included"),
+        _by_call(benchmark),
+    ]
+    facts = {**setting_facts(result), "Tuned": _settings(result, result)}
+    if result.default:
+        facts["Default"] = _settings(result, result.default)
+    facts["Rounds"] = f"{benchmark.rounds}, each timing every variant once"
+    return Report(
+        title=f"Benchmark of {BACKENDS[result.backend]}",
+        verdict=_verdict(benchmark),
+        warnings=[*_losses(benchmark), *fabric_warnings(benchmark.ranks, on_gpu(result)), *result.notes],
+        caveats=[*_estimate(benchmark), *caveats(result)],
+        tables=[table for table in tables if table.rows],
+        facts=facts | _link_facts(benchmark),
+        paste=paste_lines(result, None),
+    )
+
+
+def distinct_variants(benchmark: Benchmark) -> list[Variant]:
+    """The tuned settings may be the default, and the torch back end's default is plain all-to-all."""
+    same = {"tuned": kept_default(benchmark.result), "all-to-all": benchmark.result.backend == "torch"}
+    return [variant for variant in VARIANTS if not same.get(variant)]
+
+
+def _settings(result: Result, choice: Choice) -> str:
+    def knobs(op: str) -> str:
+        values = ((name, label, getattr(getattr(choice, op), name)) for name, label in knob_labels(result).items())
+        return ", ".join(f"{label} {knob_text(name, value)}" for name, label, value in values)
+
+    return "; ".join(f"{op}: {knobs(op)}" for op in OPS)
+
+
+def _verdict(benchmark: Benchmark) -> str:
+    point = benchmark.main_point
+    where, gain = f"At {counted(point.num_tokens, 'token')}", point.gain("default")
+    if kept_default(benchmark.result):
+        return "The default was kept, so there is no gain over it to show."
+    if gain is None:
+        return "The tuned settings were not compared with the default."
+    interval = f"gain between {gain.low:.1%} and {gain.high:.1%}"
+    if gain.low > 0:
+        return f"{where} the tuned settings take {gain.value:.1%} less transfer time than the default ({interval})."
+    if gain.high < 0:
+        loss = f"{-gain.value:.1%} more transfer time than the default (at least {-gain.high:.1%})"
+        return f"{where} the tuned settings take {loss}."
+    return f"{where} the tuned settings and the default cannot be told apart ({interval})."
+
+
+def _losses(benchmark: Benchmark) -> list[str]:
+    def lost_to(variant: Variant) -> str:
+        gains = [(point.num_tokens, point.gain(variant)) for point in benchmark.points]
+        lost = [f"{tokens:,}" for tokens, gain in gains if gain and gain.high < 0]
+        return listed(lost) if lost else ""
+
+    lines = []
+    if tokens := lost_to("all-to-all"):
+        remedy = " If your job runs there, you may not need DeepEP." * (benchmark.result.backend != "torch")
+        lines.append(f"Plain all-to-all wins at {tokens} tokens.{remedy}")
+    if tokens := lost_to("default"):
+        lines.append(
+            f"The winner loses to the default at {tokens} tokens. If your job runs there, tune for it with "
+            "[deepep] num_tokens."
+        )
+    for link, (crossing_gbs, link_gbs) in _link_use(benchmark).items():
+        lines += filter(None, [link_warning(link, crossing_gbs, link_gbs)])
+    return lines
+
+
+def _link_use(benchmark: Benchmark) -> dict[str, tuple[float, float]]:
+    """The fastest tuned call's GB/s over the link that limits it, and that link's rate."""
+    result, links = benchmark.result, benchmark.links
+    if not (links and result.workload and result.environment and result.workload.num_ranks > 1):
+        return {}
+    nodes = result.environment.num_nodes
+    link, name, peers = ("RDMA", "rdma_gbs", nodes) if nodes > 1 else ("NVLink", "nvl_gbs", result.workload.num_ranks)
+    timings = [point.timing("tuned", call) for point in benchmark.points for call in CALLS]
+    best_gbs = max((getattr(timing, name) or 0 for timing in timings if timing), default=0)
+    link_gbs = getattr(links, name)
+    # DeepEP's count includes the tokens that stay where they are, one share in `peers`.
+    return {link: (best_gbs * (peers - 1) / peers, link_gbs)} if best_gbs and link_gbs else {}
+
+
+def _link_facts(benchmark: Benchmark) -> dict[str, str]:
+    return {
+        link: f"at best {rate(crossing_gbs)} GB/s cross the link, whose rate is {rate(link_gbs)} GB/s"
+        for link, (crossing_gbs, link_gbs) in _link_use(benchmark).items()
+    }
+
+
+def _estimate(benchmark: Benchmark) -> list[str]:
+    estimate = benchmark.estimate
+    if estimate is None or kept_default(benchmark.result):
+        return []
+    change = f"{abs(estimate.saved_ms_per_step):,.2f} ms {'saved' if estimate.saved_ms_per_step >= 0 else 'lost'}"
+    gain = benchmark.main_point.gain("default")
+    change += " (within the noise)" * bool(gain and gain.low <= 0 <= gain.high)
+    text = f"{change} per step of {counted(estimate.layer_passes, 'MoE layer')}, if no transfer overlaps with compute"
+    if estimate.steps_to_repay and estimate.tuning_s:
+        text += f"; {counted(estimate.steps_to_repay, 'step')} repay the {estimate.tuning_s:,.1f} s of tuning"
+    return [f"Estimate: {text}. No step was timed."]
+
+
+def _with_spread(timing: Timing | None) -> str:
+    if timing is None or not timing.time_us:
+        return ""
+    return f"{duration(timing.time_us)} {f'~{(timing.p75_us - timing.p25_us) / timing.time_us:.0%}':>4}"
+
+
+def _gain_text(gain: Gain | None) -> str:
+    if gain is None:
+        return ""
+    text = f"{gain.value:+.1%}" if gain.value > -1 else f"{1 - gain.value:.1f}x slower"
+    return text if gain.low > 0 or gain.high < 0 else f"({text})"
+
+
+def _by_tokens(benchmark: Benchmark, scope: Scope, title: str) -> Table:
+    variants = distinct_variants(benchmark)
+    rows = [
+        [
+            f"{point.num_tokens:,}",
+            *(_with_spread(point.timing(variant, scope)) for variant in variants),
+            *(_gain_text(point.gain(variant, scope)) for variant in variants[1:]),
+        ]
+        for point in benchmark.points
+        if point.timing("tuned", scope)
+    ]
+    header = ["tokens", *variants, *(f"vs {variant}" for variant in variants[1:])]
+    caption = "Medians of the slowest rank, ~ their interquartile range. A gain in brackets is within the noise."
+    return Table(title, header, rows, caption if scope == "transfer" else "", text_columns=0)
+
+
+def _by_call(benchmark: Benchmark) -> Table:
+    point = benchmark.main_point
+    rows = [
+        [call, variant, _with_spread(timing), rate(timing.nvl_gbs), rate(timing.rdma_gbs)]
+        for call in CALLS
+        for variant in distinct_variants(benchmark)
+        if (timing := point.timing(variant, call))
+    ]
+    header = ["call", "", "time", *link_labels(benchmark.result)]
+    caption = "The backward of combine is a cached dispatch, and the backward of dispatch a combine."
+    title = f"Each call at {counted(point.num_tokens, 'token')}"
+    return Table(title, header, rows, "" if is_inference(benchmark.result) else caption, 2).without_empty_columns()

@@ -1,0 +1,199 @@
+"""The report on a tuning result."""
+
+import json
+import shlex
+from collections import Counter
+
+from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
+from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
+from epautotune.results.format import Choice, Knobs, Result
+from epautotune.space.settings import OPS, Op
+
+MAX_FAILURES = 10
+BACKENDS = {"deepep-v1": "DeepEP V1", "deepep-v2": "DeepEP V2", "torch": "the torch back end"}
+KNOB_LABELS = {"num_sms": "SMs", "nvl_chunk": "NVL chunk", "rdma_chunk": "RDMA chunk", "num_qps": "QPs"}
+FAILED = ("wrong", "hang", "trap", "killed", "error")
+
+
+def describe_result(result: Result, path: str | None = None) -> Report:
+    """`path` is where the result is saved, for the lines to paste."""
+    warnings = [*result.notes, *fabric_warnings(result.ranks, on_gpu(result))]
+    if result.tuning and not result.tuning.finished:
+        warnings.insert(0, "The search ended early, so better settings may exist.")
+    return Report(
+        title=f"Tuning result for {BACKENDS[result.backend]}",
+        verdict=verdict(result),
+        warnings=warnings,
+        caveats=caveats(result),
+        tables=[winners_table(result), *_failures(result)],
+        facts={**setting_facts(result), **_tuning_facts(result)},
+        paste=paste_lines(result, path),
+    )
+
+
+def on_gpu(result: Result) -> bool:
+    return bool(result.environment and result.environment.device.startswith("cuda"))
+
+
+def is_inference(result: Result) -> bool:
+    return bool(result.workload and result.workload.mode == "inference")
+
+
+def kept_default(result: Result) -> bool:
+    return result.source == "default" or bool(result.default and result.default.pair == result.pair)
+
+
+def verdict(result: Result) -> str:
+    default, gain = result.default, result.gain
+    if result.source == "default":
+        return "These settings were not tuned: they are the default's."
+    if kept_default(result):
+        return "The default was kept: no candidate was confirmed to be better."
+    if gain is None:
+        return "These settings have not been compared with the default."
+    change = f"{gain.value:.1%} less" if gain.value >= 0 else f"{-gain.value:.1%} more"
+    rounds = f" over {counted(gain.rounds, 'round')}" if gain.rounds else ""
+    measured = f"{change} transfer time than the default (gain between {gain.low:.1%} and {gain.high:.1%}{rounds})"
+    if gain.low > 0:
+        return f"Confirmed: the winners take {measured}."
+    fewer_sms = ""
+    if default and result.pair.num_sms < default.pair.num_sms:
+        fewer_sms = f" They use {result.pair.num_sms} SMs where the default uses {default.pair.num_sms}."
+    return f"No transfer gain is confirmed: the winners take {measured}.{fewer_sms}"
+
+
+def caveats(result: Result) -> list[str]:
+    lines = []
+    if result.backend == "torch":
+        lines.append("These are timings of the torch back end's all-to-all. They say nothing about DeepEP.")
+    if result.environment and result.environment.device.startswith("cpu"):
+        lines.append("Measured on a CPU: these are not a GPU's timings.")
+    if shared_gpu(result):
+        lines.append("The ranks shared one GPU: this checks correctness only, and the timings mean nothing.")
+    return lines
+
+
+def shared_gpu(result: Result) -> bool:
+    return bool(result.environment and result.environment.shared_gpu)
+
+
+def forward_share(result: Result, op: Op) -> float:
+    """The bytes of the op's forward call, as a share of the BF16 bytes."""
+    return FP8_SHARE if op == "dispatch" and result.workload and result.workload.fp8 else 1.0
+
+
+def knob_labels(result: Result) -> dict[str, str]:
+    """The knobs that have an effect on this back end and topology."""
+    if result.backend == "deepep-v2":
+        names = ["num_sms", "num_qps"]
+    else:
+        internode = result.backend == "deepep-v1" and not (result.workload and result.workload.num_ranks <= 8)
+        names = ["num_sms", "nvl_chunk", *["rdma_chunk"] * internode]
+    labels = {**KNOB_LABELS, "nvl_chunk": "chunk"} if result.backend == "torch" else KNOB_LABELS
+    return {name: labels[name] for name in names}
+
+
+def knob_text(name: str, value: int | None) -> str:
+    if value:
+        return str(value)
+    return "auto" if name == "num_qps" else "whole"
+
+
+def _knob_cells(result: Result, knobs: Knobs) -> list[str]:
+    return [knob_text(name, getattr(knobs, name)) for name in knob_labels(result)]
+
+
+def link_labels(result: Result) -> list[str]:
+    return ["GB/s" if result.backend == "torch" else "NVL GB/s", "RDMA GB/s"]
+
+
+def winners_table(result: Result) -> Table:
+    choices: dict[str, Choice] = {"default" if kept_default(result) else "winner": result}
+    if result.default and not kept_default(result):
+        choices["default"] = result.default
+    link_bytes = (result.traffic.nvl_bytes, result.traffic.rdma_bytes) if result.traffic else (0, 0)
+    rows = []
+    for op in OPS:
+        calls = forward_share(result, op) + (not is_inference(result))
+        for name, choice in choices.items():
+            time_us = getattr(choice, f"{op}_us")
+            rates = [rate(gigabytes_per_s(calls * num_bytes, time_us)) for num_bytes in link_bytes]
+            rows.append([op, name, *_knob_cells(result, getattr(choice, op)), duration(time_us), *rates])
+    covers = "forward call" if is_inference(result) else "forward and backward call together"
+    timed = result.dispatch_us is not None or result.combine_us is not None
+    header = ["op", "", *knob_labels(result).values(), "time", *link_labels(result)]
+    caption = f"A time is the op's {covers}, on the slowest rank." if timed else ""
+    return Table("Settings", header, rows, caption, text_columns=2).without_empty_columns()
+
+
+def _failures(result: Result) -> list[Table]:
+    failed = [trial for trial in result.trials if trial.status in FAILED]
+    if not failed:
+        return []
+    rows = [[str(trial.setting(trial.op)), trial.status, trial.cause or ""] for trial in failed[:MAX_FAILURES]]
+    caption = f"The file lists {len(failed) - MAX_FAILURES} more." if len(failed) > MAX_FAILURES else ""
+    return [Table("Failed candidates", ["candidate", "status", "cause"], rows, caption, 3).without_empty_columns()]
+
+
+def setting_facts(result: Result) -> dict[str, str]:
+    """What was measured, and on what."""
+    facts = {}
+    if work := result.workload:
+        facts["Workload"] = (
+            f"{counted(work.num_ranks, 'rank')} x {counted(work.num_tokens, 'token')}, hidden {work.hidden}, "
+            f"top-{work.top_k} of {work.num_experts} experts, {work.dtype}{', FP8 dispatch' * work.fp8}, {work.mode}"
+        )
+    if env := result.environment:
+        versions = {"DeepEP": env.release, "torch": env.torch, "CUDA": env.cuda, "driver": env.driver}
+        parts = [env.gpu or env.device, counted(env.num_nodes, "node")]
+        facts["Machine"] = ", ".join(filter(None, [*parts, *(f"{k} {v}" for k, v in versions.items() if v)]))
+    return facts
+
+
+def _beside_default(result: Result, own: str, default: str) -> str:
+    return f"{own} (default: {default})" if own and default and not kept_default(result) else own
+
+
+def _megabytes(num_bytes: int | None) -> str:
+    return f"{num_bytes / 2**20:,.1f} MB" if num_bytes else ""
+
+
+def _tuning_facts(result: Result) -> dict[str, str]:
+    default = result.default or Choice(dispatch=result.dispatch, combine=result.combine)
+    facts = {
+        "Both ops": _beside_default(result, duration(result.time_us), duration(default.time_us)),
+        "Beside GEMMs": _beside_default(result, duration(result.overlap_us), duration(default.overlap_us)),
+        "Buffer per rank": _beside_default(result, _megabytes(result.buffer_bytes), _megabytes(default.buffer_bytes)),
+        "Queue pairs": str(result.num_qps_per_rank or ""),
+    }
+    statuses = Counter(trial.status for trial in result.trials)
+    facts["Trials"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    if tuning := result.tuning:
+        counts = {"candidate": tuning.candidates, "call": tuning.calls, "restart": tuning.restarts}
+        parts = [tuning.strategy, tuning.routing and f"{tuning.routing} routing"]
+        facts["Search"] = ", ".join(filter(None, [*parts, *(counted(n, noun) for noun, n in counts.items() if n)]))
+        phases = [f"{phase} {seconds:.1f} s" for phase, seconds in tuning.seconds.items()]
+        facts["Time taken"] = listed(phases) if phases else ""
+    facts["Source"] = f"{result.source}, made {result.created}" if result.created else ""
+    return {name: text for name, text in facts.items() if text}
+
+
+def paste_lines(result: Result, path: str | None) -> dict[str, str]:
+    lines: dict[str, str] = {}
+    if shared_gpu(result):
+        return lines
+    if path is not None and printable(path) == path:
+        lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
+        if result.backend != "torch":
+            lines["For an unmodified script"] = f"epautotune run --result {shlex.quote(path)} train.py"
+    settings = zip(OPS, result.pair, strict=True)
+    if result.backend == "deepep-v1":
+        configs = [f"{op}_config = deep_ep.Config{tuple(setting[1:-1])}" for op, setting in settings]
+        if result.num_qps_per_rank and "rdma_chunk" in knob_labels(result):
+            configs.append(f"num_qps_per_rank = {result.num_qps_per_rank}  # for deep_ep.Buffer")
+        lines["In your own DeepEP calls"] = "\n".join(configs)
+    elif result.backend == "deepep-v2":
+        lines["In your own DeepEP calls"] = "\n".join(
+            f"buffer.{op}(..., num_sms={setting.num_sms}, num_qps={setting.num_qps})" for op, setting in settings
+        )
+    return lines

@@ -1,0 +1,43 @@
+"""What the two DeepEP back ends share."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from epautotune.errors import InputError
+from epautotune.space.target import Target
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.protocol import Pending, synchronize
+
+T = TypeVar("T")
+
+
+class DeepEPBackend:
+    buffer: Any
+
+    def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.target, self.device = target, device
+        self.group: dist.ProcessGroup | None = group
+        self.installed = find_deep_ep(target.backend)
+        self.index_dtype = getattr(self.installed.module, "topk_idx_t", torch.int64)  # a build option
+        filling = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+        if filling:
+            raise InputError(
+                "torch's deterministic mode fills new tensors, which races with DeepEP's communication stream. "
+                "Set torch.utils.deterministic.fill_uninitialized_memory = False."
+            )
+
+    def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16
+
+    def close(self) -> None:
+        buffer, self.buffer = self.buffer, None
+        if buffer is not None:
+            synchronize(self.device)
+            buffer.destroy()
+
+
+def pending(outputs: T, event: Any, overlap: bool) -> Pending[T]:
+    """A synchronous call has made the current stream wait already, and its event is empty."""
+    return Pending(outputs, event.current_stream_wait if overlap else None)

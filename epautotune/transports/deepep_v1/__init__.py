@@ -1,0 +1,1 @@
+"""DeepEP V1's `Buffer`, on one node or across nodes."""

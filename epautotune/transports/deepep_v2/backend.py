@@ -1,0 +1,158 @@
+"""DeepEP 2.x: `ElasticBuffer` (2.1) or `EPBuffer` (2.5). Its knobs are `num_sms` and `num_qps`."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epautotune.errors import InputError
+from epautotune.log import logger
+from epautotune.space.defaults import V2_FALLBACK_SMS
+from epautotune.space.settings import Setting
+from epautotune.space.sizes import V2_AUTOMATIC_QPS
+from epautotune.space.target import Target
+from epautotune.transports.deepep_backend import DeepEPBackend, pending
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.protocol import Payload, Pending, Received, Route, synchronize
+from epautotune.transports.unpatched import unpatched
+
+# Above this width FP8 and BF16 rows get different channel counts across nodes, and the backward dispatch is refused.
+_WIDEST_SHARED_CHANNELS = 6144
+
+
+def _largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
+    tensor = torch.tensor([value], device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return int(tensor)
+
+
+def _shape(target: Target, group: dist.ProcessGroup, device: torch.device, token_capacity: int) -> dict[str, int]:
+    """The arguments that decide the buffer's bytes."""
+    return {
+        # The capacity is part of the layout, so all ranks need the same. This also creates the NCCL communicator.
+        "num_max_tokens_per_rank": _largest(token_capacity, group, device),
+        "hidden": target.workload.hidden,
+        "num_topk": target.workload.top_k,
+        "use_fp8_dispatch": False,  # the backward dispatch is BF16
+    }
+
+
+def bytes_needed(target: Target, group: dist.ProcessGroup, device: torch.device, token_capacity: int) -> int:
+    """Collective. What the buffer will take. DeepEP is asked, since only NCCL knows which ranks share a node."""
+    buffer_class: Any = find_deep_ep(target.backend).v2_class
+    return int(buffer_class.get_buffer_size_hint(group, **_shape(target, group, device, token_capacity)))
+
+
+class DeepEPV2(DeepEPBackend):
+    """`target` gains what only a live buffer knows: NCCL's nodes, the bytes, the queue pairs and the formula."""
+
+    def __init__(
+        self, target: Target, group: dist.ProcessGroup, device: torch.device, token_capacity: int, num_qps: int
+    ) -> None:
+        super().__init__(target, group, device)
+        work, buffer_class = target.workload, self.installed.v2_class
+        assert buffer_class is not None
+        shape = _shape(target, group, device, token_capacity)
+        self.token_capacity = shape["num_max_tokens_per_rank"]
+        self.buffer = unpatched(buffer_class)(
+            group,
+            **shape,
+            num_allocated_qps=num_qps,
+            prefer_overlap_with_compute=not (work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS),
+            explicitly_destroy=True,
+        )
+        automatic_qps = self.buffer.num_allocated_qps
+        if num_qps:
+            least, most = V2_AUTOMATIC_QPS[True]
+            module = sys.modules[self.buffer.get_theoretical_num_qps.__module__]  # 2.1 and 2.5 name it differently
+            automatic_qps = _largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
+        self.target = dataclasses.replace(
+            target,
+            num_nodes=self.buffer.num_scaleout_ranks,
+            # The formula reads each host's link rates, so ranks can differ.
+            formula_sms=_largest(self._formula(), group, device) or None,
+            allocated_qps=automatic_qps,
+            buffer_bytes=self.buffer.num_bytes,
+        )
+
+    def _qps(self, setting: Setting, num_sms: int) -> int:
+        """DeepEP's own choice grows with the allocation, and a default timed that way would not be the user's."""
+        if setting.num_qps or self.buffer.num_allocated_qps == self.target.allocated_qps:
+            return setting.num_qps
+        return min(int(self.buffer.get_theoretical_num_qps(num_sms)), self.target.allocated_qps)
+
+    def _formula(self) -> int:
+        work = self.target.workload
+        # The default is what a framework's buffer would get. With this flag off it would be 64 SMs or more.
+        built_with, self.buffer.prefer_overlap_with_compute = self.buffer.prefer_overlap_with_compute, True
+        try:
+            return int(self.buffer.get_theoretical_num_sms(work.num_experts, work.top_k))
+        except Exception as error:  # ZeroDivisionError where ibstat or nvidia-smi gives no rate
+            if self.buffer.rank_idx == 0:
+                logger.warning("DeepEP's formula for num_sms failed (%r); the default is %d", error, V2_FALLBACK_SMS)
+            return 0
+        finally:
+            self.buffer.prefer_overlap_with_compute = built_with
+
+    def dispatch(
+        self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
+    ) -> Pending[Received]:
+        if len(topk_idx) > self.token_capacity:
+            raise InputError(
+                f"dispatch got {len(topk_idx)} tokens, and DeepEP's buffer was built for {self.token_capacity}. "
+                "Set [deepep] num_tokens to the most that one call carries."
+            )
+        rows, recv_idx, recv_weights, handle, event = self.buffer.dispatch(
+            x,
+            topk_idx=topk_idx.to(self.index_dtype, copy=True),  # the handle keeps it, and 2.5 will not copy it
+            topk_weights=topk_weights,
+            num_experts=self.target.workload.num_experts,
+            num_sms=setting.num_sms,
+            num_qps=self._qps(setting, setting.num_sms),
+            do_handle_copy=False,
+            do_cpu_sync=True,
+            async_with_compute_stream=overlap,
+        )
+        route = Route(handle, setting.num_sms, len(topk_idx), list(handle.num_recv_tokens_per_expert_list))
+        received = Received(rows, torch.empty_like(recv_idx, dtype=torch.int64), recv_weights, route)
+
+        def finish() -> None:
+            if overlap:
+                event.current_stream_wait()
+            received.topk_idx.copy_(recv_idx)
+            recv_weights.masked_fill_(recv_idx < 0, 0)  # V1 does this itself
+
+        if overlap:
+            return Pending(received, finish)
+        finish()
+        return Pending(received)
+
+    def redispatch(self, x: Tensor, route: Route, setting: Setting, overlap: bool = False) -> Pending[Tensor]:
+        rows, *_, event = self.buffer.dispatch(
+            x,
+            handle=route.handle,
+            num_sms=route.num_sms,
+            num_qps=self._qps(setting, route.num_sms),
+            async_with_compute_stream=overlap,
+        )
+        return pending(rows, event, overlap)
+
+    def combine(
+        self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
+    ) -> Pending[tuple[Tensor, Tensor | None]]:
+        rows, weights, event = self.buffer.combine(
+            x,
+            route.handle,
+            topk_weights=topk_weights,
+            num_sms=route.num_sms,
+            num_qps=self._qps(setting, route.num_sms),
+            async_with_compute_stream=overlap,
+        )
+        return pending((rows, weights), event, overlap)
+
+    def settle(self) -> None:
+        self.buffer.barrier()
+        synchronize(self.device)

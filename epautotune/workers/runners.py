@@ -1,0 +1,160 @@
+"""The two places where a rank's worker can live: a disposable child, or the trainer's own process."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from typing import IO, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from epautotune.cluster.channel import Channel, OutOfStep
+from epautotune.cluster.processes import child_environment, describe_exit, python_running
+from epautotune.workers.child import Meeting
+from epautotune.workers.worker import Assignment, Message, Worker
+
+_POLL_S = 0.2
+_OUTPUT_BYTES = 2000
+_SEARCHED_BYTES = 200_000
+_EXIT_S = 60  # the driver can take a while to tear down a hung context
+
+# NCCL's watchdog would abort a child after a trap, before it could say so.
+_CHILD_VARIABLES = {
+    "PYTHONUNBUFFERED": "1",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+# These make the host wait for the device, so Python would be timed along with the kernels.
+_BLOCKING_VARIABLES = (
+    "CUDA_LAUNCH_BLOCKING",
+    "NCCL_BLOCKING_WAIT",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "TORCH_NCCL_BLOCKING_WAIT",
+)
+
+
+class Executor(Protocol):
+    def run(self, request: Message, channel: Channel) -> Message:
+        """Answer one request. It may take `patience_s` between signs of life, and `limit_s` in all."""
+
+
+class _Child(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    pipe: Connection
+    output: IO[bytes]
+
+
+class Isolated:
+    def __init__(self, assignment: Assignment, meeting: Meeting) -> None:
+        self._assignment, self._meeting = assignment, meeting
+        self._child: _Child | None = None
+
+    def run(self, request: Message, channel: Channel) -> Message:
+        if request["do"] == "kill":
+            self.kill()
+            return {}
+        try:
+            if request["do"] == "start":
+                self._spawn(request["generation"])
+        except OSError as error:
+            return {"failure": "error", "cause": f"no child process could start ({error})", "place": channel.alarm()}
+        reply = self._ask(request, channel)
+        if reply.get("failure") not in (None, "wrong", "stopped"):
+            # The peers' children are waiting for this one, and would until their deadline.
+            reply |= {"place": channel.alarm(), "output": self._last_output()}
+        return reply
+
+    def kill(self) -> None:
+        child, self._child = self._child, None
+        if child is None:
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.process.pid, signal.SIGKILL)  # its compilers too
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.process.wait(_EXIT_S)
+        child.pipe.close()
+        child.output.close()
+
+    def _spawn(self, generation: int) -> None:
+        self.kill()
+        ours, theirs = multiprocessing.Pipe()
+        output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - lives as long as the child
+        env = child_environment(**_CHILD_VARIABLES)
+        env = {name: value for name, value in env.items() if name not in _BLOCKING_VARIABLES}
+        with theirs:
+            # Not multiprocessing: a fork is unsafe once CUDA has started, and a spawn runs the user's script again.
+            process = subprocess.Popen(
+                [*python_running("epautotune.workers.child"), str(theirs.fileno())],
+                env=env,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._child = _Child(process, ours, output)
+        ours.send((self._assignment, self._meeting._replace(prefix=f"{self._meeting.prefix}/{generation}")))
+
+    def _ask(self, request: Message, channel: Channel) -> Message:
+        assert self._child is not None
+        process, pipe, _ = self._child
+        began = last_sign = time.monotonic()
+        with contextlib.suppress(EOFError, OSError):
+            pipe.send(request)
+            while process.poll() is None or pipe.poll():
+                if pipe.poll(_POLL_S):
+                    if (reply := pipe.recv()) is not None:
+                        return dict(reply)
+                    last_sign = time.monotonic()
+                elif channel.alarms():
+                    return {"failure": "stopped", "cause": "a peer failed"}
+                elif time.monotonic() - last_sign > request["patience_s"]:
+                    return {"failure": "hang", "cause": f"no progress for {request['patience_s']:g} s"}
+                if request["limit_s"] is not None and time.monotonic() - began > request["limit_s"]:
+                    return {"failure": "late", "cause": "the budget ran out"}
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_S)
+        return {"failure": "killed", "cause": f"the child {describe_exit(process.returncode or 0)}"}
+
+    def _last_output(self) -> str:
+        assert self._child is not None
+        output = self._child.output
+        output.seek(max(output.seek(0, os.SEEK_END) - _SEARCHED_BYTES, 0))
+        text = output.read().decode(errors="replace").strip()
+        earlier, tail = text[:-_OUTPUT_BYTES], text[-_OUTPUT_BYTES:]
+        # What a kernel printed before it trapped says more than the backtraces after it.
+        telling = [line for line in earlier.splitlines() if "DeepEP" in line or "Assertion" in line]
+        return "\n".join([*telling[:3], tail])
+
+
+class InProcess:
+    """Nothing here can be killed or cut short, so only an error that every rank raises is survived."""
+
+    def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None) -> None:
+        if assignment.device.type == "cuda":
+            torch.cuda.set_device(assignment.device)
+        self.worker = Worker(assignment, group)
+
+    def run(self, request: Message, channel: Channel) -> Message:
+        if request["do"] in ("kill", "close"):
+            return {}  # the Buffer stays, for training
+        reply = self.worker.answer(request)
+        if reply.get("failure") in (None, "wrong"):
+            return reply
+        reply["place"] = channel.alarm()
+        deadline = time.monotonic() + request["patience_s"]
+        while reply["failure"] not in ("trap", "hang") and time.monotonic() < deadline:
+            if channel.alarms() == len(channel.members):
+                return reply
+            time.sleep(_POLL_S)
+        raise OutOfStep(
+            f"tuning failed in the trainer's own process ({reply['cause']}). "
+            "Set [deepep] isolate = true, so that such a failure costs only a child process."
+        )

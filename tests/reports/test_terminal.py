@@ -1,0 +1,86 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from epautotune.reports.result import describe_result, winners_table
+from epautotune.reports.terminal import print_result
+from tests.reports.examples import HOSTILE, full_result, minimal_result, rank_times, shown, workload
+
+
+def summary(result, path=None):
+    return shown(describe_result(result, path))
+
+
+def test_a_full_result():
+    text = summary(full_result(notes=["Something to know."]), "my runs/tuned.json")
+    for expected in [
+        "Confirmed: the winners take 25.0% less transfer time",
+        "between 22.0% and 28.0% over 12 rounds",
+        "256.0 MB (default: 160.0 MB)",
+        "no answer in 30 s",
+        "start-up 4.0 s and search 26.0 s",
+        "Something to know.",
+        'result = "my runs/tuned.json"',
+        "--result 'my runs/tuned.json'",
+        "dispatch_config = deep_ep.Config(32, 16, 288, 12, 128)",
+        "num_qps_per_rank = 32",
+    ]:
+        assert expected in text
+    assert "CPU" not in text and "slower" not in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "dispatch", "combine"),
+    [
+        ({}, ["200.0", "40.0"], ["100.0", "20.0"]),
+        ({"mode": "inference"}, ["100.0", "20.0"], ["50.0", "10.0"]),
+        ({"fp8": True}, ["151.6", "30.3"], ["100.0", "20.0"]),
+        ({"fp8": True, "mode": "inference"}, ["51.6", "10.3"], ["50.0", "10.0"]),
+    ],
+)
+def test_bandwidth_counts_the_calls_that_a_time_covers(changes, dispatch, combine):
+    rows = winners_table(full_result(workload=workload(**changes))).rows
+    assert (rows[0][-2:], rows[2][-2:]) == (dispatch, combine)
+
+
+def test_a_kept_default_claims_no_gain():
+    default = full_result().default
+    text = summary(full_result(dispatch=default.dispatch, combine=default.combine))
+    assert "The default was kept" in text
+    assert "25.0%" not in text
+
+
+def test_a_gain_within_the_noise_is_not_called_confirmed():
+    text = summary(full_result(gain={"value": -0.01, "low": -0.03, "high": 0.01}))
+    assert "No transfer gain is confirmed: the winners take 1.0% more" in text
+
+
+@pytest.mark.parametrize("backend", ["deepep-v1", "deepep-v2", "torch"])
+def test_minimal_results(backend):
+    text = summary(minimal_result(backend))
+    assert "have not been compared" in text
+    assert "None" not in text
+    assert ("say nothing about DeepEP" in text) == (backend == "torch")
+    assert ("QPs" in text) == (backend == "deepep-v2")
+    assert ("deep_ep.Config" in text) == (backend == "deepep-v1")
+
+
+def test_cpu_timings_are_labelled():
+    assert "not a GPU's" in summary(full_result(environment={"device": "cpu"}))
+
+
+def test_a_slow_rank_is_named():
+    assert "Rank 11 on node1 is consistently slower" in summary(full_result(ranks=rank_times([0] * 11 + [500])))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_text_from_files_stays_text(encoding):
+    failure = {"op": "combine", "num_sms": 8, "status": "error", "cause": "[/bold]\x1b[2J"}
+    result = full_result(notes=[HOSTILE + "é"], environment={"gpu": HOSTILE}, trials=[failure])
+    file = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    print_result(result, Console(file=file, width=200))
+    text = file.buffer.getvalue().decode(encoding)
+    assert text.count("[red]<script>alert(1)</script>\\x1b]0;title\\x07 $\\frac$ :smile: \\u202e") == 2
+    assert "[/bold]\\x1b[2J" in text
+    assert "\x1b" not in text

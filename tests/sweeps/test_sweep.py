@@ -1,0 +1,105 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from epautotune.errors import InputError
+from epautotune.results import sweep
+from epautotune.space.settings import Setting
+from epautotune.sweeps.sweep import Row, format_sweep, read_sweep
+
+HEADER = "num_sms,nvl_chunk,rdma_chunk,time_us,rdma_gbps,nvl_gbps\n"
+CLEAN = HEADER + "24,4,,1943.5,,160.25\n24,6,,924.25,,337.5\n"
+TIMES = {Setting("dispatch", 24, 4): 1943.5, Setting("dispatch", 24, 6): 924.25}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sweeps") / "sweep.csv"
+
+    def read(content):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_sweep(path)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.upper().replace(",", " , "),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Sweep of 3 May,,\n\n" + CLEAN.replace("\n", "\n,,,,,\n\n") + "# the end\n",
+        CLEAN + CLEAN,
+        f"```csv\n{CLEAN}```\n",
+        CLEAN.replace(",,", ",N/A,").replace("24,", "24.0,"),
+        ",Time (µs),NVL chunk,Num SMs,note\n0,924.25 us,6,24,\n1,1.9435E+03,4,24,slow\n",
+        'num_sms,nvl_chunk,time_us\n24,4,"1,943.50"\n24,6,924.25\n',
+        'num_sms,nvl_chunk,time_us\n24,4,"1943,5"\n24,6,"924,25"\n',
+        "num_sms;nvl_chunk;time_us\n24;4;1.943,50\n24;6;924,25\n",
+        "num_sms;nvl_chunk;time_us\n24;4;1\u202f943,50\n24;6;924,25\n",
+        CLEAN + "24,8,,,,\n",
+    ],
+)
+def test_files_as_people_save_them(read, content):
+    assert read(content) == (TIMES, True)
+
+
+def test_bandwidths_serve_where_a_time_is_missing(read):
+    times_us, timed = read(HEADER + "24,4,8,,50,100\n24,4,12,700,100,200\n")
+    assert not timed
+    assert times_us[Setting("dispatch", 24, 4, rdma_chunk=8)] == 2 * times_us[Setting("dispatch", 24, 4, rdma_chunk=12)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header"),
+        ("num_sms,nvl_chunk,time_ms\n24,4,1.5\n", "no header"),
+        ("num_sms,time_us,Time us\n", "line 1 has two time_us columns"),
+        (HEADER, "no row has a time"),
+        (CLEAN + "24,8,,fast,,\n", "line 4: time_us 'fast'"),
+        (CLEAN + "24,8,,0,,\n", "line 4: time_us '0'"),
+        (CLEAN + "24,8,,-5,,\n", "line 4: time_us '-5'"),
+        (CLEAN + "24,8,,1e999,,\n", "line 4: time_us"),
+        (CLEAN + "24,8.5,,900,,\n", "line 4: nvl_chunk '8.5' is not a count"),
+        (CLEAN + "0,8,,900,,\n", "line 4: num_sms '0' is not a count"),
+        (CLEAN + "24,,,900,,\n", "line 4: nvl_chunk is blank"),
+        (CLEAN + "24,8,,,50,\n", "line 4: time_us is blank"),
+        (CLEAN + "24,8,,900,25,,300,5\n", "line 4 has more cells"),
+        (CLEAN + '24,8,,"900,25",,\n', "line 4: time_us '900,25'"),
+        (CLEAN + "24,4,,900,,\n", "line 4 repeats the setting of line 2"),
+        ("num_sms;time_us\n8;1,250\n16;980\n", "line 2: time_us '1,250' may have a decimal mark"),
+        ("num_sms;time_us\n8;1.250\n16;980\n", "line 2: time_us '1.250' may have a decimal mark"),
+        ("num_sms,nvl_chunk,nvl_chunk_size,time_us\n8,1,2,3\n8,1,4,5\n", "line 3 repeats"),
+    ],
+)
+def test_refusals_name_the_file_and_the_line(read, content, message):
+    with pytest.raises(InputError, match=rf"sweep\.csv: {message}"):
+        read(content)
+
+
+def test_row_limit(read, monkeypatch):
+    monkeypatch.setattr(sweep, "LIMIT_ROWS", 1)
+    with pytest.raises(InputError, match="limit of 1 rows"):
+        read(CLEAN)
+
+
+@settings(max_examples=50)
+@given(st.dictionaries(st.tuples(*[st.integers(1, 200)] * 3), st.integers(1, 10**8).map(lambda n: n / 100), min_size=1))
+def test_round_trip(read, table):
+    times_us, _ = read(format_sweep(Row(*knobs, time_us, None, None) for knobs, time_us in table.items()))
+    assert {(s.num_sms, s.nvl_chunk, s.rdma_chunk): time_us for s, time_us in times_us.items()} == table
+
+
+@given(st.text('0123456789.,;"e+- \n\0\u0663', max_size=30))
+def test_any_rows_give_times_or_a_message(read, rows):
+    try:
+        times_us, _ = read("num_sms,time_us\n" + rows)
+    except InputError as error:
+        assert "sweep.csv" in str(error)
+    else:
+        assert min(times_us.values()) > 0
