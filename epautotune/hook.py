@@ -1,28 +1,26 @@
 """The start-up hook: decide the settings, build the one Buffer, and store both in the process-wide state."""
 
+import dataclasses
 import enum
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from epautotune.cluster.channel import open_channel
+from epautotune.cluster.channel import Channel, open_channel
 from epautotune.cluster.hardware import device_of
 from epautotune.cluster.job import expert_group
 from epautotune.config.load import ConfigSource, load_config
 from epautotune.config.schema import Config
-from epautotune.config.workload import token_capacity
 from epautotune.errors import InputError
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result
-from epautotune.space.defaults import default_pair
-from epautotune.space.shapes import check_shape
-from epautotune.space.sizes import buffer_size
+from epautotune.space.grid import untuned_pair
+from epautotune.space.rules import check_shape
 from epautotune.state import STATE
-from epautotune.transports.protocol import Backend, synchronize
-from epautotune.transports.registry import open_backend
-from epautotune.tuning.decide import Request, Resolution, decide, untuned_result
-from epautotune.tuning.group import Cohort, form_cohort
+from epautotune.transports.protocol import Backend, open_backend, synchronize
+from epautotune.tuning.decide import Decision, Purpose, decide
+from epautotune.tuning.group import TuningGroup, form_group
+from epautotune.tuning.result import build_result
 
 
 class _Group(enum.Enum):
@@ -53,34 +51,48 @@ def setup(config: ConfigSource, ep_group: GroupSource = _Group.FROM_CONFIG) -> R
     return STATE.result
 
 
-def start(config: ConfigSource, group: GroupSource, cover_default: bool = False, capacity: int | None = None) -> Result:
-    """`setup`, optionally with a Buffer that also fits the default and `capacity` tokens, for comparisons."""
-
-    def build(cohort: Cohort, config: Config, decided: Resolution) -> Result:
-        backend = _backend_for(cohort, config, decided, cover_default, capacity or token_capacity(config))
-        result = decided.result
-        if backend.target != cohort.target:  # V2 learns its nodes and its default from the live buffer
-            check_shape(backend.target, config.origin)
-            if result.source == "default" and result.tuning is None:
-                result = untuned_result(cohort, backend.target, config)
-        STATE.backend, STATE.settings = backend, result.pair
-        return result
-
-    STATE.config, STATE.result = _on_all_ranks(config, group, None, Request(token_capacity=capacity), build)
-    return STATE.result
+def start(
+    source: ConfigSource, ep_group: GroupSource = _Group.FROM_CONFIG, cover_default: bool = False, capacity: int = 0
+) -> Result:
+    """Do the work of `setup`. For comparisons, the buffer can also fit the default and `capacity` tokens."""
+    with open_channel() as channel:
+        config = load_config(source)
+        group, result = _form_group(channel, config, ep_group, None, capacity), None
+        if group:
+            decision = decide(group, config, Purpose())
+            backend, result = _backend_for(group, config, decision, cover_default), decision.result
+            check_shape(backend.target, config.origin)  # some transports learn their nodes from the live buffer
+            if result.source == "default" and result.tuning is None:  # and their default too
+                result = build_result(group, backend.target, untuned_pair(backend.target, config))
+            STATE.backend, STATE.settings = backend, result.pair
+            _announce(result, decision, config, group)
+        STATE.config, STATE.result = config, _share(channel, group, result)
+        return STATE.result
 
 
 def resolve(
-    config: ConfigSource, group: GroupSource, device: torch.device | None = None, request: Request | None = None
+    source: ConfigSource,
+    ep_group: GroupSource = _Group.FROM_CONFIG,
+    device: torch.device | None = None,
+    purpose: Purpose = Purpose(),  # noqa: B008
+    job_wide: bool = True,
 ) -> Result:
-    """Decide the settings as `setup` does, but leave no Buffer in this process."""
+    """Decide the settings as `setup` does, but leave no buffer in this process.
 
-    def release(cohort: Cohort, config: Config, decided: Resolution) -> Result:
-        if decided.worker:
-            decided.worker.close()
-        return decided.result
-
-    return _on_all_ranks(config, group, device, request or Request(), release)[1]
+    Without `job_wide` only the ranks of `ep_group` call this, and no other rank is waited for.
+    """
+    own = dist.get_process_group_ranks(ep_group) if isinstance(ep_group, dist.ProcessGroup) and not job_wide else None
+    with open_channel(members=own) as channel:
+        config = load_config(source)
+        group, result = _form_group(channel, config, ep_group, device), None
+        if group:
+            decision = decide(group, config, purpose)
+            result = decision.result
+            if decision.backend:
+                decision.backend.close()
+            if not purpose.standalone:
+                _announce(result, decision, config, group)
+        return _share(channel, group, result)
 
 
 def shutdown() -> None:
@@ -94,63 +106,55 @@ def shutdown() -> None:
         backend.close()
 
 
-def _on_all_ranks(
-    source: ConfigSource,
-    group: GroupSource,
-    device: torch.device | None,
-    request: Request,
-    finish: Callable[[Cohort, Config, Resolution], Result],
-) -> tuple[Config, Result]:
+def _form_group(
+    channel: Channel, config: Config, ep_group: GroupSource, device: torch.device | None, capacity: int = 0
+) -> TuningGroup | None:
+    """Join this rank's tuning group. A `device` that is given has no CUDA context yet, and gets none here."""
     ensure_visible()
-    if torch.cuda.is_initialized() and not request.standalone:
+    if device is None and torch.cuda.is_initialized():
         # A kernel that is still waiting for a peer would take turns on the GPU with the child's.
         synchronize(torch.device("cuda", torch.cuda.current_device()))
-    with open_channel() as channel:
-        config = load_config(source)
-        alone = len(channel.members) == 1
-        if isinstance(group, _Group):
-            channel.all_gather(None)  # making groups is collective, so all ranks must have got this far
-            group = None if alone else expert_group(config)
-        elif not isinstance(group, dist.ProcessGroup):
-            if group not in (None, dist.GroupMember.NON_GROUP_MEMBER):
-                raise InputError(f"ep_group is a {type(group).__name__}. Pass a process group, as from get_group().")
-            group = None
-        device = device or device_of(group, config.deepep.share_gpu)
-        cohort = form_cohort(channel, config, group, device, alone or group is not None)
-        channel.silence_s += config.deepep.startup_timeout_s  # building a Buffer holds the GIL, and so the heartbeat
-        result = None
-        if cohort:
-            decided = decide(cohort, config, request)
-            result = finish(cohort, config, decided)
-            if not request.standalone:
-                _announce(result, decided, config, cohort.first)
-        # Ranks with no experts wait here, on the CPU, and get the first cohort's result.
-        offers = channel.gather((bool(cohort), result.to_json() if result and _speaks(cohort) else None))
-        wanted = not all(has_result for has_result, _ in offers)
-        text = channel.broadcast(next((text for _, text in offers if text and wanted), None))
-        return config, result or Result.model_validate_json(text)
+    alone = len(channel.members) == 1
+    if isinstance(ep_group, _Group):
+        channel.all_gather(None)  # making groups is collective, so all ranks must have got this far
+        ep_group = None if alone else expert_group(config)
+    elif not isinstance(ep_group, dist.ProcessGroup):
+        if ep_group not in (None, dist.GroupMember.NON_GROUP_MEMBER):
+            raise InputError(f"ep_group is a {type(ep_group).__name__}. Pass a process group, as from get_group().")
+        ep_group = None
+    device = device or device_of(ep_group, config.deepep.share_gpu)
+    group = form_group(channel, config, ep_group, device, alone or ep_group is not None)
+    channel.silence_s += config.deepep.startup_timeout_s  # building a buffer holds the GIL, and so the heartbeat
+    if group and capacity:
+        return dataclasses.replace(group, target=dataclasses.replace(group.target, token_capacity=capacity))
+    return group
 
 
-def _speaks(cohort: Cohort | None) -> bool:
-    return cohort is not None and cohort.first and cohort.channel.leads
+def _backend_for(group: TuningGroup, config: Config, decision: Decision, cover_default: bool) -> Backend:
+    kept, target = decision.backend, decision.backend.target if decision.backend else group.target
+    size = target.size([*decision.result.pair, *(target.default(config.deepep) if cover_default else ())])
+    if kept and kept.size.covering(size) == kept.size:
+        return kept
+    if kept:
+        kept.close()
+    return open_backend(group.target, group.process_group, group.device, size)
 
 
-def _announce(result: Result, decided: Resolution, config: Config, first: bool) -> None:
-    if decided.cache is None:
+def _announce(result: Result, decision: Decision, config: Config, group: TuningGroup) -> None:
+    if decision.cache is None:
         return
-    path, asked = decided.path, config.deepep.save_to if first else None
+    path, asked = decision.path, config.deepep.save_to if group.first else None
     if config.deepep.share_gpu:
         logger.warning("ranks share one GPU, so this run checks correctness only and its timings mean nothing")
     if asked or (path is None and not config.deepep.share_gpu):
-        path = decided.cache.save_latest(result, asked)
+        path = decision.cache.save_latest(result, asked)
     logger.info("source=%s backend=%s: %s (%s)", result.source, result.backend, result.pair, path or "not saved")
 
 
-def _backend_for(cohort: Cohort, config: Config, decided: Resolution, cover_default: bool, capacity: int) -> Backend:
-    settings = [*decided.result.pair, *(default_pair(cohort.target, config.deepep) if cover_default else ())]
-    size, worker = buffer_size(cohort.target, settings), decided.worker
-    if worker and worker.backend and worker.size.covering(size) == worker.size:
-        return worker.backend
-    if worker:
-        worker.close()
-    return open_backend(cohort.target, cohort.group, cohort.device, size, capacity)
+def _share(channel: Channel, group: TuningGroup | None, result: Result | None) -> Result:
+    """Give the first tuning group's result to the ranks with no experts, which have waited here on the CPU."""
+    speaks = result and group and group.first and group.channel.leads
+    offers = channel.gather((bool(result), result.to_json() if result and speaks else None))
+    wanted = not all(has_result for has_result, _ in offers)
+    text = channel.broadcast(next((text for _, text in offers if text and wanted), None))
+    return result or Result.model_validate_json(text)

@@ -1,4 +1,4 @@
-"""The only mutable state of the process. It is set before step 1, never inside a forward pass."""
+"""The settings and the buffer that the layer uses. They are set before step 1, never inside a forward pass."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -10,7 +10,6 @@ import torch
 
 from epautotune.bench.statistics import Samples, point_of, transfer_us
 from epautotune.cluster.channel import Channel
-from epautotune.cluster.hardware import driver_version
 from epautotune.cluster.placement import node_name
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, RunError
@@ -21,12 +20,14 @@ from epautotune.measure.routing import make_routing
 from epautotune.moe.layer import MoE
 from epautotune.reports.report import counted
 from epautotune.results.benchmark import Point, Scope, Variant
-from epautotune.results.format import Choice, Environment, RankTimes, Result, choice_fields
-from epautotune.space.defaults import default_pair
+from epautotune.results.format import Choice, RankTimes, Result
 from epautotune.space.settings import Pair
+from epautotune.space.sizes import BufferSize
 from epautotune.state import STATE
 from epautotune.transports.all_to_all.backend import AllToAll
 from epautotune.transports.protocol import Backend
+from epautotune.transports.registry import PLAIN
+from epautotune.tuning.group import describe_environment
 from epautotune.workers.worker import failure_of
 
 
@@ -56,7 +57,7 @@ def reported_as(activity: str, rank: int, remedy: str) -> Iterator[None]:
     except EpautotuneError:
         raise
     except (RuntimeError, MemoryError, AssertionError) as error:
-        raise RunError(f"{activity} failed on rank {rank} ({failure_of(error)['cause']}). {remedy}") from None
+        raise RunError(f"{activity} failed on rank {rank} ({failure_of(error).cause}). {remedy}") from None
 
 
 class _LayerTimer:
@@ -93,12 +94,14 @@ class Bench:
         self._backend, tuned = STATE.active()
         backend, target = self._backend, self._backend.target
         plain = backend
-        if target.backend != "torch":
-            plain = AllToAll(dataclasses.replace(target, backend="torch", release=""), backend.group, backend.device)
+        if not target.transport.plain:
+            plain = AllToAll(
+                dataclasses.replace(target, transport=PLAIN, release=""), backend.group, backend.device, BufferSize()
+            )
         self.contenders: dict[Variant, Contender] = {
             "tuned": Contender(backend, tuned),
-            "default": Contender(backend, default_pair(target, config.deepep)),
-            "all-to-all": Contender(plain, default_pair(plain.target)),
+            "default": Contender(backend, target.default(config.deepep)),
+            "all-to-all": Contender(plain, plain.target.default()),
         }
         self._layer = _LayerTimer(backend) if with_layer else None
 
@@ -106,19 +109,12 @@ class Bench:
         """A result may come from another machine or shape, or state neither; the figures are from here."""
         backend, default = self.contenders["default"]
         target, device = backend.target, backend.device
-        environment = Environment(
-            gpu=target.gpu.name,
-            num_nodes=target.num_nodes,
-            device=device.type,
-            release=target.release,
-            torch=torch.__version__,
-            cuda=torch.version.cuda or "",
-            driver=driver_version(device),
-            shared_gpu=self._config.deepep.share_gpu or None,
-        )
-        here: dict[str, object] = {"workload": target.workload, "environment": environment}
+        here: dict[str, object] = {
+            "workload": target.workload,
+            "environment": describe_environment(target, device, self._config),
+        }
         if result.default is None or result.default.pair != default:
-            here["default"] = Choice(**choice_fields(target, default))
+            here["default"] = Choice.of(target, default, {})
         return result.model_copy(update=here)
 
     def measure(self, num_tokens: int, warmup: int, rounds: int) -> tuple[Point, list[RankTimes]] | None:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from statistics import median
 
 from epautotune.config.schema import Config
-from epautotune.config.workload import Workload
 from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s, quantile
 from epautotune.results.benchmark import CALLS, Estimate, Point, Scope, Timing, Variant
 from epautotune.results.format import Gain, Result, Traffic
 from epautotune.search.confirm import paired_gain
+from epautotune.space.target import Workload
 
 Rounds = dict[Scope, list[float]]  # microseconds, by round
 Samples = dict[Variant, Rounds]

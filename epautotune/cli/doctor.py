@@ -40,17 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.config is None and (args.overrides or args.nproc):
         raise InputError("--set and --nproc are for the round trip, which needs a CONFIG. Name one, or leave them out.")
-    seat = find_rank_environment()
+    place = find_rank_environment()
     backend = ""
     if args.config is not None:
         # In a job the ranks meet first, so that one which cannot read the config leaves nobody waiting.
-        with contextlib.suppress(InputError) if seat else contextlib.nullcontext():
+        with contextlib.suppress(InputError) if place else contextlib.nullcontext():
             backend = load_config(args.config, args.overrides).deepep.backend
     code = 0
     # Once a node, and before the ranks meet, since that may be what fails. Ranks started here leave it to their parent.
-    if seat is None or (seat.local_rank == 0 and PARENT_VARIABLE not in os.environ):
+    if place is None or (place.local_rank == 0 and PARENT_VARIABLE not in os.environ):
         findings = _node_findings(backend)
-        if seat and seat.rank:
+        if place and place.rank:
             findings = [finding for finding in findings if finding.level != "ok"]
         host = node_name()
         code = _show(f"Node {host}" if findings else f"Node {host}: all is well", findings)

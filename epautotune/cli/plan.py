@@ -6,27 +6,26 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from typing import Any, get_args
+from dataclasses import asdict
+from typing import Any
 
 from epautotune.cli.options import add_config, positive
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
-from epautotune.config.workload import token_capacity, workload_of
+from epautotune.config.workload import target_of
 from epautotune.errors import InputError
-from epautotune.files import MB
 from epautotune.log import logger
+from epautotune.reports.report import counted
 from epautotune.results.fit import check_fit
 from epautotune.results.format import load_result
-from epautotune.space.defaults import slot_warnings
 from epautotune.space.grid import Space, build_space, untuned_pair
+from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
-from epautotune.space.shapes import check_shape
-from epautotune.space.sizes import v2_bytes
-from epautotune.space.target import NVLINK_DOMAIN, RELEASES, BackendName, Gpu, Target
+from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
+from epautotune.transports.base import Transport
+from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, TRANSPORTS, choose_transport
 
 _GPU_SMS = {"B200": 148, "H200": 132, "H100 PCIE": 114, "H100": 132, "H800": 132, "H20": 78, "A100": 108}
-_RELEASE_NAMES = {"1": "the last V1", "1.2.1": "v1.2.1"}
 _MOST_VALUES_SHOWN = 24
 
 
@@ -38,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--release",
         choices=RELEASES,
-        help="DeepEP's release, where 1 is the last V1 commit (default: 1, or 2.1 for deepep-v2)",
+        help=f"DeepEP's release, where 1 is {RELEASE_NAMES['1']} (default: the back end's usual one)",
     )
-    parser.add_argument("--backend", choices=("auto", "deepep", *get_args(BackendName)), help="default: CONFIG's")
+    parser.add_argument("--backend", choices=BACKENDS, help="default: CONFIG's")
     parser.add_argument("--ranks", type=positive, help="ranks in the group (default: expert_parallel_degree, or 8)")
     parser.add_argument("--ranks-per-node", type=positive, help="the group's ranks on each node (default: up to 8)")
 
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     assumed: list[str] = []
     target = _target(args, config, assumed)
     space = build_space(target, config)
-    for warning in slot_warnings(target, config.deepep):
+    for warning in target.transport.remarks(target, config.deepep):
         logger.warning("%s: %s", config.origin, warning)
     plan = _describe(config, target, space, assumed)
     if args.json:
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         # A line for each key: json's own indenting is several times slower on a large grid.
         print("{\n" + ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in plan.items()) + "\n}")
     else:
-        for label, text in _rows(plan, space):
+        for label, text in _rows(plan, target, space):
             first = f"{label:<10}"
             print(textwrap.fill(text, 116, initial_indent=first, subsequent_indent=" " * 12, break_on_hyphens=False))
     return 0
@@ -70,40 +69,30 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
     if ranks is None:
         ranks = next((count for count in (8, 4, 2) if config.model.num_experts % count == 0), NVLINK_DOMAIN)
         assumed.append(f"{ranks} ranks (--ranks)")
-    backend, release = _backend(args.backend or config.deepep.backend, args.release, ranks, assumed)
-    gpu = _gpu(args.gpu, args.sms, assumed if backend != "torch" else [])
+    transport, release = _transport(args.backend or config.deepep.backend, args.release, ranks, assumed)
+    gpu = _gpu(args.gpu, args.sms, [] if transport.plain else assumed)
     per_node = min(args.ranks_per_node or NVLINK_DOMAIN, ranks)
-    if not args.ranks_per_node and backend != "torch":
+    if not args.ranks_per_node and not transport.plain:
         assumed.append(f"{per_node} ranks a node (--ranks-per-node)")
-    target = Target(backend, release, gpu, workload_of(config, ranks, backend), -(-ranks // per_node))
+    target = target_of(config, transport, release, gpu, ranks, -(-ranks // per_node))
     _check_runs(target, config)
-    if backend == "deepep-v1" and per_node % min(ranks, NVLINK_DOMAIN):
-        raise InputError(
-            f"--ranks-per-node {per_node}: DeepEP V1 needs each run of {min(ranks, NVLINK_DOMAIN)} ranks on one node. "
-            "Use whole nodes of 8 GPUs, or --backend deepep-v2."
-        )
-    if backend == "deepep-v2" and ranks % per_node:
+    if problem := transport.placement_problem(range(ranks), [f"node{rank // per_node}" for rank in range(ranks)]):
+        raise InputError(f"--ranks-per-node {per_node}: {problem}")
+    if ranks % per_node and not transport.plain:
         raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
-    if backend == "deepep-v2":
-        return replace(target, buffer_bytes=v2_bytes(target, token_capacity(config)))
     return target
 
 
-def _backend(asked: str, release: str | None, ranks: int, assumed: list[str]) -> tuple[BackendName, str]:
-    if asked == "torch":
-        return "torch", ""
-    if asked == "auto" and ranks == 1:
+def _transport(asked: str, given: str | None, ranks: int, assumed: list[str]) -> tuple[Transport, str]:
+    usual = (TRANSPORTS[asked].releases if asked in TRANSPORTS else ()) or RELEASES
+    transport, release = choose_transport(asked, True, ranks, given or usual[0])
+    if asked == "auto" and not release:
         assumed.append("no DeepEP, as a group of 1 rank sends nothing (--ranks plans for a larger one)")
-        return "torch", ""
-    if asked == "auto":
+    elif asked == "auto":
         assumed.append("DeepEP, which auto picks on GPUs (--backend torch plans for CPUs)")
-    if release is None:
-        release = "2.1" if asked == "deepep-v2" else "1"
-        assumed.append(f"{_RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
-    has_v1, has_v2 = release != "2.5", release.startswith("2")
-    if (asked == "deepep-v1" and not has_v1) or (asked == "deepep-v2" and not has_v2):
-        raise InputError(f"--release {release} has no {asked} back end. Change --release, or use --backend deepep.")
-    return "deepep-v1" if has_v1 and asked != "deepep-v2" else "deepep-v2", release
+    if release and not given:
+        assumed.append(f"{RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
+    return transport, release
 
 
 def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
@@ -125,7 +114,7 @@ def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
 
 def _check_runs(target: Target, config: Config) -> None:
     """Refuse a shape, and say so if the torch back end would take it."""
-    plain = Target("torch", "", target.gpu, target.workload)
+    plain = Target(PLAIN, "", target.gpu, target.workload)
     try:
         check_shape(target, config.origin)
     except InputError as error:
@@ -147,7 +136,7 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
     return {
         "config": config.origin,
         "assumed": assumed,
-        "backend": target.backend,
+        "backend": target.transport.name,
         "release": target.release or None,
         "gpu": asdict(target.gpu),
         "num_nodes": target.num_nodes,
@@ -158,10 +147,9 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "num_candidates": {op: len(space.candidates[op]) for op in OPS},
         "num_sms": sorted({setting.num_sms for setting in space.candidates["dispatch"]}),
         "max_sms": space.max_sms,
-        "buffer": space.size._asdict() if target.backend == "deepep-v1" else None,
         "buffer_bytes": space.size.total_bytes or None,
-        "token_capacity": token_capacity(config) if target.backend == "deepep-v2" else None,
-        "num_allocated_qps": space.size.num_qps if target.backend == "deepep-v2" else None,
+        **dict.fromkeys(("buffer", "token_capacity", "num_allocated_qps")),
+        **target.transport.describe_buffer(target, space.size, space.default)[1],
         "excluded": excluded,
     }
 
@@ -181,13 +169,13 @@ def _start_up(config: Config, target: Target) -> str:
 
 
 def _knobs(setting: Setting) -> dict[str, int]:
-    """Leaves out the knobs at 0, which the back end lacks or chooses itself."""
-    return {name: value for name, value in zip(Setting._fields[1:], setting[1:], strict=True) if value}
+    """List the knobs but those at 0, which the back end lacks or chooses itself."""
+    return {name: value for name, value in (("num_sms", setting.num_sms), *setting.swept, *setting.pinned) if value}
 
 
 def _values(settings: Sequence[Setting], axes: Sequence[str]) -> dict[str, list[int]]:
-    columns = dict(zip(Setting._fields, zip(*settings, strict=True), strict=True))
-    return {axis: sorted(set(columns[axis])) for axis in axes}
+    found = {("num_sms", setting.num_sms) for setting in settings}.union(*(setting.swept for setting in settings))
+    return {axis: sorted(value for name, value in found if name == axis) for axis in axes}
 
 
 def _listed(axes: dict[str, list[int]]) -> Iterator[str]:
@@ -201,18 +189,14 @@ def _listed(axes: dict[str, list[int]]) -> Iterator[str]:
             yield f"{axis} {' '.join(map(str, values))}"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _block(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
     return (("" if index else label, line) for index, line in enumerate(lines))
 
 
-def _rows(plan: dict[str, Any], space: Space) -> Iterator[tuple[str, str]]:
+def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[str, str]]:
     work, gpu, release = plan["workload"], plan["gpu"], plan["release"]
-    where = f"{_counted(work['num_ranks'], 'rank')} on {_counted(plan['num_nodes'], 'node')}"
-    machine = f" ({_RELEASE_NAMES.get(release, release)}), {gpu['name']} with {gpu['num_sms']} SMs" if release else ""
+    where = f"{counted(work['num_ranks'], 'rank')} on {counted(plan['num_nodes'], 'node')}"
+    machine = f" ({RELEASE_NAMES.get(release, release)}), {gpu['name']} with {gpu['num_sms']} SMs" if release else ""
     yield "Target", f"{plan['backend']}{machine}, {where}"
     yield from _block("Assumed", plan["assumed"])
     limited = work["num_limited_groups"] < work["num_expert_groups"]
@@ -221,15 +205,14 @@ def _rows(plan: dict[str, Any], space: Space) -> Iterator[tuple[str, str]]:
     payload = f"{work['dtype']}{' with FP8 dispatch' if work['fp8'] else ''}"
     yield "Workload", f"{shape}, {work['num_tokens']} tokens a rank and call, {payload}, {work['mode']}"
     yield "Start-up", plan["start_up"]
-    formula = " (DeepEP's formula replaces this SM count on the machine)" if plan["backend"] == "deepep-v2" else ""
-    yield "Default", f"{space.default}{formula}"
+    yield "Default", str(space.default)
     for op in OPS:
         values = _listed(_values(space.candidates[op], list(space.axes[op])))
-        yield from _block(op.capitalize(), [_counted(plan["num_candidates"][op], "candidate"), *values])
+        yield from _block(op.capitalize(), [counted(plan["num_candidates"][op], "candidate"), *values])
     if plan["max_sms"] and plan["max_sms"] < plan["num_sms"][-1]:
         yield "SM cap", f"a winner may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
     yield from _exclusion_rows(plan["excluded"], space)
-    yield from _block("Buffer", _buffer(plan, space))
+    yield from _block("Buffer", target.transport.describe_buffer(target, space.size, space.default)[0])
 
 
 def _exclusion_rows(excluded: list[dict[str, Any]], space: Space) -> Iterator[tuple[str, str]]:
@@ -242,22 +225,3 @@ def _exclusion_rows(excluded: list[dict[str, Any]], space: Space) -> Iterator[tu
         yield "", f"{entry['count']:,} {entry['op']}{which}: {entry['reason']}"
     if rest := largest[_MOST_VALUES_SHOWN:]:
         yield "", f"and {sum(entry['count'] for entry in rest):,} for other reasons, which --json lists"
-
-
-def _buffer(plan: dict[str, Any], space: Space) -> list[str]:
-    size, slots = space.size, space.default.dispatch
-    if plan["backend"] == "torch":
-        return ["none"]
-    if plan["backend"] == "deepep-v2":
-        return [
-            f"{size.total_bytes:,} bytes ({size.total_bytes / MB:,.0f} MiB) for up to {plan['token_capacity']} tokens "
-            "a rank and call, the same for every candidate",
-            f"{size.num_qps} queue pairs"
-            if size.num_qps
-            else "DeepEP's own count of queue pairs, which the NIC decides",
-        ]
-    nvl = f"{size.nvl_bytes:,} NVL bytes ({size.nvl_bytes / MB:,.0f} MiB) with {slots.nvl_buffer} slots a queue"
-    if not size.rdma_bytes:
-        return [nvl, "no RDMA bytes or queue pairs, which only several nodes need"]
-    rdma = f"{size.rdma_bytes:,} RDMA bytes ({size.rdma_bytes / MB:,.0f} MiB) with {slots.rdma_buffer} slots a queue"
-    return [nvl, rdma, f"{size.num_qps} queue pairs"]

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Sequence
 
 from epautotune.cli.main import COMMANDS
-from epautotune.cluster.placement import check_group, check_v1_placement, group_size
+from epautotune.cluster.placement import check_group, check_placement, group_size
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import load_result
-from epautotune.transports.installed import choose_backend
+from epautotune.transports.registry import choose_transport
 
 
 def _gpu_name() -> str:
@@ -28,11 +28,10 @@ def check_job(config: Config, nodes: Sequence[str], ranks_per_node: int) -> None
     hosts = [host for host in nodes for _ in range(ranks_per_node)]
     size = group_size(config, len(hosts))
     gpu = "" if config.deepep.backend == "torch" else _gpu_name()
-    backend, installed = choose_backend(config.deepep.backend, bool(gpu), size)
-    check_group(config, size, backend, installed.release if installed else "", gpu)
-    if backend == "deepep-v1":
-        for first in range(0, len(hosts), size):
-            check_v1_placement(range(first, first + size), hosts[first : first + size])
+    transport, release = choose_transport(config.deepep.backend, bool(gpu), size)
+    check_group(config, size, transport, release, gpu)
+    for first in range(0, len(hosts), size):
+        check_placement(transport, range(first, first + size), hosts[first : first + size])
 
 
 def main(argv: Sequence[str]) -> int:

@@ -14,6 +14,7 @@ from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import check_writable
+from epautotune.transports.registry import PLAIN, RELEASES, choose_transport
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
@@ -24,15 +25,15 @@ Body = Callable[[Config, "Job"], int]
 def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
     """`use_gpu=False` leaves the rank without a CUDA context, for a body whose children do the work."""
     die_with_parent()
-    seat = find_rank_environment()
-    if seat is None:
+    place = find_rank_environment()
+    if place is None:
         config = load_config(args.config, args.overrides)
         nproc = args.nproc or config.parallelism.expert_parallel_degree or _gpu_count() or 1
         _refuse_early(config, group_size(config, nproc))
         if nproc > 1:
             return launch_local(args.argv, nproc)
-        seat = RankEnvironment(0, 1, 0, 1)
-    return _run(args, body, seat, use_gpu)
+        place = RankEnvironment(0, 1, 0, 1)
+    return _run(args, body, place, use_gpu)
 
 
 def check_outputs(*paths: str | None) -> None:
@@ -54,19 +55,22 @@ def _gpu_count() -> int:
 
 def _refuse_early(config: Config, num_ranks: int) -> None:
     """Spare the user the start of ranks that would only refuse the shape."""
-    check_group(config, num_ranks, "torch")
-    if config.deepep.backend.startswith("deepep"):
-        try:
-            check_group(config, num_ranks, "deepep-v1", "1.2.1")
-        except InputError:
-            # Only a shape that the strictest release refuses is worth the seconds that importing deep_ep takes.
-            from epautotune.transports.installed import choose_backend
+    check_group(config, num_ranks, PLAIN)
+    if (asked := config.deepep.backend) == "auto":
+        return
+    try:
+        for release in RELEASES:
+            check_group(
+                config,
+                num_ranks,
+                *choose_transport("deepep" if asked.startswith("deepep") else asked, True, num_ranks, release),
+            )
+    except InputError:
+        # Only a shape that some release refuses is worth the seconds that importing deep_ep takes.
+        check_group(config, num_ranks, *choose_transport(asked, True, num_ranks))
 
-            backend, installed = choose_backend(config.deepep.backend, True, num_ranks)
-            check_group(config, num_ranks, backend, installed.release if installed else "")
 
-
-def _run(args: argparse.Namespace, body: Body, seat: RankEnvironment, use_gpu: bool) -> int:
+def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: bool) -> int:
     import torch
     import torch.distributed as dist
 
@@ -75,13 +79,13 @@ def _run(args: argparse.Namespace, body: Body, seat: RankEnvironment, use_gpu: b
     from epautotune.hook import shutdown
 
     try:
-        config, job = join(seat, lambda: load_config(args.config, args.overrides))
+        config, job = join(place, lambda: load_config(args.config, args.overrides))
         if use_gpu and job.device.type == "cuda":
             torch.cuda.set_device(job.device)
         code = body(config, job)
     except EpautotuneError as error:
         # No clean-up: it is collective, and the other ranks may never get there.
-        if (isinstance(error, Relayed) and seat.local_rank != 0) or not _first_to_report(error):
+        if (isinstance(error, Relayed) and place.local_rank != 0) or not _first_to_report(error):
             return error.exit_code
         raise
     shutdown()

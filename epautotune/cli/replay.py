@@ -49,9 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
     def describe(setting: Setting) -> dict[str, Any]:
         return {
-            "num_sms": setting.num_sms,
-            "nvl_chunk": setting.nvl_chunk or None,
-            "rdma_chunk": setting.rdma_chunk or None,
+            **{name: value or None for name, value in setting.knobs.items()},
             "time_us": times_us[setting] if timed else None,
             "regret": times_us[setting] / times_us[best] - 1,
         }
@@ -75,8 +73,8 @@ def run(args: argparse.Namespace) -> int:
     for setting, count in picks.most_common(_PICKS_SHOWN):
         print(f"picked  {_knobs(setting)} in {count} of {args.runs} runs, regret {describe(setting)['regret']:.2%}")
     print(f"mean    regret {regret:.2%} after {calls:.0f} calls; the grid takes {grid_calls / calls:.1f}x as many")
-    for sentence in edges(problem, {best.op: picks.most_common(1)[0][0]}):
-        print(f"note    {sentence.removeprefix(f'{best.op}_')}")
+    for sentence in edges(problem, {best.op: picks.most_common(1)[0][0]}, lambda op, axis: axis):
+        print(f"note    {sentence}")
     return 0
 
 

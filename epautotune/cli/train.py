@@ -50,7 +50,7 @@ def _train(args: argparse.Namespace, config: Config, job: "Job") -> int:
             if path and leads:
                 check_writable(path)
         channel.all_gather(None)
-    setup(config, job.expert_group(config))
+    setup(config)
     recording = record_routing(args.record_routing) if args.record_routing else contextlib.nullcontext()
     with explaining_exhaustion(), recording:
         for step in train(config, text, job.device):

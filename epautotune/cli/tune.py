@@ -27,11 +27,11 @@ def run(args: argparse.Namespace) -> int:
 
     def body(config: Config, job: "Job") -> int:
         from epautotune.hook import resolve
-        from epautotune.tuning.decide import Request
+        from epautotune.tuning.decide import Purpose
 
         check_outputs(args.output)
         config = config.with_deepep(autotune=True, result=None)
-        result = resolve(config, job.expert_group(config), job.device, Request(standalone=True, force=args.force))
+        result = resolve(config, device=job.device, purpose=Purpose(standalone=True, force=args.force))
         if job.rank == 0:
             _deliver(result, args.output)
         return 0

@@ -183,17 +183,21 @@ def job_store() -> dist.Store:
 
 
 @contextlib.contextmanager
-def open_channel(store: dist.Store | None = None, rank: int = 0, world_size: int = 1) -> Iterator[Channel]:
-    """A channel between all ranks of the job. Without a store, that of the default process group."""
+def open_channel(
+    store: dist.Store | None = None, rank: int = 0, world_size: int = 1, members: Sequence[int] | None = None
+) -> Iterator[Channel]:
+    """Open a channel between `members`, or else all ranks. Without a store, on that of the default process group."""
     if store is None:
         store = job_store()
         if dist.is_initialized():
             rank, world_size = dist.get_rank(), dist.get_world_size()
     # torchrun's store outlives a restart of its workers.
     store = dist.PrefixStore(f"epautotune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if members is not None:
+        store = dist.PrefixStore(f"{members[0]}-{zlib.crc32(repr(members).encode())}", store)
     with _contact():
         use = store.add(f"uses/{rank}", 1)
-    channel = Channel(dist.PrefixStore(str(use), store), rank, range(world_size))
+    channel = Channel(dist.PrefixStore(str(use), store), rank, members or range(world_size))
     try:
         yield channel
     except BaseException as error:

@@ -22,9 +22,6 @@ class Job:
     local_rank: int
     device: torch.device
 
-    def expert_group(self, config: Config) -> dist.ProcessGroup:
-        return expert_group(config)
-
 
 def expert_group(config: Config) -> dist.ProcessGroup:
     """Collective. This rank's run of `expert_parallel_degree` consecutive ranks."""
@@ -34,18 +31,18 @@ def expert_group(config: Config) -> dist.ProcessGroup:
     return group
 
 
-def join(seat: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job]:
+def join(place: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job]:
     """Start the default process group, without touching the GPU. A config that one rank cannot load stops all."""
     try:
         store = dist.HashStore()
-        if seat.world_size > 1:
-            store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size))
+        if place.world_size > 1:
+            store, _, _ = next(dist.rendezvous("env://", place.rank, place.world_size))
     except dist.DistError as error:
         cause = str(error).partition("\n")[0]
         raise RunError(f"the ranks could not meet ({cause}). Check MASTER_ADDR and MASTER_PORT.") from None
-    with open_channel(store, seat.rank, seat.world_size) as channel:
+    with open_channel(store, place.rank, place.world_size) as channel:
         config = load()
-        device = _device(seat, config)
+        device = _device(place, config)
         kinds = channel.all_gather(device.type)
         if len(set(kinds)) > 1:
             raise RunError(
@@ -55,19 +52,19 @@ def join(seat: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job
     backend = group_backend(device, config.deepep.share_gpu)
     if backend == "gloo":
         skip_teardown()
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size)
-    return config, Job(seat.rank, seat.world_size, seat.local_rank, device)
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size)
+    return config, Job(place.rank, place.world_size, place.local_rank, device)
 
 
-def _device(seat: RankEnvironment, config: Config) -> torch.device:
+def _device(place: RankEnvironment, config: Config) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if gpus == 0 or (seat.local_size > gpus and config.deepep.backend == "torch"):
+    if gpus == 0 or (place.local_size > gpus and config.deepep.backend == "torch"):
         return torch.device("cpu")
     if config.deepep.share_gpu:
         return torch.device("cuda", 0)
-    if seat.local_size > gpus:
+    if place.local_size > gpus:
         raise InputError(
-            f"{seat.local_size} ranks run on this host, which shows {gpus} GPUs. Start fewer ranks, "
+            f"{place.local_size} ranks run on this host, which shows {gpus} GPUs. Start fewer ranks, "
             "or run on the CPU with CUDA_VISIBLE_DEVICES set to nothing."
         )
-    return torch.device("cuda", seat.local_rank % gpus)  # srun may show each task only its own
+    return torch.device("cuda", place.local_rank % gpus)  # srun may show each task only its own

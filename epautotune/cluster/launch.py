@@ -28,13 +28,13 @@ def find_rank_environment() -> RankEnvironment | None:
     """This process's place under torchrun or srun. For srun, the rendezvous is put into the environment."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        seat = RankEnvironment(
+        place = RankEnvironment(
             _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1)
         )
         if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
             raise InputError(f"RANK and WORLD_SIZE are set, but not {missing[0]}. Start with torchrun, or unset them.")
         _check_port()
-        return seat
+        return place
     # A batch script, or a step of one task, is no job of ranks: it starts its own.
     if _number("SLURM_STEP_NUM_TASKS") > 1:
         if "MASTER_ADDR" not in env:

@@ -2,13 +2,15 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from epautotune.config.schema import Config
-from epautotune.config.workload import workload_of
+from epautotune.config.workload import target_of
 from epautotune.errors import InputError
-from epautotune.space.shapes import check_shape
-from epautotune.space.target import NVLINK_DOMAIN, BackendName, Gpu, Target
+from epautotune.space.rules import check_shape
+from epautotune.space.target import Gpu
+from epautotune.transports.base import Transport
 
 
 def node_name() -> str:
@@ -26,19 +28,17 @@ def group_size(config: Config, world_size: int) -> int:
     return size
 
 
-def check_group(config: Config, size: int, backend: BackendName, release: str = "", gpu: str = "") -> None:
-    """Refuse a shape before any rank starts. V2 counts as one node: only NCCL knows which hosts share NVLink."""
-    check_shape(Target(backend, release, Gpu(gpu, 0), workload_of(config, size, backend)), config.origin)
+def check_group(config: Config, size: int, transport: Transport, release: str = "", gpu: str = "") -> None:
+    """Refuse a shape before any rank starts. It counts as on one node: only NCCL knows which hosts share NVLink."""
+    check_shape(target_of(config, transport, release, Gpu(gpu, 0), size), config.origin)
 
 
-def check_v1_placement(ranks: Sequence[int], hosts: Sequence[str]) -> None:
-    """`ranks` are a group's global ranks in group order, and `hosts` theirs."""
-    for start in range(0, len(ranks), NVLINK_DOMAIN):
-        run = slice(start, start + NVLINK_DOMAIN)
-        if len(names := list(dict.fromkeys(hosts[run]))) > 1:
-            raise InputError(
-                f"ranks {', '.join(map(str, ranks[run]))} of an expert-parallel group are spread over the hosts "
-                f"{', '.join(names)}, but DeepEP V1 needs each run of {NVLINK_DOMAIN} group ranks (or a whole smaller "
-                "group) on one host, as they map each other's memory. Make expert parallelism the innermost "
-                f'dimension on nodes of {NVLINK_DOMAIN} GPUs, or set [deepep] backend = "deepep-v2" or "torch".'
-            )
+def check_placement(transport: Transport, ranks: Sequence[int], hosts: Sequence[str]) -> None:
+    if problem := transport.placement_problem(ranks, hosts):
+        raise InputError(problem)
+
+
+def sharing_gpus(gpu_ids: Mapping[int, str]) -> list[int]:
+    """List the ranks whose GPU another of them has too. A rank without one has an empty id."""
+    users = Counter(gpu_ids.values())
+    return [rank for rank, gpu in gpu_ids.items() if gpu and users[gpu] > 1]

@@ -1,24 +1,20 @@
 """The [deepep] and [deepep.search] tables."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
 from epautotune.config.table import Amount, Count, Table
+from epautotune.space.settings import OPS
+from epautotune.transports.registry import BACKENDS, TRANSPORTS
 
 Whole = Annotated[int, Field(ge=0, lt=2**31)]
 Axis = Annotated[tuple[Whole, ...], Field(min_length=1)]
 
 
-class Search(Table):
+class _Search(Table):
     strategy: Literal["adaptive", "grid"] = "adaptive"
-    num_sms: Axis | None = None
-    dispatch_nvl_chunk: Axis | None = None
-    dispatch_rdma_chunk: Axis | None = None
-    combine_nvl_chunk: Axis | None = None
-    combine_rdma_chunk: Axis | None = None
-    num_qps: Axis | None = None
     budget_s: Amount | None = None
     max_sms: Count | None = None
     sm_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.03
@@ -29,12 +25,24 @@ class Search(Table):
     max_restarts: Whole = 12
 
 
+if TYPE_CHECKING:
+
+    class Search(_Search):
+        num_sms: Axis | None = None
+
+    Backend = str
+else:  # each transport adds its name, and a key for each list of values that it sweeps
+    _AXES = [t.search_key(op, k.name) for t in TRANSPORTS.values() for op in OPS for k in t.knobs if k.label]
+    Search = create_model("Search", __base__=_Search, **dict.fromkeys(_AXES, (Axis | None, None)))
+    Backend = Literal[BACKENDS]
+
+
 class DeepEP(Table):
     autotune: bool = False
     autotune_warmup: Whole = 5
     autotune_repeat: Count = 10
     autotune_verbose: bool = False
-    backend: Literal["auto", "deepep", "deepep-v1", "deepep-v2", "torch"] = "auto"
+    backend: Backend = "auto"
     num_sms: Count | None = None
     nvl_buffer_size: Count | None = None
     rdma_buffer_size: Count | None = None

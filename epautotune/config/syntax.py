@@ -65,7 +65,7 @@ def parse_toml(text: str, origin: str) -> Any:
     return data
 
 
-def parse_json(text: str, origin: str) -> Any:
+def parse_json(text: str, origin: str, remedy: str = "Correct it, or fetch the file again") -> Any:
     def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         data: dict[str, Any] = {}
         for key, value in pairs:
@@ -81,7 +81,7 @@ def parse_json(text: str, origin: str) -> Any:
         raise
     except ValueError as error:
         line, cause = getattr(error, "lineno", None), getattr(error, "msg", str(error))
-        raise _malformed(origin, "JSON", text, line, cause, "Correct it, or fetch the file again") from None
+        raise _malformed(origin, "JSON", text, line, cause, remedy) from None
     _check_depth(data, origin)
     return data
 

@@ -1,26 +1,8 @@
-"""What one expert-parallel group moves in one call."""
-
-from dataclasses import dataclass
+"""The workload that a config describes."""
 
 from epautotune.config.schema import Config
-
-
-@dataclass(frozen=True)
-class Workload:
-    hidden: int
-    num_experts: int
-    top_k: int
-    num_tokens: int  # per rank and call
-    num_ranks: int
-    num_expert_groups: int = 1
-    num_limited_groups: int = 1  # how many of the groups a token may use
-    dtype: str = "bfloat16"
-    fp8: bool = False
-    mode: str = "training"
-
-    @property
-    def local_experts(self) -> int:
-        return self.num_experts // self.num_ranks
+from epautotune.space.target import Gpu, Target, Workload
+from epautotune.transports.base import Transport
 
 
 def tokens_per_call(config: Config) -> int:
@@ -35,16 +17,18 @@ def tokens_per_call(config: Config) -> int:
 
 
 def token_capacity(config: Config) -> int:
-    """The most tokens a call may carry, which DeepEP 2.x must know when it allocates."""
+    """The most tokens a call may carry, which some transports must know when they allocate."""
     stated = config.deepep.num_tokens
     described = {"local_batch_size", "seq_len"} & config.training.model_fields_set
     return stated if stated and not described else max(stated or 0, tokens_per_call(config))
 
 
-def workload_of(config: Config, num_ranks: int, backend: str) -> Workload:
+def target_of(
+    config: Config, transport: Transport, release: str, gpu: Gpu, num_ranks: int, num_nodes: int = 1
+) -> Target:
     model, deepep = config.model, config.deepep
     groups = model.num_expert_groups or 1
-    return Workload(
+    workload = Workload(
         hidden=model.dim,
         num_experts=model.num_experts,
         top_k=model.top_k,
@@ -52,7 +36,8 @@ def workload_of(config: Config, num_ranks: int, backend: str) -> Workload:
         num_ranks=num_ranks,
         num_expert_groups=groups,
         num_limited_groups=model.num_limited_groups or groups,
-        dtype=(config.training.mixed_precision_param or "float32") if backend == "torch" else "bfloat16",
+        dtype=(config.training.mixed_precision_param or "float32") if transport.plain else "bfloat16",
         fp8=deepep.fp8,
         mode=deepep.mode,
     )
+    return Target(transport, release, gpu, workload, num_nodes, token_capacity(config))

@@ -13,22 +13,18 @@ import torch
 
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
-from epautotune.cluster.job import Job
-from epautotune.cluster.placement import node_name
+from epautotune.cluster.job import Job, expert_group
+from epautotune.cluster.placement import node_name, sharing_gpus
 from epautotune.config.schema import Config
-from epautotune.config.workload import token_capacity
 from epautotune.doctor.finding import Finding, error, ok, warning
 from epautotune.reports.fabric import find_stragglers, gigabytes_per_s
 from epautotune.reports.report import counted, duration, listed, rate
 from epautotune.results.format import RankTimes, Result
 from epautotune.space.grid import untuned_pair
-from epautotune.space.sizes import buffer_size
-from epautotune.tuning.crew import Failure
-from epautotune.tuning.decide import stored_result
-from epautotune.tuning.group import Cohort, form_cohort
-from epautotune.tuning.session import open_session
-from epautotune.workers.budget import Budget
-from epautotune.workers.pool import Workshop, with_output
+from epautotune.tuning.decide import look_up, open_cache
+from epautotune.tuning.group import TuningGroup, form_group
+from epautotune.workers.messages import Failure
+from epautotune.workers.pool import WorkerPool
 
 ROUNDS = 8
 _REMEDY = "Look the message up in docs/troubleshooting.md, and check the findings above."
@@ -39,11 +35,11 @@ _REMEDIES = {  # by whether the settings were tuned
 _SOURCES = {"file": "the given result", "cache": "the cached winners", "default": "untuned settings"}
 
 
-def check_placement(seats: Sequence[dict[str, str]]) -> Iterator[Finding]:
-    """`seats` are by rank, each with its host, the id of its GPU, and its software."""
+def check_placement(infos: Sequence[dict[str, str]]) -> Iterator[Finding]:
+    """`infos` are by rank, each with its host, the id of its GPU, and its software."""
     hosts: dict[str, list[int]] = defaultdict(list)
-    for rank, seat in enumerate(seats):
-        hosts[seat["host"]].append(rank)
+    for rank, info in enumerate(infos):
+        hosts[info["host"]].append(rank)
     if scattered := [host for host, ranks in hosts.items() if ranks[-1] - ranks[0] >= len(ranks)]:
         remedy = "Start with torchrun, or with srun --distribution=block, so that groups stay on their nodes."
         yield warning("Placement", f"the ranks on {scattered[0]} are not consecutive", remedy)
@@ -53,26 +49,27 @@ def check_placement(seats: Sequence[dict[str, str]]) -> Iterator[Finding]:
             "Placement", f"nodes hold different numbers of ranks: {counts}", "Pass --ntasks-per-node to srun."
         )
     else:
-        yield ok("Placement", f"{counted(len(hosts), 'node')} x {counted(len(seats) // len(hosts), 'rank')}")
-    gpus = [(seat["host"], seat["gpu"]) for seat in seats if seat["gpu"]]
-    if shared := [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]:
+        yield ok("Placement", f"{counted(len(hosts), 'node')} x {counted(len(infos) // len(hosts), 'rank')}")
+    if shared := sharing_gpus(
+        {rank: info["gpu"] and f"{info['host']} {info['gpu']}" for rank, info in enumerate(infos)}
+    ):
         yield error("Placement", f"ranks {listed(shared)} share GPUs", "Start one rank for each GPU of a node.")
-    if odd := next((seat for seat in seats if seat["software"] != seats[0]["software"]), None):
-        text = f"{seats[0]['host']} has {seats[0]['software']}, but {odd['host']} has {odd['software']}"
+    if odd := next((info for info in infos if info["software"] != infos[0]["software"]), None):
+        text = f"{infos[0]['host']} has {infos[0]['software']}, but {odd['host']} has {odd['software']}"
         yield warning("Placement", text, "Use the same GPUs and software on every node.")
 
 
 def placement_findings(config: Config, job: Job) -> list[Finding]:
     """On rank 0."""
     software = [gpu_of(job.device).name, f"torch {torch.__version__}", driver_version(job.device)]
-    seat = {
+    info = {
         "host": node_name(),
         "gpu": "" if config.deepep.share_gpu else gpu_id(job.device),
         "software": ", ".join(filter(None, software)),
     }
     with open_channel() as channel:
-        seats = channel.all_gather(seat)  # holds the others back, whose failure could end rank 0 before it has printed
-    return list(check_placement(seats)) if channel.leads else []
+        infos = channel.all_gather(info)  # holds the others back, whose failure could end rank 0 before it has printed
+    return list(check_placement(infos)) if channel.leads else []
 
 
 @contextlib.contextmanager
@@ -91,48 +88,48 @@ def round_trip_findings(config: Config, job: Job) -> list[Finding]:
     """Run the four calls as tuning does, with the settings that the job would use. The findings are on rank 0."""
     findings = []
     with open_channel() as channel:
-        cohort = form_cohort(channel, config, job.expert_group(config), job.device, has_experts=True)
-        assert cohort is not None
-        stored = stored_result(cohort, config) if cohort.channel.leads else None
-        with open_session(cohort, config, token_capacity(config)) as session:
-            in_process = session.worker is not None
-            with _killed_after(config.deepep.startup_timeout_s) if in_process else contextlib.nullcontext():
-                if cohort.channel.leads:
-                    shop = Workshop(session.crew, cohort.target, config, not in_process, Budget(None))
-                    findings = _round_trip(shop, cohort, config, stored)
-                    shop.stop(gently=findings[0].level == "ok")
-                    session.crew.dismiss()
-                else:
-                    session.crew.follow()
+        group = form_group(channel, config, expert_group(config), job.device)
+        assert group is not None
+        stored = look_up(group, config, open_cache(group, config))[0] if group.channel.leads else None
+        with group.open_pool(config) as pool, contextlib.ExitStack() as stack:
+            if not pool.isolated:
+                stack.enter_context(_killed_after(config.deepep.startup_timeout_s))
+            if group.channel.leads:
+                findings = _round_trip(pool, group, config, stored)
+                pool.stop(gently=findings[0].level == "ok")
+                pool.dismiss()
+            else:
+                pool.follow()
         gathered = channel.gather([dataclasses.asdict(finding) for finding in findings])
     return [Finding(**finding) for theirs in gathered for finding in theirs]
 
 
-def _round_trip(shop: Workshop, cohort: Cohort, config: Config, stored: Result | None) -> list[Finding]:
+def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Result | None) -> list[Finding]:
+    pool.start()
     chosen = stored.pair if stored and stored.source != "default" else None
-    shop.open(buffer_size(shop.target, chosen or untuned_pair(shop.target, config)))
-    pair = chosen or untuned_pair(shop.target, config)  # V2's default is known only now
+    pool.open(pool.target.size(chosen or untuned_pair(pool.target, config)))
+    pair = chosen or untuned_pair(pool.target, config)  # a default may depend on the live buffer
     which = _SOURCES[stored.source if stored else "default"]
     rounds = []
     for setting in pair:
-        samples = shop.trial(setting, 1, ROUNDS)
+        samples = pool.trial(setting, 1, ROUNDS)
         if isinstance(samples, Failure):
             remedy = _REMEDIES[chosen is not None] if samples.kind == "wrong" or chosen else _REMEDY
-            return [error("Round trip", f"with {which} ({setting}): {with_output(samples)}", remedy)]
+            return [error("Round trip", f"with {which} ({setting}): {samples}", remedy)]
         rounds.append(samples)
-    workload, traffic, on_gpu = shop.target.workload, shop.traffic, cohort.device.type == "cuda"
+    workload, traffic, on_gpu = pool.target.workload, pool.traffic, group.device.type == "cuda"
     assert traffic is not None
     combine_us = median(rounds[1].slowest_us) / (1 if workload.mode == "inference" else 2)
     link, num_bytes = ("RDMA", traffic.rdma_bytes) if traffic.rdma_bytes else ("NVL", traffic.nvl_bytes)
     text = (
-        f"{shop.target.backend} moved {counted(workload.num_tokens, 'token')} a rank correctly on "
-        f"{counted(len(cohort.nodes), 'rank')} with {which} ({pair}); a combine takes {duration(combine_us)}, "
+        f"{pool.target.transport.name} moved {counted(workload.num_tokens, 'token')} a rank correctly on "
+        f"{counted(len(group.nodes), 'rank')} with {which} ({pair}); a combine takes {duration(combine_us)}, "
         f"{rate(gigabytes_per_s(num_bytes, combine_us))} GB/s ({link if on_gpu else 'on CPUs'})"
     )
     ranks = [
         RankTimes(rank=rank, host=host, samples_us=list(map(operator.add, dispatch_us, combine_us)))
         for (rank, host), dispatch_us, combine_us in zip(
-            cohort.nodes.items(), *(samples.by_rank_us for samples in rounds), strict=True
+            group.nodes.items(), *(samples.by_rank_us for samples in rounds), strict=True
         )
     ]
     slow = find_stragglers(ranks, on_gpu)

@@ -10,12 +10,10 @@ from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result, load_result
 from epautotune.state import STATE
-from epautotune.transports.deepep_v1.patch import PatchV1
-from epautotune.transports.deepep_v2.patch import PatchV2
 from epautotune.transports.installed import Installed, find_deep_ep
 from epautotune.transports.patch import Patch, Site
+from epautotune.transports.registry import transport_named
 
-_BUFFERS = {"deepep-v1": "DeepEP V1's Buffer", "deepep-v2": "DeepEP 2.x's ElasticBuffer or EPBuffer"}
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
 _SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
 
@@ -83,8 +81,8 @@ class _Usage:
         try:
             if site.backend != self._result.backend:
                 raise InputError(
-                    f"{self._origin}: is for {_BUFFERS[self._result.backend]}, and the framework builds "
-                    f'{_BUFFERS[site.backend]}. Tune again with [deepep] backend = "{site.backend}".'
+                    f"{self._origin}: is for {self._result.transport.buffer_title}, and the framework builds "
+                    f'{transport_named(site.backend).buffer_title}. Tune again with [deepep] backend = "{site.backend}".'
                 )
             check_winners(
                 self._result,
@@ -102,7 +100,7 @@ class _Usage:
     def make_room(self) -> None:
         """After `apply(setup(...))` the hook's Buffer is still alive, and a second one is unsafe across nodes."""
         backend = STATE.backend
-        if backend is not None and backend.target.backend != "torch":
+        if backend is not None and not backend.target.transport.plain:
             STATE.backend = STATE.settings = None
             backend.close()
 
@@ -128,19 +126,19 @@ class _Usage:
         cause = (
             "they did not fit the framework's buffer"
             if self._refused
-            else f"it made no normal-mode dispatch on {_BUFFERS[self._result.backend]}. Check that the framework has "
+            else f"it made no normal-mode dispatch on {self._result.transport.buffer_title}. Check that the framework has "
             "DeepEP switched on, and that it runs the model in this process and not in one that it starts"
         )
         logger.warning("the winners of %s never took effect in this process: %s.", self._origin, cause)
 
 
 def _patch_for(result: Result, origin: str, installed: Installed, usage: _Usage) -> Patch:
-    if result.backend == "deepep-v1" and installed.has_v1:
-        return PatchV1(installed, result.pair, usage, result.workload.hidden if result.workload else None)
-    if result.backend == "deepep-v2" and installed.v2_class:
-        return PatchV2(installed, result.pair, usage)
+    if installed.release in result.transport.releases:
+        return result.transport.patch(
+            installed, result.pair, usage, result.workload.hidden if result.workload else None
+        )
     raise InputError(
-        f"{origin}: is for {_BUFFERS[result.backend]}, which the installed DeepEP ({installed.release}) lacks. "
+        f"{origin}: is for {result.transport.buffer_title}, which the installed DeepEP ({installed.release}) lacks. "
         "Tune again with this installation."
     )
 
@@ -159,6 +157,6 @@ def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) 
     else:
         raise InputError(f"apply() cannot use a {type(result).__name__}. Pass a Result or the path of a result file.")
     for name in _SILENT_GLUE:
-        if applied.result.backend == "deepep-v1" and not getattr(sys.modules.get(name), "HAVE_DEEP_EP", True):
+        if not getattr(sys.modules.get(name), applied.result.transport.glue_flag, True):
             logger.warning("%s was imported before apply() and did not find DeepEP. Call apply() first.", name)
     return applied

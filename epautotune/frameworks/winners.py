@@ -2,12 +2,11 @@
 
 import dataclasses
 
-from epautotune.config.workload import Workload
 from epautotune.errors import InputError
 from epautotune.results.fit import check_fit
 from epautotune.results.format import Result
 from epautotune.space.rules import INT_MAX
-from epautotune.space.target import Gpu, Target
+from epautotune.space.target import Gpu, Target, Workload
 
 _ANY_GPU = Gpu("", INT_MAX)
 
@@ -23,11 +22,11 @@ def check_winners(
     hidden: int = 0,
 ) -> None:
     """What neither the caller nor the result states is taken at its most permissive."""
-    if result.backend == "torch":
+    if result.transport.plain:
         raise InputError(
             f"{origin}: was tuned on the torch back end, whose settings say nothing about DeepEP. "
             'Tune again on the GPUs with [deepep] backend = "deepep".'
         )
     work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
-    check_fit(result, Target(result.backend, release, gpu, work, num_nodes), origin)
+    check_fit(result, Target(result.transport, release, gpu, work, num_nodes), origin)

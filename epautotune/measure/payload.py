@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from epautotune.config.workload import Workload
-from epautotune.space.shapes import FP8_BLOCK
+from epautotune.space.target import FP8_BLOCK, Workload
 from epautotune.transports.protocol import Payload
 
 _DISTINCT_ROWS = 1021

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epautotune.config.workload import Workload
 from epautotune.measure.clock import L2_FLUSH_BYTES, Clock, Reading
 from epautotune.measure.payload import Payloads, differs
 from epautotune.measure.routing import destinations
 from epautotune.results.format import Traffic
 from epautotune.space.settings import Setting
+from epautotune.space.target import Workload
 from epautotune.transports.protocol import Backend, Pending, Route
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ class Probe:
             fresh=True,
         )
         ids = payloads.ids_of(got.topk_weights)
-        ordered = ids.sort().values if self._backend.target.backend == "deepep-v2" else ids
+        ordered = ids if self._backend.target.transport.orders_rows else ids.sort().values
         ids = ids.clamp(0, len(self._everyone) - 1)  # wrong ids must not take the context with them
         self._arrivals[setting.num_sms] = _Arrival(got.route, ids)
         local = self._local_idx(ids)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from epautotune.config.workload import Workload
 from epautotune.errors import InputError
 from epautotune.files import MB, write_atomically
+from epautotune.space.target import Workload
 
 FORMAT = 1
 MAX_UNPACKED_MB = 1024

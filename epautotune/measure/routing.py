@@ -5,9 +5,8 @@ import functools
 import numpy as np
 
 from epautotune.config.deepep import Search
-from epautotune.config.workload import Workload
 from epautotune.measure.recorded import Recording
-from epautotune.space.target import NVLINK_DOMAIN
+from epautotune.space.target import NVLINK_DOMAIN, Workload
 
 _SKEW = 0.5  # spread of the experts' popularity, in units of a token's own score noise
 _TRAFFIC_TOLERANCE = 0.02

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epautotune.space.shapes import FP8_BLOCK
+from epautotune.space.target import FP8_BLOCK
 
 _LARGEST = 448.0
 _SMALLEST_RANGE = 1e-12  # keeps the scale of an all-zero block above zero

@@ -3,7 +3,6 @@
 from epautotune.reports.fabric import fabric_warnings, link_warning
 from epautotune.reports.report import Report, Table, counted, duration, listed, rate
 from epautotune.reports.result import (
-    BACKENDS,
     caveats,
     is_inference,
     kept_default,
@@ -32,7 +31,7 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
         facts["Default"] = _settings(result, result.default)
     facts["Rounds"] = f"{benchmark.rounds}, each timing every variant once"
     return Report(
-        title=f"Benchmark of {BACKENDS[result.backend]}",
+        title=f"Benchmark of {result.transport.title}",
         verdict=_verdict(benchmark),
         warnings=[*_losses(benchmark), *fabric_warnings(benchmark.ranks, on_gpu(result)), *result.notes],
         caveats=[*_estimate(benchmark), *caveats(result)],
@@ -44,14 +43,14 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
 
 def distinct_variants(benchmark: Benchmark) -> list[Variant]:
     """The tuned settings may be the default, and the torch back end's default is plain all-to-all."""
-    same = {"tuned": kept_default(benchmark.result), "all-to-all": benchmark.result.backend == "torch"}
+    same = {"tuned": kept_default(benchmark.result), "all-to-all": benchmark.result.transport.plain}
     return [variant for variant in VARIANTS if not same.get(variant)]
 
 
 def _settings(result: Result, choice: Choice) -> str:
     def knobs(op: str) -> str:
         values = ((name, label, getattr(getattr(choice, op), name)) for name, label in knob_labels(result).items())
-        return ", ".join(f"{label} {knob_text(name, value)}" for name, label, value in values)
+        return ", ".join(f"{label} {knob_text(result, name, value)}" for name, label, value in values)
 
     return "; ".join(f"{op}: {knobs(op)}" for op in OPS)
 
@@ -80,7 +79,7 @@ def _losses(benchmark: Benchmark) -> list[str]:
 
     lines = []
     if tokens := lost_to("all-to-all"):
-        remedy = " If your job runs there, you may not need DeepEP." * (benchmark.result.backend != "torch")
+        remedy = " If your job runs there, you may not need DeepEP." * (not benchmark.result.transport.plain)
         lines.append(f"Plain all-to-all wins at {tokens} tokens.{remedy}")
     if tokens := lost_to("default"):
         lines.append(

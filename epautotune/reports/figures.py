@@ -24,7 +24,7 @@ def sm_figure(result: Result) -> str:
     curve = [Mark(point.pair.num_sms, point.time_us) for point in result.sm_curve if point.time_us]
     if not curve:
         return ""
-    series = [Series("best chunks found" if result.backend != "deepep-v2" else "best found", "curve", curve)]
+    series = [Series("best found", "curve", curve)]
     for name, style, choice in (("default", "default", result.default), ("winner", "tuned", result)):
         if choice and choice.time_us and not (name == "winner" and kept_default(result)):
             series.append(Series(name, style, [Mark(choice.pair.num_sms, choice.time_us)], joined=False))
@@ -73,7 +73,7 @@ def heat_figure(result: Result, op: Op) -> str:
     labels = knob_labels(result)
     names = list(labels)
     best_us = min((cell.time_us for cell in cells.values() if cell.time_us and cell.status == "ok"), default=0)
-    columns = {value: knob_text(names[1], value) for value in sorted({key[1] for key in cells})}
+    columns = {value: knob_text(result, names[1], value) for value in sorted({key[1] for key in cells})}
     if len(names) == 2:
         plain = {(key[0], key[1]): cell for key, cell in cells.items()}
         body = heat_map(plain, best_us, f"SMs \\ {labels[names[1]]}", columns)

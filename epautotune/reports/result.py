@@ -6,12 +6,11 @@ from collections import Counter
 
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
+from epautotune.results.export import export
 from epautotune.results.format import Choice, Knobs, Result
 from epautotune.space.settings import OPS, Op
 
 MAX_FAILURES = 10
-BACKENDS = {"deepep-v1": "DeepEP V1", "deepep-v2": "DeepEP V2", "torch": "the torch back end"}
-KNOB_LABELS = {"num_sms": "SMs", "nvl_chunk": "NVL chunk", "rdma_chunk": "RDMA chunk", "num_qps": "QPs"}
 FAILED = ("wrong", "hang", "trap", "killed", "error")
 
 
@@ -21,7 +20,7 @@ def describe_result(result: Result, path: str | None = None) -> Report:
     if result.tuning and not result.tuning.finished:
         warnings.insert(0, "The search ended early, so better settings may exist.")
     return Report(
-        title=f"Tuning result for {BACKENDS[result.backend]}",
+        title=f"Tuning result for {result.transport.title}",
         verdict=verdict(result),
         warnings=warnings,
         caveats=caveats(result),
@@ -64,7 +63,7 @@ def verdict(result: Result) -> str:
 
 def caveats(result: Result) -> list[str]:
     lines = []
-    if result.backend == "torch":
+    if result.transport.plain:
         lines.append("These are timings of the torch back end's all-to-all. They say nothing about DeepEP.")
     if result.environment and result.environment.device.startswith("cpu"):
         lines.append("Measured on a CPU: these are not a GPU's timings.")
@@ -83,28 +82,19 @@ def forward_share(result: Result, op: Op) -> float:
 
 
 def knob_labels(result: Result) -> dict[str, str]:
-    """The knobs that have an effect on this back end and topology."""
-    if result.backend == "deepep-v2":
-        names = ["num_sms", "num_qps"]
-    else:
-        internode = result.backend == "deepep-v1" and not (result.workload and result.workload.num_ranks <= 8)
-        names = ["num_sms", "nvl_chunk", *["rdma_chunk"] * internode]
-    labels = {**KNOB_LABELS, "nvl_chunk": "chunk"} if result.backend == "torch" else KNOB_LABELS
-    return {name: labels[name] for name in names}
+    return result.transport.labels(result.workload.num_ranks if result.workload else None)
 
 
-def knob_text(name: str, value: int | None) -> str:
-    if value:
-        return str(value)
-    return "auto" if name == "num_qps" else "whole"
+def knob_text(result: Result, name: str, value: int | None) -> str:
+    return str(value or result.transport.knob(name).zero)
 
 
 def _knob_cells(result: Result, knobs: Knobs) -> list[str]:
-    return [knob_text(name, getattr(knobs, name)) for name in knob_labels(result)]
+    return [knob_text(result, name, getattr(knobs, name)) for name in knob_labels(result)]
 
 
 def link_labels(result: Result) -> list[str]:
-    return ["GB/s" if result.backend == "torch" else "NVL GB/s", "RDMA GB/s"]
+    return ["GB/s" if result.transport.plain else "NVL GB/s", "RDMA GB/s"]
 
 
 def winners_table(result: Result) -> Table:
@@ -130,7 +120,10 @@ def _failures(result: Result) -> list[Table]:
     failed = [trial for trial in result.trials if trial.status in FAILED]
     if not failed:
         return []
-    rows = [[str(trial.setting(trial.op)), trial.status, trial.cause or ""] for trial in failed[:MAX_FAILURES]]
+    rows = [
+        [str(trial.setting(trial.op, result.transport)), trial.status, trial.cause or ""]
+        for trial in failed[:MAX_FAILURES]
+    ]
     caption = f"The file lists {len(failed) - MAX_FAILURES} more." if len(failed) > MAX_FAILURES else ""
     return [Table("Failed candidates", ["candidate", "status", "cause"], rows, caption, 3).without_empty_columns()]
 
@@ -184,16 +177,8 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
         return lines
     if path is not None and printable(path) == path:
         lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
-        if result.backend != "torch":
+        if not result.transport.plain:
             lines["For an unmodified script"] = f"epautotune run --result {shlex.quote(path)} train.py"
-    settings = zip(OPS, result.pair, strict=True)
-    if result.backend == "deepep-v1":
-        configs = [f"{op}_config = deep_ep.Config{tuple(setting[1:-1])}" for op, setting in settings]
-        if result.num_qps_per_rank and "rdma_chunk" in knob_labels(result):
-            configs.append(f"num_qps_per_rank = {result.num_qps_per_rank}  # for deep_ep.Buffer")
-        lines["In your own DeepEP calls"] = "\n".join(configs)
-    elif result.backend == "deepep-v2":
-        lines["In your own DeepEP calls"] = "\n".join(
-            f"buffer.{op}(..., num_sms={setting.num_sms}, num_qps={setting.num_qps})" for op, setting in settings
-        )
+    if not result.transport.plain:
+        lines["In your own DeepEP calls"] = export(result, "python")
     return lines

@@ -26,10 +26,10 @@ from epautotune.results.format import (
     parse_record,
     read_document,
 )
-from epautotune.space.axes import axes_for
-from epautotune.space.defaults import default_pair
 from epautotune.space.rules import why_illegal
+from epautotune.space.settings import Setting
 from epautotune.space.target import Target
+from epautotune.transports.base import ALWAYS_IN_CACHE_KEY, Transport
 
 _ENTRIES_COMPARED = 10  # to explain a miss
 _PATIENCE_KEYS = {"budget_s", "max_restarts"}  # they decide whether a tune finishes, not what it finds
@@ -47,23 +47,23 @@ def digest_of(value: object) -> str:
 def cache_key(
     target: Target, environment: Environment, config: Config, topology: dict[str, Any], routing: str
 ) -> dict[str, Any]:
-    """All that changes the answer, and no host name. Keys that steer the search, not the calls, have a prefix."""
-    deepep, default = config.deepep, default_pair(target, config.deepep).dispatch
+    """List all that changes the answer, and no host name. Keys that steer only the search have a prefix."""
+    deepep, default = config.deepep, target.default(config.deepep).dispatch
     search = deepep.search.model_dump(exclude=_PATIENCE_KEYS) | {
         "routing": routing,
         "warmup": deepep.autotune_warmup,
         "repeat": deepep.autotune_repeat,
         "expert_width": config.model.expert_width if deepep.search.objective == "overlap" else None,
-        "one_sm_count": len(axes_for(target, deepep, "dispatch")["num_sms"]) == 1,
+        "one_sm_count": len(target.transport.axes(target, deepep, "dispatch")["num_sms"]) == 1,
     }
     key = {
-        "backend": target.backend,
+        "backend": target.transport.name,
         **environment.model_dump(include={"gpu", "gpu_sms", "release", "build", "torch", "cuda"}),
         **topology,
         **dataclasses.asdict(target.workload),
         "num_tokens": 1 << (target.workload.num_tokens - 1).bit_length(),
-        "nvl_buffer": default.nvl_buffer,
-        "rdma_buffer": default.rdma_buffer,
+        **ALWAYS_IN_CACHE_KEY,
+        **{name: value for name, value in default.pinned if value},
         # Unset keys are left out, so that a later version's new ones do not turn every entry into a miss.
         **{_SEARCH_PREFIX + name: value for name, value in search.items() if value is not None},
     }
@@ -92,7 +92,7 @@ class Cache:
         return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl" if self._journaled else None
 
     def load(self, target: Target) -> Result | None:
-        """Logs the reason for a miss."""
+        """Return the entry, or log the reason for a miss."""
         if not self._enabled or self.forced:
             logger.info("tuning, as %s", "--force is given" if self.forced else "the cache is off")
             return None
@@ -106,13 +106,13 @@ class Cache:
         except InputError as error:
             logger.warning("cache miss, as the entry is corrupt and will be replaced: %s", error)
             return None
-        if fatal := {trial.setting(trial.op) for trial in self.known_fatal()}.intersection(result.pair):
+        if fatal := self.known_fatal(target.transport).keys() & set(result.pair):
             logger.warning("cache miss, as the entry's winner has since failed in another tune: %s", min(fatal))
             return None
         return result
 
     def store(self, result: Result) -> None:
-        """Without the per-rank figures, which would accuse the hosts of another job."""
+        """Store an entry, without the per-rank figures, which would accuse the hosts of another job."""
         if self._enabled:
             _save(result.model_copy(update={"ranks": []}), self.entry_path)
 
@@ -122,8 +122,8 @@ class Cache:
         spare = Path(tempfile.gettempdir(), f"epautotune-{os.getuid()}-{self._name}.json")
         return next((place for place in filter(None, (path, self._folder / name, spare)) if _save(result, place)), None)
 
-    def known_fatal(self) -> list[Trial]:
-        trials: list[Trial] = []
+    def known_fatal(self, transport: Transport) -> dict[Setting, Trial]:
+        trials = {}
         for path in _files(self._fatal_folder) if self._enabled else []:
             try:
                 if self.forced:
@@ -131,15 +131,17 @@ class Cache:
                     continue
                 fatal = parse_record(_Fatal, read_document(path), path)
                 cause = f"in an earlier tune: {fatal.cause}"
-                trials.append(Trial(**fatal.model_dump(exclude={"format", "cause"}), cause=cause))
+                trials[fatal.setting(fatal.op, transport)] = Trial(
+                    **fatal.model_dump(exclude={"format", "cause"}), cause=cause
+                )
             except (InputError, OSError) as error:
                 logger.warning("ignoring a record of a fatal candidate: %s", error)
         return trials
 
-    def remember_fatal(self, trial: Trial) -> None:
-        """One file each, so that jobs need no lock."""
+    def remember_fatal(self, setting: Setting, trial: Trial) -> None:
+        """Store a failed candidate in a file of its own, so that jobs need no lock."""
         if self._enabled:
-            path = self._fatal_folder / f"{digest_of(trial.setting(trial.op))}.json"
+            path = self._fatal_folder / f"{digest_of(setting)}.json"
             _save(_Fatal(**trial.model_dump(), format=FORMAT), path)
 
     def _why_absent(self) -> str:

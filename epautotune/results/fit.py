@@ -21,9 +21,8 @@ def check_fit(result: Result, target: Target, origin: object, environment: Envir
     """Raises InputError where the winners are unsafe or meaningless. Returns a warning for each milder difference."""
     if result.environment and result.environment.shared_gpu:
         raise InputError(f"{origin}: its ranks shared one GPU, so its winners mean nothing. Tune with a GPU for each.")
-    misfits = _differences(result, target, {"backend": "back end"}) + _differences(
-        result.workload, target.workload, _DECISIVE
-    )
+    misfits = _differences(result.transport, target.transport, {"name": "back end"})
+    misfits += _differences(result.workload, target.workload, _DECISIVE)
     if misfits:
         raise InputError(f"{origin}: does not fit this job: {'; '.join(misfits)}. Tune again for this job.")
     for setting in result.pair:

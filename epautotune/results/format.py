@@ -1,33 +1,66 @@
 """The result file. Only `format`, `backend`, `dispatch` and `combine` are required."""
 
+import dataclasses
 import json
 import os
-from collections import Counter
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from epautotune.config.workload import Workload
+from epautotune.config.syntax import parse_json
+from epautotune.config.values import nearest
 from epautotune.errors import InputError
 from epautotune.files import read_text, write_atomically
-from epautotune.space.settings import Op, Pair, Setting
-from epautotune.space.sizes import buffer_size
-from epautotune.space.target import BackendName, Target
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.target import Target, Workload
+from epautotune.transports.base import Transport
+from epautotune.transports.registry import TRANSPORTS, transport_named
 
 FORMAT = 1
 MAX_FILE_MB = 64
 
-Knob = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+_KNOB_NAMES = {knob.name for transport in TRANSPORTS.values() for knob in transport.knobs}
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Duration = Annotated[float, Field(ge=0, le=1e15)]
 Share = Annotated[float, Field(ge=-1e15, le=1)]
 Status = Literal["ok", "wrong", "hang", "trap", "killed", "error", "skipped"]
 
 
+def _spelt_as(data: dict[str, Any], known: Container[str]) -> dict[str, Any]:
+    """Put the known keys in lower case, and leave the others as they are."""
+    tidied = {key.lower() if key.lower() in known else key: value for key, value in data.items()}
+    if len(tidied) < len(data):
+        raise InputError("a key is set twice, in different spellings. Keep one of the two")
+    return tidied
+
+
 class Record(BaseModel):
     """Unknown keys are kept, so that a file with more in it survives a round trip."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_any_case(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or all(map(str.islower, data)):
+            return data
+        return _spelt_as(data, cls.model_fields.keys() | _KNOB_NAMES)
+
+    @model_serializer(mode="wrap")
+    def _keep_unknown_nulls(self, dump: Any) -> Any:
+        nulls = (key for key, value in (self.model_extra or {}).items() if value is None and key not in _KNOB_NAMES)
+        return dump(self) | dict.fromkeys(nulls)
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude_none=True, indent=1) + "\n"
@@ -37,23 +70,25 @@ class Record(BaseModel):
 
 
 class Knobs(Record):
+    """One op's knobs. Which there are beside `num_sms` depends on the back end, so they are kept as further keys."""
+
     num_sms: Annotated[int, Field(gt=0, lt=2**31, strict=True)]
-    nvl_chunk: Knob | None = None
-    nvl_buffer: Knob | None = None
-    rdma_chunk: Knob | None = None
-    rdma_buffer: Knob | None = None
-    num_qps: Knob | None = None
 
-    def setting(self, op: Op) -> Setting:
-        return Setting(op, *(getattr(self, name) or 0 for name in Setting._fields[1:]))
+    @model_validator(mode="after")
+    def _check_knobs(self) -> "Knobs":
+        for name, value in (self.model_extra or {}).items():
+            if name in _KNOB_NAMES and value is not None and (type(value) is not int or not 0 <= value < 2**31):
+                raise ValueError(f"{name} must be a whole number from 0 to 2147483647")
+        return self
 
+    if not TYPE_CHECKING:
 
-def knob_names(backend: str) -> tuple[str, ...]:
-    return ("num_sms", "num_qps") if backend == "deepep-v2" else Setting._fields[1:-1]
+        def __getattr__(self, name: str) -> Any:
+            """Another back end's knob reads as None."""
+            return self.model_extra.get(name) if name in _KNOB_NAMES else super().__getattr__(name)
 
-
-def knobs_of(setting: Setting, backend: str) -> dict[str, Any]:
-    return {name: getattr(setting, name) for name in knob_names(backend)}
+    def setting(self, op: Op, transport: Transport) -> Setting:
+        return transport.setting(op, **{knob.name: getattr(self, knob.name) or 0 for knob in transport.knobs})
 
 
 class Choice(Record):
@@ -66,16 +101,30 @@ class Choice(Record):
     time_us: Duration | None = None
     overlap_us: Duration | None = None  # with GEMMs running beside the calls
     buffer_bytes: Whole | None = None
+    _transport: Transport | None = None  # told by the result that holds it
+
+    @classmethod
+    def of(
+        cls, target: Target, pair: Pair, times_us: Mapping[Setting, float], overlap_us: float | None = None
+    ) -> "Choice":
+        dispatch, combine = (Knobs(**target.transport.knobs_of(setting)) for setting in pair)
+        dispatch_us, combine_us = (round(times_us[s], 3) if s in times_us else None for s in pair)
+        choice = cls(
+            dispatch=dispatch,
+            combine=combine,
+            dispatch_us=dispatch_us,
+            combine_us=combine_us,
+            time_us=None if dispatch_us is None or combine_us is None else round(dispatch_us + combine_us, 3),
+            overlap_us=overlap_us,
+            buffer_bytes=target.size(pair).total_bytes or None,
+        )
+        choice._transport = target.transport
+        return choice
 
     @property
     def pair(self) -> Pair:
-        return Pair(self.dispatch.setting("dispatch"), self.combine.setting("combine"))
-
-
-def choice_fields(target: Target, pair: Pair) -> dict[str, Any]:
-    """The fields of a `Choice` that need no measuring."""
-    knobs: dict[str, Any] = {setting.op: knobs_of(setting, target.backend) for setting in pair}
-    return {**knobs, "buffer_bytes": buffer_size(target, pair).total_bytes or None}
+        assert self._transport is not None
+        return Pair(*(getattr(self, op).setting(op, self._transport) for op in OPS))
 
 
 class Trial(Knobs):
@@ -84,6 +133,10 @@ class Trial(Knobs):
     time_us: Duration | None = None
     samples: Whole = 0
     cause: str | None = None
+
+    @classmethod
+    def of(cls, setting: Setting, transport: Transport, **outcome: Any) -> "Trial":
+        return cls(op=setting.op, **transport.knobs_of(setting), **outcome)
 
 
 class Gain(Record):
@@ -138,7 +191,7 @@ class Tuning(Record):
 
 class Result(Choice):
     format: int
-    backend: BackendName
+    backend: Annotated[str, AfterValidator(lambda name: transport_named(name).name)]
     source: Literal["tuned", "cache", "file", "default"] = "file"
     created: str | None = None
     workload: Workload | None = None
@@ -154,18 +207,44 @@ class Result(Choice):
     trials: list[Trial] = []
     key: dict[str, Any] | None = None  # what the cache compares
 
+    @field_validator("workload", mode="before")
+    @classmethod
+    def _take_any_case_in_workload(cls, data: Any) -> Any:
+        return _spelt_as(data, Workload.__annotations__) if isinstance(data, dict) else data
+
+    @field_serializer("workload")
+    def _keep_unknown_keys_of_workload(self, workload: Workload | None) -> Any:
+        return workload and vars(workload)
+
     @model_validator(mode="after")
     def _check_winners(self) -> "Result":
         if self.dispatch.num_sms != self.combine.num_sms:
             raise ValueError("dispatch and combine must have the same num_sms")
-        sizes = [value for value in vars(self.workload).values() if type(value) is int] if self.workload else []
+        sizes = [value for value in dataclasses.astuple(self.workload) if type(value) is int] if self.workload else []
         if not all(0 < size < 2**31 for size in sizes):
             raise ValueError("the workload's sizes must be from 1 to 2147483647")
-        required = knob_names(self.backend) if self.backend == "deepep-v1" else ()
-        for op, knobs in (("dispatch", self.dispatch), ("combine", self.combine)):
-            if missing := [name for name in required if not getattr(knobs, name)]:
-                raise ValueError(f"{op} lacks {', '.join(missing)}")
+        for op in OPS:
+            _check_names(op, getattr(self, op), self.transport)
+        for choice in filter(None, (self, self.default, *self.sm_curve)):
+            choice._transport = self.transport
         return self
+
+    @property
+    def transport(self) -> Transport:
+        return transport_named(self.backend)
+
+
+def _check_names(op: Op, knobs: Knobs, transport: Transport) -> None:
+    """Refuse a winner that lacks a knob, unless that one may be left out and no other number could be meant as it."""
+    unknown = [
+        name for name, value in (knobs.model_extra or {}).items() if name not in _KNOB_NAMES and type(value) is int
+    ]
+    absent = [knob.name for knob in transport.knobs if getattr(knobs, knob.name) is None]
+    if unknown and absent:
+        meant = nearest(unknown[0], absent, 0)
+        raise ValueError(f"{op} has {unknown[0][:60]}, which is no knob of {transport.title}, and lacks {meant}")
+    if missing := [knob.name for knob in transport.knobs if not knob.zero and not getattr(knobs, knob.name)]:
+        raise ValueError(f"{op} lacks {', '.join(missing)}")
 
 
 R = TypeVar("R", bound=Record)
@@ -173,12 +252,9 @@ R = TypeVar("R", bound=Record)
 
 def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The JSON object of a result or benchmark file, of a format that this version reads."""
-    try:
-        data = json.loads(read_text(path, MAX_FILE_MB), object_pairs_hook=_members)
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON ({error}). Write it again with `epautotune tune`.") from None
+    data = parse_json(read_text(path, MAX_FILE_MB), str(path), "Write it again with `epautotune tune`")
+    if isinstance(data, dict):
+        data = _spelt_as(data, ("format", "kind"))
     if not isinstance(data, dict) or "format" not in data:
         raise InputError(f'{path}: not an epautotune file, as it has no "format". Write one with `epautotune tune`.')
     if type(data["format"]) is not int:
@@ -186,13 +262,6 @@ def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     if data["format"] != FORMAT:
         raise InputError(f"{path}: has format {data['format']!r}, and this version reads {FORMAT}. Upgrade epautotune.")
     return data
-
-
-def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    pairs = [(key.lower(), value) for key, value in pairs]
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError(f"an object has {json.dumps(Counter(key for key, _ in pairs).most_common(1)[0][0])} twice")
-    return members
 
 
 def parse_record(kind: type[R], data: object, origin: object) -> R:

@@ -9,7 +9,6 @@ from typing import TypeVar
 from epautotune.space.settings import Setting
 
 T = TypeVar("T")
-KNOBS = ("rdma_chunk", "nvl_chunk", "num_qps")  # the axes within one SM count, the most telling first
 
 
 def spread(items: Sequence[T]) -> list[T]:
@@ -31,11 +30,12 @@ class Lattice:
             self.at.setdefault(setting.num_sms, []).append(setting)
         # Times follow ratios of sizes, so places are logarithms. 0 means unchunked or automatic: beyond the largest.
         self._places: dict[str, dict[int, float]] = {}
-        for axis in ("num_sms", *KNOBS):
+        knobs = [name for name, _ in reversed(candidates[0].swept)] if candidates else []  # the most telling first
+        for axis in ("num_sms", *knobs):
             values = {getattr(setting, axis) for setting in candidates}
             if len(values) > 1:
                 self._places[axis] = {value: math.log(value or 2 * max(values)) for value in values}
-        self.knobs = [axis for axis in KNOBS if axis in self._places]
+        self.knobs = [axis for axis in knobs if axis in self._places]
 
     def place(self, setting: Setting) -> tuple[float, ...]:
         return tuple(places[getattr(setting, axis)] for axis, places in self._places.items())

@@ -1,9 +1,9 @@
 """From times to a choice: the best settings at each SM count, the SM rules, and winners on an edge."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from epautotune.search.problem import CurvePoint, Outcome, Problem
-from epautotune.space.settings import AXES, Op, Setting
+from epautotune.space.settings import Op, Setting
 
 _LOWEST = {"num_sms": 2}  # one channel; every other axis starts at 1
 
@@ -36,12 +36,12 @@ def conclude(problem: Problem, times_us: Mapping[Setting, float], finished: bool
     return Outcome(pick_point(curve, problem.max_sms, problem.sm_tolerance), curve, times_us, finished)
 
 
-def edges(problem: Problem, settings: Mapping[Op, Setting]) -> list[str]:
+def edges(problem: Problem, settings: Mapping[Op, Setting], key_of: Callable[[Op, str], str]) -> list[str]:
     """A sentence for each winning value at the end of a swept axis, beyond which a better one may lie."""
     sentences = []
     for op, winner in settings.items():
         candidates, default = problem.candidates[op], problem.default.get(op)
-        for axis in AXES:
+        for axis in winner.axes:
             value = getattr(winner, axis)
             # The default joins every grid, so it makes no sweep of a single value. 0 is a mode, not a size.
             swept = {getattr(setting, axis) for setting in candidates if setting != default} - {0}
@@ -49,7 +49,7 @@ def edges(problem: Problem, settings: Mapping[Op, Setting]) -> list[str]:
                 continue
             if default and getattr(default, axis):
                 swept.add(getattr(default, axis))
-            key = f"{op}_{axis}" if axis.endswith("chunk") else axis
+            key = key_of(op, axis)
             if value >= max(swept):
                 sentences.append(f"{key} = {value} is the largest value tried; a larger one may be faster.")
             elif _LOWEST.get(axis, 1) < value <= min(swept):

@@ -1,23 +1,26 @@
 """The Cartesian grid, less what the rules and the memory limit drop, and the one Buffer that serves it."""
 
+from __future__ import annotations
+
 import itertools
 import math
+import operator
+import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from epautotune.config.schema import Config
-from epautotune.config.values import show
 from epautotune.errors import InputError, RunError
 from epautotune.files import MB
-from epautotune.space.axes import Axes, axes_for, search_key
-from epautotune.space.defaults import default_pair
-from epautotune.space.rules import CHUNK_RULES, SIZE_RULES, SM_RULES, Breach, first_breach, why_illegal
-from epautotune.space.settings import AXES, OPS, Op, Pair, Setting
-from epautotune.space.shapes import check_shape
-from epautotune.space.sizes import BufferSize, buffer_size
+from epautotune.space.rules import Breach, check_shape, first_breach, why_illegal
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
+
+if TYPE_CHECKING:
+    from epautotune.config.schema import Config
+    from epautotune.transports.base import Axes
 
 MAX_GRID_POINTS = 1_000_000
 
@@ -30,7 +33,8 @@ class Space:
     default: Pair
     size: BufferSize  # fits every candidate
     max_sms: int | None  # the most that a winner may use
-    short_of_memory: bool = False  # free memory, not the config, cost it candidates that could have won
+    short_of_memory: bool  # free memory, not the config, cost it candidates that could have won
+    notes: list[str]  # on the candidates that do not fit
 
 
 class _Limit(NamedTuple):
@@ -41,9 +45,9 @@ class _Limit(NamedTuple):
 def untuned_pair(target: Target, config: Config) -> Pair:
     """DeepEP's own table, at [deepep] num_sms where that is set."""
     check_shape(target, config.origin)
-    pair, num_sms = default_pair(target, config.deepep), config.deepep.num_sms
+    pair, num_sms = target.default(config.deepep), config.deepep.num_sms
     if num_sms:
-        pair = Pair(*(setting._replace(num_sms=num_sms) for setting in pair))
+        pair = pair.at(num_sms)
     _check_legal(target, pair, config, "num_sms, nvl_buffer_size or rdma_buffer_size")
     return pair
 
@@ -57,9 +61,9 @@ def _check_legal(target: Target, pair: Pair, config: Config, keys: str) -> None:
 def build_space(target: Target, config: Config, free_bytes: int | None = None) -> Space:
     """`free_bytes` is what the Buffer may take of the GPU's memory, where that is known."""
     check_shape(target, config.origin)
-    default = default_pair(target, config.deepep)
+    default = target.default(config.deepep)
     _check_legal(target, default, config, "nvl_buffer_size or rdma_buffer_size")
-    axes = {op: axes_for(target, config.deepep, op) for op in OPS}
+    axes = {op: target.transport.axes(target, config.deepep, op) for op in OPS}
     points = sum(math.prod(map(len, axes[op].values())) for op in OPS)
     if points > MAX_GRID_POINTS:
         raise InputError(
@@ -69,34 +73,27 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
 
     excluded: dict[str, list[Setting]] = defaultdict(list)
     legal = [s for start in default for s in _legal(target, config, start, axes[start.op], excluded)]
-    kept = _within(target, legal, default, _config_limit(target, config, default), excluded)
-    fitting = _within(target, kept, default, _memory_limit(target, default, free_bytes), excluded)
+    kept, over_limit = _within(target, legal, default, _config_limit(target, config, default), excluded)
+    fitting, over_memory = _within(target, kept, default, _memory_limit(target, default, free_bytes), excluded)
     candidates = _paired({*fitting, *default}, excluded)
-    size = buffer_size(target, _size_classes(itertools.chain(*candidates.values())))
+    size = target.size(alike[0] for alike in _size_classes(target, itertools.chain(*candidates.values())))
     max_sms = _max_sms(target, config, candidates["dispatch"][0].num_sms)
     short_of_memory = any(s.num_sms <= (max_sms or s.num_sms) for s in set(kept).difference(fitting))
-    return Space(axes, candidates, dict(excluded), default, size, max_sms, short_of_memory)
-
-
-def _grid(start: Setting, axes: Axes) -> Iterator[Setting]:
-    for sms, nvl, rdma, qps in itertools.product(*(axes.get(axis, [getattr(start, axis)]) for axis in AXES)):
-        yield Setting(start.op, sms, nvl, start.nvl_buffer, rdma, start.rdma_buffer, qps)
+    return Space(axes, candidates, dict(excluded), default, size, max_sms, short_of_memory, over_memory + over_limit)
 
 
 def _legal(
     target: Target, config: Config, start: Setting, axes: Axes, excluded: dict[str, list[Setting]]
 ) -> list[Setting]:
-    answers: dict[tuple[object, ...], Breach | None] = {}
-    legal: list[Setting] = []
-    breaches: Counter[Breach] = Counter()
-    for setting in _grid(start, axes):
-        questions = (
-            (SM_RULES, ("sms", setting.num_sms)),
-            (CHUNK_RULES, setting[2:]),
-            (SIZE_RULES, (setting.num_sms, setting.rdma_chunk)),
-        )
-        for rules, knobs in questions:
-            if knobs not in answers:
+    names, legal, breaches = list(start.axes), list[Setting](), Counter[Breach]()
+    questions = [
+        (rules, operator.itemgetter(*map(names.index, read)), dict[object, Breach | None]())
+        for read, rules in target.transport.rules.items()
+    ]
+    for point in itertools.product(*([(n, value) for value in axes.get(n, [start.axes[n]])] for n in names)):
+        setting = Setting(start.op, point[0][1], point[1:], start.pinned)
+        for rules, read, answers in questions:
+            if (knobs := read(point)) not in answers:
                 answers[knobs] = first_breach(rules, target, setting)
             if breach := answers[knobs]:
                 excluded[breach.reason].append(setting)
@@ -106,8 +103,9 @@ def _legal(
             legal.append(setting)
     if not legal:
         breach = breaches.most_common(1)[0][0]
+        key, values = target.transport.search_key(start.op, breach.axis), str(list(axes[breach.axis]))
         raise InputError(
-            f"{config.origin}: [deepep.search] {search_key(start.op, breach.axis)} = {show(list(axes[breach.axis]))} "
+            f"{config.origin}: [deepep.search] {key} = {textwrap.shorten(values, 80, placeholder=' ...')} "
             f"leaves nothing to try: {breach.reason}."
         )
     return legal
@@ -115,9 +113,9 @@ def _legal(
 
 def _config_limit(target: Target, config: Config, default: Pair) -> _Limit | None:
     limit_mb = config.deepep.search.max_buffer_mb
-    if limit_mb is None or target.backend == "deepep-v2":  # no candidate changes the size of V2's buffer
+    if limit_mb is None or target.transport.fixed_bytes:
         return None
-    if (needed := buffer_size(target, default).total_bytes) > limit_mb * MB:
+    if (needed := target.size(default).total_bytes) > limit_mb * MB:
         raise InputError(
             f"{config.origin}: [deepep.search] max_buffer_mb = {limit_mb:g} is too little for DeepEP's default, which "
             f"every candidate is compared with. Raise it to {math.ceil(needed / MB)} or more."
@@ -128,7 +126,7 @@ def _config_limit(target: Target, config: Config, default: Pair) -> _Limit | Non
 def _memory_limit(target: Target, default: Pair, free_bytes: int | None) -> _Limit | None:
     if free_bytes is None:
         return None
-    if (needed := buffer_size(target, default).total_bytes) > max(free_bytes, 0):
+    if (needed := target.size(default).total_bytes) > max(free_bytes, 0):
         raise RunError(
             f"even DeepEP's default needs {needed:,} bytes, and {max(free_bytes, 0):,} are free on the fullest GPU. "
             "Tune before the model is loaded"
@@ -136,30 +134,29 @@ def _memory_limit(target: Target, default: Pair, free_bytes: int | None) -> _Lim
     return _Limit(max(free_bytes, 0), f"{max(free_bytes, 0):,} are free on the fullest GPU")
 
 
-def _size_classes(settings: Iterable[Setting]) -> list[Setting]:
-    """One setting for each combination of the knobs that decide the buffer's size."""
-    return list({(s.num_sms, s.rdma_chunk, s.num_qps): s for s in settings}.values())
+def _size_classes(target: Target, settings: Iterable[Setting]) -> list[list[Setting]]:
+    """Group settings by the knobs that decide the buffer's size."""
+    classes, knobs = defaultdict[object, list[Setting]](list), operator.attrgetter(*target.transport.sized_by)
+    for setting in settings:
+        classes[knobs(setting)].append(setting)
+    return list(classes.values())
 
 
 def _within(
     target: Target, settings: list[Setting], default: Pair, limit: _Limit | None, excluded: dict[str, list[Setting]]
-) -> list[Setting]:
-    """Grow one Buffer from the default's size, smallest candidates first, while it stays within the limit."""
+) -> tuple[list[Setting], list[str]]:
+    """Grow one Buffer from the default's size while it stays within the limit. Also returns a note on the rest."""
     if limit is None:
-        return settings
-    size, reasons = buffer_size(target, default), {}
-    for setting in sorted(_size_classes(settings), key=lambda s: buffer_size(target, [s]).total_bytes):
-        grown = size.covering(buffer_size(target, [setting]))
+        return settings, []
+    size, kept, reasons = target.size(default), list[Setting](), []
+    for alike in sorted(_size_classes(target, settings), key=lambda alike: target.size(alike[:1]).total_bytes):
+        grown = size.covering(target.size(alike[:1]))
         if grown.total_bytes <= limit.bytes:
-            size = grown
+            size, kept = grown, kept + alike
         else:
-            reason = f"the Buffer would need {grown.total_bytes:,} bytes, and {limit.described}"
-            reasons[setting.num_sms, setting.rdma_chunk] = reason
-    kept: list[Setting] = []
-    for setting in settings:
-        why = reasons.get((setting.num_sms, setting.rdma_chunk))
-        (excluded[why] if why else kept).append(setting)
-    return kept
+            reasons.append(f"the Buffer would need {grown.total_bytes:,} bytes, and {limit.described}")
+            excluded[reasons[-1]] += alike
+    return kept, [f"{len(settings) - len(kept)} candidates do not fit. For the smallest, {why}." for why in reasons[:1]]
 
 
 def _paired(settings: set[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
@@ -177,7 +174,7 @@ def _paired(settings: set[Setting], excluded: dict[str, list[Setting]]) -> dict[
 def _max_sms(target: Target, config: Config, fewest: int) -> int | None:
     search = config.deepep.search
     if search.max_sms is None:
-        uncapped = search.num_sms or target.backend == "torch"
+        uncapped = search.num_sms or target.transport.plain
         return None if uncapped else max(target.gpu.num_sms // 2, fewest)
     if search.max_sms < fewest:
         raise InputError(

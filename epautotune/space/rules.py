@@ -1,187 +1,31 @@
-"""Settings that raise, trap or hang in DeepEP, each with a reason that a user can read.
+"""Applying a transport's rules: settings and shapes that would raise, trap or hang, each with a readable reason."""
 
-Rules are grouped by the knobs they read, so that a large grid asks each question once.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from epautotune.errors import InputError
 from epautotune.space.settings import Setting
-from epautotune.space.shapes import internode_token_bytes
-from epautotune.space.sizes import V2_MOST_QPS, buffer_size, rdma_slots
-from epautotune.space.target import Target
+from epautotune.space.target import FP8_BLOCK, Target
 
 INT_MAX = 2**31 - 1
+MAX_TOKENS = 2**20
+_MAX_GROUP_TOKENS = 2**27  # as many as the checks can tell apart
+_MAX_EXPERTS = 8192
 
 
 class Rule(NamedTuple):
     axis: str  # the knob to change
-    applies: Callable[[Target, Setting], bool]
     holds: Callable[[Target, Setting], bool]
     reason: Callable[[Target, Setting], str]
+    applies: Callable[[Target, Setting], bool] = lambda target, setting: True
 
 
-def _always(target: Target, setting: Setting) -> bool:
-    return True
+# By the swept knobs that they read, so that a large grid asks each question once. Each may assume that the earlier hold.
+Rules = Mapping[tuple[str, ...], Sequence[Rule]]
 
-
-def _v1(target: Target, setting: Setting) -> bool:
-    return target.backend == "deepep-v1"
-
-
-def _v2(target: Target, setting: Setting) -> bool:
-    return target.backend == "deepep-v2"
-
-
-def _intranode(target: Target, setting: Setting) -> bool:
-    return _v1(target, setting) and target.num_nodes == 1
-
-
-def _internode(target: Target, setting: Setting) -> bool:
-    return _v1(target, setting) and target.num_nodes > 1
-
-
-def _internode_combine(target: Target, setting: Setting) -> bool:
-    return _internode(target, setting) and setting.op == "combine"
-
-
-def _forwarders(target: Target) -> int:
-    """Warps that forward one node's rows in an internode combine."""
-    return max(24 // target.num_nodes, 1)
-
-
-def _share(target: Target, setting: Setting) -> int:
-    """The NVL slots that an internode combine gives to each node."""
-    return setting.nvl_buffer // target.num_nodes
-
-
-def _offsets_fit(target: Target, setting: Setting) -> bool:
-    """Release 1.2.1 computes byte offsets in 32 bits, and every release its count of elements."""
-    work = target.workload
-    slots = setting.num_sms // 2 * work.num_ranks * setting.nvl_buffer
-    return slots * (2 * work.hidden + 4 + 12 * work.top_k if target.release == "1.2.1" else work.hidden) < INT_MAX
-
-
-def _counts_fit(target: Target, setting: Setting) -> bool:
-    nodes, channels, token = target.num_nodes, setting.num_sms // 2, internode_token_bytes(target.workload)
-    token = token // 2 if target.workload.fp8 else token
-    per_node = target.workload.num_experts // nodes
-    rdma = 8 * (9 + per_node) <= 2 * channels * rdma_slots(setting) * token
-    return rdma and per_node + 4 * nodes <= channels * setting.nvl_buffer * token
-
-
-SM_RULES = (
-    Rule("num_sms", _always, lambda t, s: s.num_sms >= 2, lambda t, s: "num_sms must be 2 or more"),
-    Rule(
-        "num_sms",
-        lambda t, s: not _v2(t, s) or t.release == "2.5",
-        lambda t, s: s.num_sms % 2 == 0,
-        lambda t, s: "num_sms must be even, as SMs work in pairs",
-    ),
-    Rule(
-        "num_sms",
-        lambda t, s: t.backend != "torch",
-        lambda t, s: s.num_sms <= t.gpu.num_sms,
-        lambda t, s: f"the GPU has {t.gpu.num_sms} SMs",
-    ),
-    Rule(
-        "num_sms",
-        _internode,
-        lambda t, s: 4 <= s.num_sms <= 56,
-        lambda t, s: "across nodes num_sms must be 4 to 56, or combine's set-up kernel does not fit one block",
-    ),
-    Rule(
-        "num_sms",
-        lambda t, s: _v2(t, s) and t.num_nodes > 1,
-        lambda t, s: s.num_sms <= 160,
-        lambda t, s: "across nodes DeepEP 2.x takes at most 160 SMs",
-    ),
-)
-
-CHUNK_RULES = (
-    Rule(
-        "nvl_chunk",
-        _v1,
-        lambda t, s: 0 < s.nvl_chunk < s.nvl_buffer,
-        lambda t, s: f"the NVL chunk must be 1 to {s.nvl_buffer - 1}, below the queue's {s.nvl_buffer} slots",
-    ),
-    Rule(
-        "rdma_chunk",
-        _v1,
-        lambda t, s: 0 < s.rdma_chunk <= s.rdma_buffer // 2,
-        lambda t, s: f"the RDMA chunk must be 1 to {s.rdma_buffer // 2}, half the queue's {s.rdma_buffer} slots",
-    ),
-    Rule(
-        "nvl_chunk",
-        lambda t, s: _intranode(t, s) and s.op == "combine",
-        lambda t, s: s.nvl_buffer - s.nvl_chunk >= 22,
-        lambda t, s: f"combine hangs with an NVL chunk above {s.nvl_buffer - 22}, as it releases 22 slots late",
-    ),
-    Rule(
-        "nvl_buffer",
-        _internode_combine,
-        lambda t, s: s.nvl_buffer % t.num_nodes == 0,
-        lambda t, s: f"combine cannot split {s.nvl_buffer} NVL slots evenly between {t.num_nodes} nodes",
-    ),
-    Rule(
-        "nvl_chunk",
-        _internode_combine,
-        lambda t, s: s.nvl_chunk <= _share(t, s) - _forwarders(t),
-        lambda t, s: f"on {t.num_nodes} nodes combine needs an NVL chunk of {_share(t, s) - _forwarders(t)} or less",
-    ),
-    Rule(
-        "rdma_chunk",
-        _internode_combine,
-        lambda t, s: s.rdma_chunk >= _forwarders(t),
-        lambda t, s: f"on {t.num_nodes} nodes combine needs an RDMA chunk of {_forwarders(t)} or more",
-    ),
-    Rule(
-        "rdma_chunk",
-        _internode_combine,
-        lambda t, s: s.rdma_chunk < _share(t, s),
-        lambda t, s: f"on {t.num_nodes} nodes combine needs an RDMA chunk below {_share(t, s)}",
-    ),
-    Rule(
-        "num_qps",
-        _v2,
-        lambda t, s: s.num_qps <= V2_MOST_QPS,
-        lambda t, s: f"a buffer has at most {V2_MOST_QPS} queue pairs",
-    ),
-)
-
-# These read num_sms and the RDMA chunk, and assume that the rules above hold.
-SIZE_RULES = (
-    Rule(
-        "num_sms",
-        _intranode,
-        _offsets_fit,
-        lambda t, s: f"at hidden size {t.workload.hidden} the NVL queues would overflow DeepEP's 32-bit offsets",
-    ),
-    Rule(
-        "num_sms",
-        _intranode,
-        lambda t, s: buffer_size(t, [s]).nvl_bytes // 16 < INT_MAX,
-        lambda t, s: "the NVL buffer would reach DeepEP's limit of 32 GiB",
-    ),
-    Rule(
-        "num_sms",
-        _internode,
-        lambda t, s: buffer_size(t, [s]).nvl_bytes < INT_MAX,
-        lambda t, s: "the NVL buffer would reach 2 GiB, DeepEP's limit across nodes",
-    ),
-    Rule(
-        "num_sms",
-        _internode,
-        lambda t, s: buffer_size(t, [s]).rdma_bytes < INT_MAX,
-        lambda t, s: "the RDMA buffer would reach DeepEP's limit of 2 GiB",
-    ),
-    Rule(
-        "num_sms",
-        lambda t, s: _internode(t, s) and s.op == "dispatch",
-        _counts_fit,
-        lambda t, s: "the queues are too small to hold the exchange of token counts",
-    ),
-)
+TWO_SMS = Rule("num_sms", lambda t, s: s.num_sms >= 2, lambda t, s: "num_sms must be 2 or more")
+EVEN_SMS = Rule("num_sms", lambda t, s: s.num_sms % 2 == 0, lambda t, s: "num_sms must be even, as SMs work in pairs")
+GPU_SMS = Rule("num_sms", lambda t, s: s.num_sms <= t.gpu.num_sms, lambda t, s: f"the GPU has {t.gpu.num_sms} SMs")
 
 
 class Breach(NamedTuple):
@@ -189,7 +33,7 @@ class Breach(NamedTuple):
     reason: str
 
 
-def first_breach(rules: Sequence[Rule], target: Target, setting: Setting) -> Breach | None:
+def first_breach(rules: Iterable[Rule], target: Target, setting: Setting) -> Breach | None:
     for rule in rules:
         if rule.applies(target, setting) and not rule.holds(target, setting):
             return Breach(rule.axis, rule.reason(target, setting))
@@ -197,5 +41,30 @@ def first_breach(rules: Sequence[Rule], target: Target, setting: Setting) -> Bre
 
 
 def why_illegal(target: Target, setting: Setting) -> str | None:
-    breach = first_breach(SM_RULES + CHUNK_RULES + SIZE_RULES, target, setting)
+    breach = first_breach((rule for rules in target.transport.rules.values() for rule in rules), target, setting)
     return breach.reason if breach else None
+
+
+def check_shape(target: Target, origin: str = "config") -> None:
+    """Refuse a shape that the transport cannot run with any setting."""
+    for problems in (_shape_problems, target.transport.shape_problems):
+        for problem in problems(target):
+            raise InputError(f"{origin}: {problem}.")
+
+
+def _shape_problems(target: Target) -> Iterator[str]:
+    work = target.workload
+    for name, value, limit in (
+        ("tokens in a call", work.num_tokens, MAX_TOKENS),
+        ("tokens in a call of the whole group", work.num_tokens * work.num_ranks, _MAX_GROUP_TOKENS),
+        ("experts", work.num_experts, _MAX_EXPERTS),
+    ):
+        if value > limit:
+            yield f"{value:,} {name} are more than the limit of {limit:,}. Check [model], [training] and num_tokens"
+    if work.num_experts % work.num_ranks:
+        yield (
+            f"{work.num_experts} experts cannot be shared evenly between {work.num_ranks} ranks. "
+            "Set [parallelism] expert_parallel_degree to a divisor of num_experts"
+        )
+    if work.fp8 and work.hidden % FP8_BLOCK:
+        yield f"FP8 dispatch needs a hidden size that is a multiple of {FP8_BLOCK}, not {work.hidden}. Set fp8 = false"

@@ -1,28 +1,48 @@
-"""The knobs of one call."""
+"""The knobs of one call, by name."""
 
 from typing import Literal, NamedTuple
 
 Op = Literal["dispatch", "combine"]
 OPS: tuple[Op, Op] = ("dispatch", "combine")
+Values = tuple[tuple[str, int], ...]
 
 
 class Setting(NamedTuple):
-    """A knob that the back end lacks is 0."""
+    """One op's knobs, each of which is also an attribute. `Transport.setting` builds one that a back end takes."""
 
     op: Op
     num_sms: int
-    nvl_chunk: int = 0
-    nvl_buffer: int = 0
-    rdma_chunk: int = 0
-    rdma_buffer: int = 0
-    num_qps: int = 0
+    swept: Values = ()  # the other knobs that a search may change
+    pinned: Values = ()
+
+    @classmethod
+    def of(cls, op: Op, num_sms: int, **swept: int) -> "Setting":
+        return cls(op, num_sms, tuple(swept.items()))
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return dict((("num_sms", self.num_sms), *self.swept))
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return self.axes | dict(self.pinned)
+
+    def replace(self, **changes: int) -> "Setting":
+        if unknown := changes.keys() - self.knobs.keys():
+            raise TypeError(f"{self} has no {min(unknown)}")
+        parts = (tuple((name, changes.get(name, value)) for name, value in part) for part in (self.swept, self.pinned))
+        return Setting(self.op, changes.get("num_sms", self.num_sms), *parts)
+
+    def __getattr__(self, name: str) -> int:
+        for knob, value in self.swept + self.pinned:
+            if knob == name:
+                return value
+        if name in FORMAT_1_KNOBS:
+            return 0
+        raise AttributeError(f"{self} has no {name}")
 
     def __str__(self) -> str:
-        knobs = [f"{name}={getattr(self, name)}" for name in AXES if getattr(self, name)]
-        return " ".join([self.op, *knobs])
-
-
-AXES = ("num_sms", "nvl_chunk", "rdma_chunk", "num_qps")  # the knobs that are swept
+        return " ".join([self.op, *(f"{name}={value}" for name, value in self.axes.items() if value)])
 
 
 class Pair(NamedTuple):
@@ -34,6 +54,9 @@ class Pair(NamedTuple):
     @property
     def num_sms(self) -> int:
         return self.dispatch.num_sms
+
+    def at(self, num_sms: int) -> "Pair":
+        return Pair(*(setting.replace(num_sms=num_sms) for setting in self))
 
     def __str__(self) -> str:
         return f"{self.dispatch}, {self.combine}"

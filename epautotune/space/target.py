@@ -1,13 +1,18 @@
 """Everything that decides which settings are legal, as plain data."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from epautotune.config.workload import Workload
+from epautotune.space.settings import Pair, Setting
+from epautotune.space.sizes import BufferSize
 
-BackendName = Literal["deepep-v1", "deepep-v2", "torch"]
-RELEASES = ("1.2.1", "1", "2.1", "2.5")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
-NVLINK_DOMAIN = 8  # compiled into V1's kernels
+if TYPE_CHECKING:
+    from epautotune.config.deepep import DeepEP
+    from epautotune.transports.base import Transport
+
+NVLINK_DOMAIN = 8  # GPUs of an ordinary node
+FP8_BLOCK = 128  # columns that share one scale
 
 
 @dataclass(frozen=True)
@@ -17,17 +22,41 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Workload:
+    """What one expert-parallel group moves in one call."""
+
+    hidden: int
+    num_experts: int
+    top_k: int
+    num_tokens: int  # per rank and call
+    num_ranks: int
+    num_expert_groups: int = 1
+    num_limited_groups: int = 1  # how many of the groups a token may use
+    dtype: str = "bfloat16"
+    fp8: bool = False
+    mode: str = "training"
+
+    @property
+    def local_experts(self) -> int:
+        return self.num_experts // self.num_ranks
+
+
+@dataclass(frozen=True)
 class Target:
-    backend: BackendName
-    release: str  # one of RELEASES; empty on the torch back end
+    transport: "Transport"
+    release: str  # DeepEP's; empty for a transport that needs none
     gpu: Gpu
     workload: Workload
-    num_nodes: int = 1  # V1 goes by its rank count alone, whatever is given
-    nvl_buffer: int | None = None  # V1: the installed default, where it could be read
-    formula_sms: int | None = None  # V2: DeepEP's own choice, known once a buffer exists
-    allocated_qps: int = 129  # V2: the queue pairs that DeepEP allocates when not told, known once a buffer exists
-    buffer_bytes: int = 0  # V2: 0 until the token capacity and the nodes are known
+    num_nodes: int = 1
+    token_capacity: int = 0  # the most that a call may carry; at least the workload's
+    facts: Mapping[str, int] = field(default_factory=dict, hash=False)  # what the transport has read off the machine
 
     def __post_init__(self) -> None:
-        if self.backend == "deepep-v1":
-            object.__setattr__(self, "num_nodes", max(self.workload.num_ranks // NVLINK_DOMAIN, 1))
+        object.__setattr__(self, "num_nodes", self.transport.count_nodes(self.workload.num_ranks, self.num_nodes))
+        object.__setattr__(self, "token_capacity", max(self.token_capacity, self.workload.num_tokens))
+
+    def default(self, deepep: "DeepEP | None" = None) -> Pair:
+        return self.transport.default(self, deepep)
+
+    def size(self, settings: Iterable[Setting]) -> BufferSize:
+        return self.transport.size(self, settings)

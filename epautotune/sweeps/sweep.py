@@ -157,8 +157,7 @@ def _recording(rows: dict[int, dict[str, float]]) -> tuple[Recording, list[int]]
     for line, row in timed.items():
         if missing := sorted(needed - set(row)):
             raise InputError(f"line {line}: {missing[0]} is blank, but is needed. Fill it in or remove the row.")
-        num_sms, nvl_chunk, rdma_chunk = (int(row.get(name, 0)) for name in _KNOBS)
-        setting = Setting("dispatch", num_sms, nvl_chunk, rdma_chunk=rdma_chunk)
+        setting = Setting.of("dispatch", **{name: int(row.get(name, 0)) for name in _KNOBS})
         time_us = row[figure] if figure == "time_us" else 1e5 / row[figure]
         if times_us.setdefault(setting, time_us) != time_us:
             raise InputError(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from epautotune.config.schema import Config
-from epautotune.space.defaults import default_pair
 from epautotune.state import STATE
 from epautotune.training.compare import BF16_BOUNDS, FP8_BOUNDS, FP32_BOUNDS, Bounds, Difference, compare
 from epautotune.training.decoder import Decoder, parameter_dtype
@@ -60,8 +59,8 @@ class _Verifier:
 
     def checks(self) -> Iterator[Check]:
         config, model = self._config, self._subject.model
-        blame = _BLAME_LAYER if self._backend.target.backend == "torch" else _BLAME_DEEPEP
-        with STATE.using(self._backend, default_pair(self._backend.target, config.deepep)):
+        blame = _BLAME_LAYER if self._backend.target.transport.plain else _BLAME_DEEPEP
+        with STATE.using(self._backend, self._backend.target.default(config.deepep)):
             checks, self._expected = self._compare("expert-parallel against not", blame)
         yield from checks
         checks, self._expected = self._compare("tuned against default", _BLAME_SETTINGS)

@@ -6,20 +6,20 @@ import torch
 import torch.distributed as dist
 
 from epautotune.errors import InputError
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.protocol import Pending, synchronize
+from epautotune.transports.protocol import Backend, Pending, synchronize
 
 T = TypeVar("T")
 
 
-class DeepEPBackend:
+class DeepEPBackend(Backend):
     buffer: Any
 
-    def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.target, self.device = target, device
-        self.group: dist.ProcessGroup | None = group
-        self.installed = find_deep_ep(target.backend)
+    def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
+        super().__init__(target, group, device, size)
+        self.installed = find_deep_ep(target.transport.name)
         self.index_dtype = getattr(self.installed.module, "topk_idx_t", torch.int64)  # a build option
         filling = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         if filling:

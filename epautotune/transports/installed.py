@@ -1,4 +1,4 @@
-"""The deep_ep that this process would use, and which back end to run on it."""
+"""The deep_ep that this process would use, told apart by its classes."""
 
 import hashlib
 import sys
@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from epautotune.errors import InputError, RunError
-from epautotune.space.target import NVLINK_DOMAIN, BackendName
+from epautotune.errors import RunError
 from epautotune.transports.importing import import_package, package_name
-from epautotune.transports.unpatched import unpatched
 
 _V2_CLASSES = {"EPBuffer": "2.5", "ElasticBuffer": "2.1"}
 
 
 @dataclass(frozen=True)
 class Installed:
-    """Told apart by their classes: V1 releases have no version, and forks keep whatever number they started from."""
+    """An imported DeepEP. V1 releases have no version, and forks keep whatever number they started from."""
 
     module: ModuleType
 
@@ -53,20 +51,6 @@ class Installed:
             digest.update(_head(self.compiled))
         return digest.hexdigest()[:12]
 
-    def default_nvl_buffer(self, num_ranks: int) -> int | None:
-        """The queue depth in the installed table. `Config` hides it, but its size hint grows with it."""
-        buffer = unpatched(self.module.Buffer)
-        try:
-            config = buffer.get_dispatch_config(num_ranks)
-        except AssertionError:
-            raise InputError(
-                f"the installed deep_ep has no default settings for {num_ranks} ranks. "
-                "Upgrade it, or change [parallelism] expert_parallel_degree."
-            ) from None
-        growth = config.get_nvl_buffer_size_hint(2048, num_ranks) - config.get_nvl_buffer_size_hint(1024, num_ranks)
-        slots, rest = divmod(growth, 1024 * max(buffer.num_sms // 2, 1) * min(num_ranks, NVLINK_DOMAIN))
-        return None if rest else slots
-
 
 def _head(binary: Path) -> bytes:
     """A library's size and first megabyte, which holds the linker's build id. Reading all of it would be slow."""
@@ -90,21 +74,3 @@ def find_deep_ep(backend: str = "") -> Installed:
             'Build that from its repository, or set [deepep] backend = "torch".'
         )
     return installed
-
-
-def choose_backend(asked: str, on_gpu: bool, num_ranks: int) -> tuple[BackendName, Installed | None]:
-    """The back end for a [deepep] backend value. One rank has nobody to send to, so `auto` needs no DeepEP there."""
-    if asked == "torch" or (asked == "auto" and (not on_gpu or num_ranks == 1)):
-        return "torch", None
-    installed = find_deep_ep(asked)
-    if asked == "deepep-v1" and not installed.has_v1:
-        raise InputError(
-            f'[deepep] backend = "deepep-v1", but the installed DeepEP ({installed.release}) has no V1 Buffer. '
-            'Set backend = "deepep-v2".'
-        )
-    if asked == "deepep-v2" and installed.v2_class is None:
-        raise InputError(
-            '[deepep] backend = "deepep-v2", but the installed DeepEP has neither ElasticBuffer nor EPBuffer. '
-            'Install DeepEP 2.x, or set backend = "deepep-v1".'
-        )
-    return ("deepep-v1" if installed.has_v1 and asked != "deepep-v2" else "deepep-v2"), installed

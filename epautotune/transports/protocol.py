@@ -1,14 +1,16 @@
 """What every back end does. Row order aside, all follow DeepEP V1's layout."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from epautotune.space.settings import Setting
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
 
 T = TypeVar("T")
@@ -46,22 +48,31 @@ class Pending(Generic[T]):
         return self.outputs
 
 
-class Backend(Protocol):
-    """Every call is collective. Rows are contiguous and of `wire_dtype`, ids int64 and weights float32."""
+class Backend(ABC):
+    """One buffer and its calls, all collective. Rows are contiguous and of `wire_dtype`, ids int64 and weights float32."""
 
-    target: Target
-    group: dist.ProcessGroup | None
-    device: torch.device
+    def __init__(self, target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize) -> None:
+        """Build the buffer, and add to `target` what only a live one knows. `group` None is a single process."""
+        self.target, self.group, self.device, self.size = target, group, device, size
 
-    def wire_dtype(self, dtype: torch.dtype) -> torch.dtype: ...
+    @classmethod
+    def facts(cls, target: Target, group: dist.ProcessGroup | None, device: torch.device) -> dict[str, int]:
+        """Find out what the buffer's size depends on, before one is built."""
+        return {}
 
+    def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    @abstractmethod
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
     ) -> Pending[Received]: ...
 
+    @abstractmethod
     def redispatch(self, x: Tensor, route: Route, setting: Setting, overlap: bool = False) -> Pending[Tensor]:
         """Send other rows along an existing route: the backward of combine."""
 
+    @abstractmethod
     def combine(
         self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
     ) -> Pending[tuple[Tensor, Tensor | None]]:
@@ -69,8 +80,14 @@ class Backend(Protocol):
 
     def settle(self) -> None:
         """Finish all queued work, so that a trap surfaces now and not in someone else's call."""
+        synchronize(self.device)
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Free the buffer."""
+
+
+def open_backend(target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize) -> Backend:
+    return target.transport.backend(target, group, device, size)
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,23 +1,43 @@
-"""Building the back end that a target names."""
+"""The transports by name. Every folder beside this file is one, and its `spec.py` has it as `TRANSPORT`."""
 
-import torch
-import torch.distributed as dist
+import importlib
+import pkgutil
 
-from epautotune.space.sizes import BufferSize
-from epautotune.space.target import Target
-from epautotune.transports.all_to_all.backend import AllToAll
-from epautotune.transports.deepep_v1.backend import DeepEPV1
-from epautotune.transports.deepep_v2.backend import DeepEPV2
-from epautotune.transports.protocol import Backend
+from epautotune import transports
+from epautotune.errors import InputError
+from epautotune.transports.base import Transport
+from epautotune.transports.installed import find_deep_ep
+
+_FOLDERS = [module.name for module in pkgutil.iter_modules(transports.__path__) if module.ispkg]
+_ALL: list[Transport] = [importlib.import_module(f"{transports.__name__}.{name}.spec").TRANSPORT for name in _FOLDERS]
+TRANSPORTS = {transport.name: transport for transport in sorted(_ALL, key=lambda transport: transport.name)}
+PLAIN = TRANSPORTS["torch"]
+BACKENDS = ("auto", "deepep", *TRANSPORTS)  # the values of [deepep] backend
+RELEASES = tuple(sorted({release for transport in _ALL for release in transport.releases}))
+RELEASE_NAMES = {"1": "the last V1", "1.2.1": "v1.2.1"}
 
 
-def open_backend(
-    target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize, token_capacity: int
-) -> Backend:
-    """Collective. V1 allocates `size`. V2 takes its queue pairs from it, and its bytes from `token_capacity`."""
-    if target.backend == "torch":
-        return AllToAll(target, group, device)
-    assert group is not None, "a shape with one rank is refused before this"
-    if target.backend == "deepep-v1":
-        return DeepEPV1(target, group, device, size)
-    return DeepEPV2(target, group, device, token_capacity, size.num_qps)
+def transport_named(name: str) -> Transport:
+    if name not in TRANSPORTS:
+        raise InputError(f'"{name[:60]}" is not a known back end. Use one of {", ".join(TRANSPORTS)}.')
+    return TRANSPORTS[name]
+
+
+def choose_transport(asked: str, on_gpu: bool, num_ranks: int, release: str = "") -> tuple[Transport, str]:
+    """Return the transport for a [deepep] backend value, and the release of DeepEP that it runs on, if any.
+
+    DeepEP is imported only if it is needed and no `release` is given. One rank has nobody to send to.
+    """
+    if asked == "auto" and (not on_gpu or num_ranks == 1):
+        return PLAIN, ""
+    named = None if asked in ("auto", "deepep") else transport_named(asked)
+    if named and not named.releases:
+        return named, ""
+    release = release or find_deep_ep(asked).release
+    offered = [transport for transport in TRANSPORTS.values() if release in transport.releases]
+    if named and named not in offered:
+        raise InputError(
+            f'[deepep] backend = "{asked}", but DeepEP\'s release {release} lacks {named.buffer_title}. '
+            f'Use release {" or ".join(sorted(named.releases))}, or set backend = "{offered[0].name}".'
+        )
+    return named or offered[0], release

@@ -1,137 +1,118 @@
-"""Deciding a cohort's settings: a given result, then the cache, then tuning, then DeepEP's default."""
+"""Deciding a tuning group's settings: a given result, then the cache, then tuning, then DeepEP's default."""
 
-import dataclasses
-import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from epautotune.cluster.hardware import rdma_gbps
 from epautotune.config.schema import Config
 from epautotune.config.values import ROUTINGS
-from epautotune.config.workload import token_capacity
 from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.measure.recorded import Recording
-from epautotune.results.cache import Cache, cache_key
+from epautotune.results.cache import Cache, cache_key, digest_of
 from epautotune.results.fit import check_fit
-from epautotune.results.format import FORMAT, Result, choice_fields, load_result
-from epautotune.space.defaults import slot_warnings
+from epautotune.results.format import Result, load_result
 from epautotune.space.grid import build_space, untuned_pair
-from epautotune.space.sizes import buffer_size
-from epautotune.space.target import Target
-from epautotune.tuning.group import Cohort
-
-if TYPE_CHECKING:
-    from epautotune.tuning.session import Session
-    from epautotune.workers.worker import Worker
+from epautotune.transports.protocol import Backend
+from epautotune.tuning.group import TuningGroup
+from epautotune.tuning.journal import discard, open_journal
+from epautotune.tuning.progress import open_progress
+from epautotune.tuning.result import build_result
+from epautotune.tuning.supervisor import DefaultFailed, Supervisor
+from epautotune.tuning.tuner import Tuner
+from epautotune.workers.pool import WorkerPool
 
 HOOK_BUDGET_S = 300
 
 
-class Request(NamedTuple):
+class Purpose(NamedTuple):
     standalone: bool = False  # `epautotune tune`: no training follows, so there is no default to fall back on
     force: bool = False
-    token_capacity: int | None = None
 
 
-class Resolution(NamedTuple):
+class Decision(NamedTuple):
     result: Result
     path: Path | None  # on the lead: the file that the result came from
     cache: Cache | None  # on the lead
-    worker: "Worker | None" = None  # holds a Buffer, after tuning in this process
+    backend: Backend | None = None  # left by tuning in this process
 
 
-def decide(cohort: Cohort, config: Config, request: Request) -> Resolution:
-    """Collective over the cohort. The lead alone looks at files, so nodes with different disks agree."""
-    channel, cache, found, path = cohort.channel, None, None, None
-    if channel.leads:
-        for warning in slot_warnings(cohort.target, config.deepep):
-            logger.warning("%s", warning)
-        degree, size = config.parallelism.expert_parallel_degree, cohort.target.workload.num_ranks
-        if degree not in (None, size):
-            logger.warning("expert_parallel_degree is %d, but the group has %d rank(s), which is used", degree, size)
-        cache = Cache(config.deepep, _key(cohort, config), request.force)
-        found, path = _look_up(cohort, config, cache)
-    if text := channel.broadcast(found and found.to_json()):
-        return Resolution(found or Result.model_validate_json(text), path, cache)
-
-    from epautotune.tuning.session import open_session  # late: a cache hit must cost next to nothing
-
-    with open_session(cohort, config, request.token_capacity or token_capacity(config)) as session:
-        if cache is None:
-            session.crew.follow()
+def decide(group: TuningGroup, config: Config, purpose: Purpose) -> Decision:
+    """Find the settings. Collective over the group. The lead alone reads files, so nodes with different disks agree."""
+    cache, result, path = None, None, None
+    if group.channel.leads:
+        cache = open_cache(group, config, purpose.force)
+        result, path = look_up(group, config, cache)
+    if result := _share(group, result):
+        return Decision(result, path, cache)
+    budget_s = config.deepep.search.budget_s or (None if purpose.standalone else HOOK_BUDGET_S)
+    with group.open_pool(config, budget_s) as pool:
+        if cache:
+            result = _tune(pool, group, config, cache, purpose)
         else:
-            found = _tune(session, cohort, config, cache, request)
-    text = channel.broadcast(found and found.to_json())
-    return Resolution(found or Result.model_validate_json(text), path, cache, session.worker)
+            pool.follow()
+    result = _share(group, result)
+    assert result is not None
+    return Decision(result, None, cache, pool.backend)
 
 
-def stored_result(cohort: Cohort, config: Config) -> Result | None:
-    """Look up what a start would use without tuning, and write nothing. None if it would tune."""
-    return _look_up(cohort, config, Cache(config.deepep, _key(cohort, config)))[0]
+def _share(group: TuningGroup, result: Result | None) -> Result | None:
+    text = group.channel.broadcast(result and result.to_json())
+    return result or (text and Result.model_validate_json(text))
 
 
-def _key(cohort: Cohort, config: Config) -> dict[str, Any]:
+def open_cache(group: TuningGroup, config: Config, force: bool = False) -> Cache:
     routing = config.deepep.search.routing
     if routing not in ROUTINGS and config.deepep.autotune and not config.deepep.result:
         recording = Recording.load(routing)
-        recording.routing(cohort.target.workload, 0, routing)  # refuses one of another model
+        recording.routing(group.target.workload, 0, routing)  # refuses one of another model
         routing = f"recorded {recording.digest}"
-    several_hosts = len(cohort.ranks_per_host) > 1
-    topology = {"ranks_per_host": cohort.ranks_per_host, "rdma_gbps": rdma_gbps() if several_hosts else 0}
-    return cache_key(cohort.target, cohort.environment, config, topology, routing)
+    topology = {"ranks_per_host": group.ranks_per_host, "rdma_gbps": rdma_gbps() if group.ranks_per_host[1:] else 0}
+    return Cache(config.deepep, cache_key(group.target, group.environment, config, topology, routing), force)
 
 
-def _look_up(cohort: Cohort, config: Config, cache: Cache) -> tuple[Result | None, Path | None]:
-    """No result means: tune."""
-    deepep, target = config.deepep, cohort.target
+def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | None, Path | None]:
+    """Return what a start uses without tuning, if anything, and the file that holds it. Writes nothing."""
+    deepep, target = config.deepep, group.target
+    for remark in target.transport.remarks(target, deepep):
+        logger.warning("%s", remark)
+    if (degree := config.parallelism.expert_parallel_degree) not in (None, size := target.workload.num_ranks):
+        logger.warning("expert_parallel_degree is %d, but the group has %d rank(s), which is used", degree, size)
     if deepep.result:
         result = load_result(deepep.result)
-        for warning in check_fit(result, target, deepep.result, cohort.environment):
+        for warning in check_fit(result, target, deepep.result, group.environment):
             logger.warning("%s", warning)
         return result.model_copy(update={"source": "file"}), deepep.result
     if not deepep.autotune:
-        return untuned_result(cohort, target, config), None
+        return build_result(group, target, untuned_pair(target, config)), None
     if entry := cache.load(target):
         return entry.model_copy(update={"source": "cache"}), cache.entry_path
     build_space(target, config)  # refuses a search that leaves nothing to try, before any child starts
     return None, None
 
 
-def untuned_result(cohort: Cohort, target: Target, config: Config, **fields: Any) -> Result:
-    return _result(cohort, target, "default", choice_fields(target, untuned_pair(target, config)) | fields)
-
-
-def _result(cohort: Cohort, target: Target, source: str, fields: dict[str, Any]) -> Result:
-    result = Result.model_validate(
-        {
-            "format": FORMAT,
-            "backend": target.backend,
-            "source": source,
-            "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            "workload": dataclasses.asdict(target.workload),
-            "environment": cohort.environment.model_copy(update={"num_nodes": target.num_nodes}),
-            **fields,
-        }
-    )
-    return result.model_copy(update={"num_qps_per_rank": buffer_size(target, result.pair).num_qps or None})
-
-
-def _tune(session: "Session", cohort: Cohort, config: Config, cache: Cache, request: Request) -> Result:
-    from epautotune.tuning.session import lead
-
-    budget_s = config.deepep.search.budget_s or (None if request.standalone else HOOK_BUDGET_S)
-    target, fields, stopped, final = lead(session, cohort, config, cache, budget_s, bar=request.standalone)
-    verified = "dispatch" in fields
+def _tune(pool: WorkerPool, group: TuningGroup, config: Config, cache: Cache, purpose: Purpose) -> Result:
+    """Lead one tune, and store its result if nothing is left to do."""
+    transport, hosts = group.target.transport, digest_of(sorted(set(group.nodes.values())))
+    with (
+        open_journal(cache.journal_path(group.target.workload.num_tokens), transport, hosts, cache.forced) as journal,
+        open_progress(config.deepep.autotune_verbose, bar=purpose.standalone) as progress,
+    ):
+        journal.failures.update(cache.known_fatal(transport))
+        found = Tuner(Supervisor(pool, config, journal, cache.remember_fatal), config, progress).run()
+        stopped = found.stopped
+        # Training on the default is out of the question if it gives wrong output, or has failed in this process.
+        if isinstance(stopped, DefaultFailed) and (stopped.silent or not pool.isolated):
+            raise stopped
+        pool.dismiss()
+        if found.final:
+            discard(journal)
     if stopped:
-        if config.deepep.on_failure == "raise" or (request.standalone and not verified):
+        if config.deepep.on_failure == "raise" or (purpose.standalone and not found.winner):
             raise RunError(f"tuning did not finish: {stopped}")
-        fallback = "the best verified candidate" if verified else "DeepEP's default"
+        fallback = "the best verified candidate" if found.winner else "DeepEP's default"
         logger.warning("tuning did not finish, so %s is used: %s", fallback, stopped)
-        fields["notes"].append(f"Tuning did not finish: {stopped}")
-    if not verified:
-        return untuned_result(cohort, target, config.with_deepep(num_sms=None), **fields)
-    result = _result(cohort, target, "tuned", fields | {"key": cache.key})
-    if final:
+    result = build_result(group, pool.target, found.winner or pool.target.default(config.deepep), found, cache.key)
+    if found.final:
         cache.store(result)
     return result

@@ -1,10 +1,11 @@
-"""Who tunes with whom: the ranks of all groups that have the same workload form a cohort with one lead."""
+"""Who tunes with whom: the ranks of all expert-parallel groups with one workload form a tuning group with one lead."""
 
 import dataclasses
 import socket
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,163 +13,167 @@ import torch.distributed as dist
 from epautotune import __version__
 from epautotune.cluster.channel import Channel
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
-from epautotune.cluster.placement import check_v1_placement, node_name
+from epautotune.cluster.placement import check_placement, node_name, sharing_gpus
 from epautotune.config.schema import Config
 from epautotune.config.values import ROUTINGS
-from epautotune.config.workload import workload_of
+from epautotune.config.workload import target_of
 from epautotune.errors import InputError
-from epautotune.log import logger
 from epautotune.results.format import Environment
-from epautotune.space.shapes import check_shape
+from epautotune.space.rules import check_shape
 from epautotune.space.target import Gpu, Target
-from epautotune.transports.installed import Installed, choose_backend
-
-Card = dict[str, Any]
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.registry import choose_transport, transport_named
+from epautotune.workers.budget import Budget
+from epautotune.workers.pool import WorkerPool, open_pool
+from epautotune.workers.worker import Assignment
 
 _LOCAL_KEYS = {"result", "save_to", "cache_dir", "autotune_verbose"}  # only the lead's matter
 
 
 @dataclass(frozen=True)
-class Cohort:
+class TuningGroup:
     channel: Channel
     target: Target
     environment: Environment
-    group: dist.ProcessGroup | None  # None in a single process
+    process_group: dist.ProcessGroup | None  # this rank's expert-parallel group; None in a single process
     device: torch.device
     nodes: dict[int, str]  # every member's node, by global rank
-    ranks_per_host: list[int]  # of one group
-    first: bool  # of the job's cohorts
+    ranks_per_host: list[int]  # of one expert-parallel group
+    first: bool  # of the job's tuning groups
+
+    def open_pool(self, config: Config, budget_s: float | None = None) -> AbstractContextManager[WorkerPool]:
+        assignment = Assignment(
+            self.target, config, self.device, self.process_group.rank() if self.process_group else 0
+        )
+        one_node = len(set(self.nodes.values())) == 1
+        return open_pool(self.channel, assignment, self.process_group, one_node, Budget(budget_s))
 
 
-def form_cohort(
-    channel: Channel, config: Config, group: dist.ProcessGroup | None, device: torch.device, has_experts: bool
-) -> Cohort | None:
-    """Collective over the job. Raises on all ranks unless each cohort agrees on back end, build and settings."""
-    target, card = _introduce(config, group, device) if has_experts else (None, None)
-    cards = channel.gather(card)
-    plans = channel.broadcast(_plan(cards) if channel.leads else None)
-    if target is None or card is None:
+class RankInfo(NamedTuple):
+    group: list[int]
+    workload: dict[str, Any]
+    agreed: dict[str, Any]  # what must be the same throughout a tuning group, by its name in messages
+    gpu: tuple[str, int]
+    gpu_id: str
+    host: str
+    node: str
+
+
+class _Plan(NamedTuple):
+    members: list[int]
+    nodes: list[str]
+    gpu: tuple[str, int]  # the one with the fewest SMs
+    ranks_per_host: list[int]
+
+
+def form_group(
+    channel: Channel, config: Config, group: dist.ProcessGroup | None, device: torch.device, has_experts: bool = True
+) -> TuningGroup | None:
+    """Sort the channel's members into tuning groups, and return this rank's. Raises on all unless each one agrees."""
+    ranks = dist.get_process_group_ranks(group) if group else [0]
+    target = _target(config, len(ranks), device) if has_experts else None
+    environment = describe_environment(target, device, config) if target else None
+    infos = channel.gather(target and environment and _rank_info(config, target, environment, ranks, device))
+    present = {rank: RankInfo(*info) for rank, info in zip(channel.members, infos, strict=False) if info}
+    plans = [_Plan(*plan) for plan in channel.broadcast(_plan(present) if channel.leads else None)]
+    if target is None or environment is None:
         return None
-    plan = next(plan for plan in plans if channel.rank in plan["members"])
-    nodes = len(plan["ranks_per_host"]) if target.backend == "torch" else target.num_nodes
-    target = dataclasses.replace(target, gpu=Gpu(*plan["gpu"]), num_nodes=nodes)
-    environment = Environment(
+    plan = next(plan for plan in plans if channel.rank in plan.members)
+    nodes = len(plan.ranks_per_host) if target.transport.plain else target.num_nodes
+    target = dataclasses.replace(target, gpu=Gpu(*plan.gpu), num_nodes=nodes)
+    environment = environment.model_copy(update={"gpu": plan.gpu[0], "gpu_sms": plan.gpu[1], "num_nodes": nodes})
+    members, part = dict(zip(plan.members, plan.nodes, strict=True)), channel.among(plan.members)
+    return TuningGroup(part, target, environment, group, device, members, plan.ranks_per_host, plan is plans[0])
+
+
+def describe_environment(target: Target, device: torch.device, config: Config) -> Environment:
+    return Environment(
         gpu=target.gpu.name,
         gpu_sms=target.gpu.num_sms,
         num_nodes=target.num_nodes,
         device=device.type,
         release=target.release,
-        build=card["agreed"]["DeepEP build"],
+        build=find_deep_ep(target.transport.name).build if target.release else "",
         torch=torch.__version__,
         cuda=torch.version.cuda or "",
         driver=driver_version(device),
         epautotune=__version__,
         shared_gpu=config.deepep.share_gpu or None,
     )
-    members = dict(zip(plan["members"], plan["nodes"], strict=True))
-    part = channel.among(plan["members"])
-    return Cohort(part, target, environment, group, device, members, plan["ranks_per_host"], plan is plans[0])
 
 
-def _introduce(config: Config, group: dist.ProcessGroup | None, device: torch.device) -> tuple[Target, Card]:
-    ranks = dist.get_process_group_ranks(group) if group else [0]
-    backend, installed = choose_backend(config.deepep.backend, device.type == "cuda", len(ranks))
-    workload = workload_of(config, len(ranks), backend)
-    if device.type == "cuda" and not config.training.mixed_precision_param:
-        workload = dataclasses.replace(workload, dtype="bfloat16")
-    target = Target(backend, installed.release if installed else "", gpu_of(device), workload)
+def _target(config: Config, num_ranks: int, device: torch.device) -> Target:
+    on_gpu, share_gpu = device.type == "cuda", config.deepep.share_gpu
+    transport, release = choose_transport(config.deepep.backend, on_gpu, num_ranks)
+    target = target_of(config, transport, release, gpu_of(device), num_ranks)
+    if on_gpu and not config.training.mixed_precision_param:
+        target = dataclasses.replace(target, workload=dataclasses.replace(target.workload, dtype="bfloat16"))
     check_shape(target, config.origin)
-    if config.deepep.share_gpu and (backend, len(ranks)) != ("deepep-v1", 2):
-        raise InputError(
-            f"{config.origin}: [deepep] share_gpu is for two ranks of DeepEP V1, and this group has {len(ranks)} of "
-            f'{backend}. Remove it, or set backend = "deepep-v1" and [parallelism] expert_parallel_degree = 2.'
-        )
-    if installed:
-        target = _with_installed(target, installed, device, config.deepep.share_gpu)
-    settings = config.deepep.model_dump(mode="json", exclude=_LOCAL_KEYS)
-    routing = config.deepep.search.routing
-    settings["search"]["routing"] = routing if routing in ROUTINGS else "a recording"
-    agreed = {
-        "back end": backend,
-        "device type": device.type,
-        "DeepEP build": installed.build if installed else "",
-        "torch version": torch.__version__,
-        "epautotune version": __version__,
-        "whether [deepep] result is set": config.deepep.result is not None,
-        **{f"[deepep.search] {key}": value for key, value in settings.pop("search").items()},
-        **{f"[deepep] {key}": value for key, value in settings.items()},
-    }
-    return target, {
-        "group": ranks,
-        "workload": dataclasses.asdict(target.workload),
-        "agreed": agreed,
-        "gpu": dataclasses.astuple(target.gpu),
-        "gpu_id": "" if config.deepep.share_gpu else gpu_id(device),
-        "host": socket.gethostname(),
-        "node": node_name(),
-    }
-
-
-def _with_installed(target: Target, installed: Installed, device: torch.device, share_gpu: bool) -> Target:
-    if installed.compiled and device.type != "cuda":
+    if share_gpu and (problem := transport.sharing_problem(num_ranks)):
+        raise InputError(f"{config.origin}: {problem}")
+    if not release:
+        return target
+    installed = find_deep_ep(transport.name)
+    if installed.compiled and not on_gpu:
         raise InputError(
             "DeepEP runs on GPUs, but the expert-parallel group has no NCCL back end or this rank sees no GPU. "
             'Use an NCCL group, or set [deepep] backend = "torch".'
         )
-    if target.backend != "deepep-v1":
-        return target
-    if device.type == "cuda" and torch.cuda.device_count() == 1 and not share_gpu:
-        logger.warning(
-            "this rank sees one GPU, but DeepEP V1 maps the memory of its peers' GPUs. If its Buffer cannot be built, "
-            "let every rank see all GPUs of its node: with srun, use --gpus-per-node and not --gpus-per-task"
-        )
-    return dataclasses.replace(target, nvl_buffer=installed.default_nvl_buffer(target.workload.num_ranks))
+    visible_gpus = torch.cuda.device_count() if on_gpu and not share_gpu else 0
+    return dataclasses.replace(target, facts=transport.facts(target, installed, visible_gpus))
 
 
-def _plan(cards: list[Card | None]) -> list[dict[str, Any]]:
-    present = {rank: card for rank, card in enumerate(cards) if card}
-    if not present:
+def _rank_info(
+    config: Config, target: Target, environment: Environment, ranks: list[int], device: torch.device
+) -> RankInfo:
+    settings = config.deepep.model_dump(mode="json", exclude=_LOCAL_KEYS)
+    if settings["search"]["routing"] not in ROUTINGS:
+        settings["search"]["routing"] = "a recording"
+    agreed = {
+        "back end": target.transport.name,
+        "device type": device.type,
+        "DeepEP build": environment.build,
+        "torch version": environment.torch,
+        "epautotune version": environment.epautotune,
+        "whether [deepep] result is set": config.deepep.result is not None,
+        **{f"[deepep.search] {key}": value for key, value in settings.pop("search").items()},
+        **{f"[deepep] {key}": value for key, value in settings.items()},
+    }
+    gpu, own_gpu = (target.gpu.name, target.gpu.num_sms), "" if config.deepep.share_gpu else gpu_id(device)
+    return RankInfo(ranks, dataclasses.asdict(target.workload), agreed, gpu, own_gpu, socket.gethostname(), node_name())
+
+
+def _plan(infos: dict[int, RankInfo]) -> list[_Plan]:
+    if not infos:
         raise InputError("every rank passed ep_group=None to setup(). Ranks with MoE layers must pass their group.")
-    _check_gpus(present)
-    cohorts: dict[str, list[int]] = {}
-    for ranks in dict.fromkeys(tuple(card["group"]) for card in present.values()):
-        for rank in ranks:
-            if rank not in present or tuple(present[rank]["group"]) != ranks:
-                raise InputError(f"rank {rank} belongs to the group {list(ranks)}, but did not pass it to setup().")
-        _check_agreement(present, list(ranks), "workload")
-        hosts = [present[rank]["host"] for rank in ranks]
-        if present[ranks[0]]["agreed"]["back end"] == "deepep-v1":
-            check_v1_placement(ranks, hosts)
-        cohorts.setdefault(repr((present[ranks[0]]["workload"], list(Counter(hosts).values()))), []).extend(ranks)
-    for members in cohorts.values():
-        _check_agreement(present, members, "agreed")
-    return [
-        {
-            "members": members,
-            "nodes": [present[rank]["node"] for rank in members],
-            "gpu": min((present[rank]["gpu"] for rank in members), key=lambda gpu: gpu[1]),
-            "ranks_per_host": list(Counter(present[rank]["host"] for rank in present[members[0]]["group"]).values()),
-        }
-        for members in cohorts.values()
-    ]
-
-
-def _check_gpus(cards: dict[int, Card]) -> None:
-    owners: dict[str, int] = {}
-    for rank, card in cards.items():
-        if card["gpu_id"] and (other := owners.setdefault(card["gpu_id"], rank)) != rank and other in card["group"]:
+    alike: dict[str, tuple[list[int], list[int]]] = {}
+    for ranks in map(list, dict.fromkeys(tuple(info.group) for info in infos.values())):
+        if absent := [rank for rank in ranks if rank not in infos or list(infos[rank].group) != ranks]:
+            raise InputError(f"rank {absent[0]} belongs to the group {ranks}, but did not pass it to setup().")
+        if sharing := sharing_gpus({rank: infos[rank].gpu_id for rank in ranks}):
             raise InputError(
-                f"ranks {other} and {rank} use the same GPU on {card['node']}. "
+                f"ranks {sharing[0]} and {sharing[1]} use the same GPU on {infos[sharing[0]].node}. "
                 "Call torch.cuda.set_device(local_rank) before setup(), and start at most one rank a GPU."
             )
+        _check_agreement(infos, ranks, "workload")
+        hosts = [infos[rank].host for rank in ranks]
+        check_placement(transport_named(infos[ranks[0]].agreed["back end"]), ranks, hosts)
+        per_host = list(Counter(hosts).values())
+        alike.setdefault(repr((infos[ranks[0]].workload, per_host)), ([], per_host))[0].extend(ranks)
+    plans = []
+    for members, per_host in alike.values():
+        _check_agreement(infos, members, "agreed")
+        gpu = min((infos[rank].gpu for rank in members), key=lambda gpu: gpu[1])
+        plans.append(_Plan(members, [infos[rank].node for rank in members], gpu, per_host))
+    return plans
 
 
-def _check_agreement(cards: dict[int, Card], ranks: list[int], part: str) -> None:
-    first = cards[ranks[0]]
+def _check_agreement(infos: dict[int, RankInfo], ranks: list[int], part: str) -> None:
+    first = infos[ranks[0]]
     for rank in ranks[1:]:
-        for name, value in first[part].items():
-            if (theirs := cards[rank][part].get(name)) != value:
+        for name, value in getattr(first, part).items():
+            if (theirs := getattr(infos[rank], part).get(name)) != value:
                 raise InputError(
-                    f"ranks disagree on {name}: rank {ranks[0]} ({first['node']}) has {value!r}, and rank {rank} "
-                    f"({cards[rank]['node']}) has {theirs!r}. Give all ranks the same config and installation."
+                    f"ranks disagree on {name}: rank {ranks[0]} ({first.node}) has {value!r}, and rank {rank} "
+                    f"({infos[rank].node}) has {theirs!r}. Give all ranks the same config and installation."
                 )

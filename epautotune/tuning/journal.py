@@ -10,7 +10,8 @@ from typing import IO, Any
 
 from epautotune.log import logger
 from epautotune.results.format import Trial
-from epautotune.space.settings import Setting
+from epautotune.space.settings import FORMAT_1_KNOBS, Setting
+from epautotune.transports.base import Transport
 
 FORMAT = 1
 
@@ -18,7 +19,8 @@ FORMAT = 1
 class Journal:
     """What this tune and its interrupted predecessors have learnt. With no file, it lives in memory alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self.samples: dict[Setting, list[float]] = defaultdict(list)  # the search's, in the order taken
         self.failures: dict[Setting, Trial] = {}
         self.interruptions: Counter[Setting] = Counter()  # trials that began and never ended
@@ -28,17 +30,19 @@ class Journal:
 
     @property
     def moved(self) -> bool:
-        """Whether any samples come from other hosts than this run's."""
+        """True if any samples come from other hosts than this run's."""
         return bool(self._hosts - {self._current_hosts})
 
     def started(self, setting: Setting) -> None:
-        self._record({"event": "start", "setting": setting})
+        self._record({"event": "start", "setting": [setting.op, setting.knobs]})
 
     def ended(self, setting: Setting, samples_us: list[float]) -> None:
-        self._record({"event": "end", "setting": setting, "us": samples_us})
+        self._record({"event": "end", "setting": [setting.op, setting.knobs], "us": samples_us})
 
     def failed(self, setting: Setting, trial: Trial) -> None:
-        self._record({"event": "failed", "setting": setting, "trial": trial.model_dump(exclude_none=True)})
+        self._record(
+            {"event": "failed", "setting": [setting.op, setting.knobs], "trial": trial.model_dump(exclude_none=True)}
+        )
 
     def _record(self, entry: dict[str, Any]) -> None:
         self._apply(entry)
@@ -55,7 +59,9 @@ class Journal:
         if entry["event"] == "run":
             self._current_hosts = str(entry["hosts"])
             return
-        setting = Setting(entry["setting"][0], *map(int, entry["setting"][1:]))
+        op, *values = entry["setting"]
+        knobs = values[0] if isinstance(values[0], dict) else dict(zip(FORMAT_1_KNOBS, values, strict=True))
+        setting = self._transport.setting(op, **{name: int(value) for name, value in knobs.items()})
         if entry["event"] == "start":
             self.interruptions[setting] += 1
         elif entry["event"] == "failed":
@@ -67,7 +73,7 @@ class Journal:
                 self._hosts.add(self._current_hosts)
 
     def _replay(self, text: str, forced: bool) -> bool:
-        """False if the text is not a journal that this tune may continue."""
+        """Take in an earlier run. False if the text is not a journal that this tune may continue."""
         header, *lines = text.split("\n")
         try:
             opening = json.loads(header)
@@ -83,8 +89,8 @@ class Journal:
 
 
 @contextlib.contextmanager
-def open_journal(path: Path | None, hosts: str, forced: bool) -> Iterator[Journal]:
-    journal = Journal()
+def open_journal(path: Path | None, transport: Transport, hosts: str, forced: bool) -> Iterator[Journal]:
+    journal = Journal(transport)
     if path is None:
         yield journal
         return
@@ -119,7 +125,7 @@ def discard(journal: Journal) -> None:
 
 
 def _lock(file: IO[str]) -> None:
-    """The kernel's lock, as a lock file would outlive a killed job and keep its requeue from the journal."""
+    """Take the kernel's lock, as a lock file would outlive a killed job and keep its requeue from the journal."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

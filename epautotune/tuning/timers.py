@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 
 from epautotune.space.settings import Setting
-from epautotune.tuning.journal import Journal
 from epautotune.tuning.supervisor import Supervisor
 
 Watcher = Callable[[Setting, list[float]], None]
@@ -13,8 +12,8 @@ Watcher = Callable[[Setting, list[float]], None]
 class Replaying:
     """Serves the journal's samples before it measures, so running a search again costs only what is new to it."""
 
-    def __init__(self, supervisor: Supervisor, journal: Journal, watch: Watcher) -> None:
-        self._supervisor, self._journal, self._watch = supervisor, journal, watch
+    def __init__(self, supervisor: Supervisor, watch: Watcher) -> None:
+        self._supervisor, self._journal, self._watch = supervisor, supervisor.journal, watch
         self._served: Counter[Setting] = Counter()
 
     def sample(self, setting: Setting, warmup: int, count: int) -> list[float]:

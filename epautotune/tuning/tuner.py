@@ -6,21 +6,20 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from epautotune.cluster.channel import OutOfStep, Relayed
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
+from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.confirm import Confirmation, confirm
 from epautotune.search.pick import conclude
 from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
 from epautotune.space.settings import OPS, Pair, Setting
-from epautotune.space.sizes import buffer_size
-from epautotune.tuning.journal import Journal
 from epautotune.tuning.progress import Progress
-from epautotune.tuning.risk import Level
+from epautotune.tuning.risk import Risk
 from epautotune.tuning.supervisor import Supervisor
 from epautotune.tuning.timers import Fresh, Replaying
-from epautotune.workers.budget import Budget
 
 _RUNNERS_UP = 3  # for each op and SM count, timed again on new hosts
 _OVERLAP_ROUNDS = 5
@@ -30,8 +29,9 @@ _SOAK_ROUNDS, _SOAK_PASSES, _SOAK_S = 4, (2, 10), 1.0  # passes: the fewest, and
 
 @dataclass
 class Findings:
-    """Filled in as the phases end, so that a tune that is stopped still has what it learnt."""
+    """What a tune has learnt. It is filled in as the phases end, so that one that is stopped still has it."""
 
+    default: Pair | None = None
     problem: Problem | None = None
     outcome: Outcome | None = None
     overlap_us: dict[Pair, float] = field(default_factory=dict)
@@ -41,6 +41,12 @@ class Findings:
     winner: Pair | None = None  # set only after the soak
     by_rank_us: list[list[float]] = field(default_factory=list)
     stopped: RunError | None = None  # why the tune did not finish
+    final: bool = False  # another start would find nothing better
+    times_us: dict[Setting, float] = field(default_factory=dict)
+    trials: list[Trial] = field(default_factory=list)
+    traffic: Traffic | None = None
+    tuning: Tuning | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def pair_of(point: CurvePoint) -> Pair:
@@ -48,11 +54,14 @@ def pair_of(point: CurvePoint) -> Pair:
 
 
 class Tuner:
-    def __init__(
-        self, supervisor: Supervisor, config: Config, journal: Journal, budget: Budget, progress: Progress
-    ) -> None:
-        self._supervisor, self._shop = supervisor, supervisor.shop
-        self._deepep, self._journal, self._budget, self._progress = config.deepep, journal, budget, progress
+    def __init__(self, supervisor: Supervisor, config: Config, progress: Progress) -> None:
+        self._supervisor, self._pool = supervisor, supervisor.pool
+        self._deepep, self._journal, self._budget, self._progress = (
+            config.deepep,
+            supervisor.journal,
+            self._pool.budget,
+            progress,
+        )
         self._found = Findings()
 
     def run(self) -> Findings:
@@ -61,6 +70,7 @@ class Tuner:
             self._progress.phase("starting the workers")
             with self._budget.phase("start"):
                 supervisor.prepare()
+            found.default = supervisor.space.default
             # Every further turn follows a failure, and those are capped.
             while found.winner is None:
                 self._search()
@@ -71,18 +81,50 @@ class Tuner:
                 )
         except OutOfTime:
             found.stopped = self._out_of_time()
+        except (Relayed, OutOfStep):
+            raise
         except RunError as error:
             found.stopped = error
+        with self._budget.phase("stop"):
+            self._pool.stop(gently=found.winner is not None)
+        self._sum_up()
         return found
+
+    def _sum_up(self) -> None:
+        found, supervisor, journal, pool = self._found, self._supervisor, self._journal, self._pool
+        search, transport = self._deepep.search, pool.target.transport
+        # With more memory free, a later start could find something better, and the journal spares it the rest.
+        found.final = found.stopped is None and not supervisor.space.short_of_memory
+        found.times_us = {setting: estimate(samples) for setting, samples in journal.samples.items()}
+        found.times_us |= found.outcome.times_us if found.outcome else {}
+        trials = {
+            s: Trial.of(s, transport, status="ok", time_us=round(time_us, 3), samples=len(journal.samples.get(s, ())))
+            for s, time_us in found.times_us.items()
+        }
+        trials |= {s: Trial.of(s, transport, status="skipped", cause=why) for s, why in supervisor.skipped.items()}
+        found.trials, found.traffic = list((trials | journal.failures).values()), pool.traffic
+        found.notes = supervisor.notes + transport.remarks(pool.target, self._deepep)
+        found.notes += supervisor.space.notes if found.winner else []
+        found.tuning = Tuning(
+            strategy=search.strategy,
+            objective=search.objective,
+            routing=search.routing,
+            finished=found.stopped is None,
+            max_sms=found.problem.max_sms if found.problem else None,
+            candidates=len(supervisor.candidates),
+            calls=pool.calls,
+            restarts=supervisor.restarts,
+            seconds=self._budget.seconds(),
+        )
 
     def _out_of_time(self) -> RunError:
         return RunError("budget_s ran out. Raise [deepep.search] budget_s, or start again: it resumes")
 
     def _reserve(self, rounds: float, restarts: int = 1) -> None:
         """Keep time for that many rounds of an op and restarts, and for the soak's Buffer: at most half of the rest."""
-        shop = self._shop
+        pool = self._pool
         new_workers = restarts + bool(self._supervisor.space.size.rdma_bytes)
-        reopen_s = (restarts + 1) * shop.open_s + new_workers * shop.start_s
+        reopen_s = (restarts + 1) * pool.open_s + new_workers * pool.start_s
         self._budget.reserve_s = min(1.5 * (rounds * self._supervisor.round_s + reopen_s) + 1, self._budget.left_s / 2)
 
     def _search(self) -> None:
@@ -94,16 +136,16 @@ class Tuner:
             deepep.search.sm_tolerance,
             deepep.autotune_warmup,
             deepep.autotune_repeat,
-            costly=self._shop.target.backend == "deepep-v2",
+            costly=self._pool.target.transport.compiles,
         )
         self._progress.phase("searching", sum(map(len, space.candidates.values())))
         finalists = len({s.num_sms for s in space.candidates["dispatch"]}) * (deepep.search.objective == "overlap")
         self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists)
         with self._budget.phase("search"):
             outcome = self._search_once(problem)
-            while supervisor.put_off and outcome.finished:
-                supervisor.put_off.clear()
-                supervisor.tolerated = Level(supervisor.tolerated + 1)
+            while supervisor.deferred and outcome.finished:
+                supervisor.deferred.clear()
+                supervisor.tolerated = Risk(supervisor.tolerated + 1)
                 outcome = self._search_once(problem)
             if not outcome.finished:
                 found.stopped = self._out_of_time()
@@ -117,14 +159,14 @@ class Tuner:
             found.outcome = self._retime(problem, outcome) if self._journal.moved else outcome
 
     def _search_once(self, problem: Problem) -> Outcome:
-        timer = Replaying(self._supervisor, self._journal, self._progress.timed)
+        timer = Replaying(self._supervisor, self._progress.timed)
         return search(self._deepep.search.strategy, problem, timer)
 
     def _is_live(self, setting: Setting) -> bool:
         return self._supervisor.usable(setting) and setting in self._supervisor.candidates
 
     def _retime(self, problem: Problem, outcome: Outcome) -> Outcome:
-        """Samples from other hosts are good for a shortlist, but not for the decision."""
+        """Time the finalists again: samples from other hosts are good for a shortlist, but not for the decision."""
         ranked: dict[tuple[str, int], list[Setting]] = defaultdict(list)
         for setting in sorted(outcome.times_us, key=outcome.times_us.__getitem__):
             ranked[setting.op, setting.num_sms].append(setting)
@@ -167,7 +209,7 @@ class Tuner:
         return {pair: sum(estimate(samples[setting]) for setting in pair) for pair in timed}
 
     def _settle_on(self, pick: Pair) -> None:
-        """Sets the winner, unless a setting fails on the way."""
+        """Confirm and soak the pick. Sets the winner, unless a setting fails on the way."""
         found, default = self._found, self._supervisor.space.default
         assert found.problem is not None
         if not all(map(self._supervisor.usable, pick)):
@@ -194,7 +236,7 @@ class Tuner:
                 found.winner = pick
 
     def _pace(self, pair: Pair) -> float:
-        """Its time as a share of the default's, or 1 where that is unknown."""
+        """Return its time as a share of the default's, or 1 where that is unknown."""
         times_us = self._found.outcome.times_us if self._found.outcome else {}
         own_us, default_us = (sum(times_us.get(s, 0) for s in side) for side in (pair, self._supervisor.space.default))
         return min(own_us / default_us, 1) if default_us else 1
@@ -204,10 +246,10 @@ class Tuner:
         return confirm(Fresh(self._supervisor, overlap), winner, default, _CONFIRM_ROUNDS)
 
     def _soak(self, pair: Pair) -> bool:
-        """All four calls, in turn as training makes them."""
-        size = buffer_size(self._shop.target, pair)
-        self._shop.open(size)
-        opened, began = self._shop.size, time.monotonic()
+        """Run all four calls in turn, as training makes them, and say whether they passed."""
+        size = self._pool.target.size(pair)
+        self._pool.open(size)
+        opened, began = self._pool.size, time.monotonic()
         by_rank_us: list[list[float]] = []
         for done in range(_SOAK_PASSES[1]):
             affordable = self._budget.left_s > 2 * (time.monotonic() - began) / max(done, 1)
@@ -216,7 +258,7 @@ class Tuner:
             halves = []
             for setting in pair:
                 samples = self._supervisor.measure(setting, 0, _SOAK_ROUNDS)
-                if samples is None or self._shop.size != opened:  # recovery goes back to the grid's Buffer
+                if samples is None or self._pool.size != opened:  # recovery goes back to the grid's Buffer
                     return False
                 halves.append(samples.by_rank_us)
             rounds = [[round(a + b, 3) for a, b in zip(*rank, strict=True)] for rank in zip(*halves, strict=True)]

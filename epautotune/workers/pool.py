@@ -1,27 +1,34 @@
-"""The lead's view of the workers: starting them, sizing their Buffer and running one trial."""
+"""The workers of all ranks as one: the lead asks, every rank's worker answers, and the lead gets one verdict."""
 
+import contextlib
 import dataclasses
 import math
 import time
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from epautotune.config.schema import Config
+import torch
+import torch.distributed as dist
+
+from epautotune.cluster.channel import Channel
+from epautotune.cluster.hardware import total_bytes
 from epautotune.errors import InputError, RunError
+from epautotune.files import MB
 from epautotune.log import logger
+from epautotune.measure.probe import working_bytes
 from epautotune.results.format import Traffic
 from epautotune.search.problem import OutOfTime
 from epautotune.space.settings import Setting
 from epautotune.space.sizes import BufferSize
-from epautotune.space.target import Target
-from epautotune.tuning.crew import Crew, Failure
+from epautotune.transports.protocol import Backend
 from epautotune.workers.budget import Budget
-from epautotune.workers.worker import Message
+from epautotune.workers.messages import Close, Failure, Kill, Measure, Open, Reply, Request, Start, decode, encode
+from epautotune.workers.rendezvous import open_rendezvous
+from epautotune.workers.runners import InChild, InProcess, Runner
+from epautotune.workers.worker import Assignment
 
 _CLOSE_S = 10
-
-
-class NoGpuForChild(RunError):
-    """The GPU admits one process, and the trainer is that one."""
+_NO_ECHO = ("input", "busy", "oom", "killed")  # one rank's failure makes its peers fail too, but not in these ways
 
 
 class OutOfMemory(RunError):
@@ -37,12 +44,15 @@ class Samples(NamedTuple):
     by_rank_us: list[list[float]]
 
 
-class Workshop:
-    def __init__(self, crew: Crew, target: Target, config: Config, isolated: bool, budget: Budget) -> None:
-        self._crew, self._deepep, self._budget, self.isolated = crew, config.deepep, budget, isolated
-        self.target = target  # completed by the workers' start and the first Buffer
+class WorkerPool:
+    """The lead calls `start`, `open`, `trial` and `stop`, and at last `dismiss`. The other ranks `follow`."""
+
+    def __init__(self, channel: Channel, runner: Runner, assignment: Assignment, budget: Budget) -> None:
+        self._channel, self._runner, self._config, self.budget = channel, runner, assignment.config, budget
+        self.isolated = not isinstance(runner, InProcess)
+        self.target = assignment.target  # completed by the workers' start and their first buffer
         self.traffic: Traffic | None = None
-        self.size: BufferSize | None = None  # of the open Buffer
+        self.size: BufferSize | None = None  # of the open buffer
         self.free_bytes: int | None = None
         self.routed: set[int] = set()  # SM counts at which the workers hold a handle that was checked
         self.calls = 0
@@ -51,93 +61,137 @@ class Workshop:
         self._generation = 0
         self._warm: set[Setting] = set()
 
+    @property
+    def backend(self) -> Backend | None:
+        """The buffer that tuning has left in this process, which can go on to training."""
+        return self._runner.worker.backend if isinstance(self._runner, InProcess) else None
+
+    def follow(self) -> None:
+        while (request := self._channel.broadcast()) is not None:
+            self._channel.gather(encode(self._runner.run(decode(request), self._channel)))
+
+    def dismiss(self) -> None:
+        self._channel.broadcast(None)
+
     def start(self) -> None:
         if self._running:
             return
         self._generation += 1
         began = time.monotonic()
-        replies = self._set_up({"do": "start", "generation": self._generation}, "the workers could not start")
-        self.free_bytes = min((r["free_bytes"] for r in replies if r["free_bytes"] is not None), default=None)
-        self.target = dataclasses.replace(self.target, buffer_bytes=max(r.get("buffer_bytes", 0) for r in replies))
+        replies = self._set_up(Start(self._generation), "the workers could not start")
+        self.free_bytes = min((reply.free_bytes for reply in replies if reply.free_bytes is not None), default=None)
+        self.target = dataclasses.replace(self.target, facts={**self.target.facts, **replies[0].facts})
         self._running, self.start_s = True, time.monotonic() - began
 
-    def needs_new_workers(self, size: BufferSize) -> bool:
-        """NVSHMEM is not reliably initialised twice in one process."""
-        return self.size is not None and self.size != size and self.size.rdma_bytes > 0
-
     def open(self, size: BufferSize) -> None:
-        if self.needs_new_workers(size):
-            if not self.isolated:
-                return  # the larger Buffer is the one that training gets
-            self.stop(gently=True)
         if size == self.size:
             return
+        if self.size and self.size.rdma_bytes:  # NVSHMEM is not reliably initialised twice in one process
+            if not self.isolated:
+                return  # the larger buffer is the one that training gets
+            self.stop(gently=True)
         self.start()
         self._forget_buffer()
         began = time.monotonic()
-        first = self._set_up({"do": "open", "size": size}, "DeepEP's buffer could not be built")[0]
-        self.size, self.open_s = size, time.monotonic() - began
-        self.target, self.traffic = dataclasses.replace(self.target, **first["target"]), Traffic(**first["traffic"])
-
-    def stop(self, gently: bool = False) -> None:
-        if gently and self.size is not None:
-            limit_s = min(_CLOSE_S, max(self._budget.left_s, 0))
-            self._crew.ask({"do": "close", "patience_s": _CLOSE_S, "limit_s": limit_s})
-        self._crew.ask({"do": "kill"})
-        self._running = False
-        self._forget_buffer()
+        opened = self._set_up(Open(size), "DeepEP's buffer could not be built")[0]
+        self.size, self.open_s, self.traffic = size, time.monotonic() - began, opened.traffic
+        self.target = dataclasses.replace(self.target, num_nodes=opened.num_nodes, facts=opened.facts)
 
     def trial(self, setting: Setting, warmup: int, count: int, overlap: bool = False) -> Samples | Failure:
-        cold = setting not in self._warm
-        warmup = max(warmup, cold)
-        patience_s = self._deepep.trial_timeout_s
-        if cold and self.target.backend == "deepep-v2":
-            patience_s += self._deepep.compile_timeout_s
-        request = {"do": "trial", "setting": setting, "warmup": warmup, "count": count, "overlap": overlap}
-        self.calls += (warmup + count) * (1 if self.target.workload.mode == "inference" else 2)
-        replies = self._ask(request, patience_s, self._budget.overrun_limit_s)
+        cold, deepep = setting not in self._warm, self._config.deepep
+        request = Measure(setting, max(warmup, cold), count, overlap)
+        patience_s = deepep.trial_timeout_s + deepep.compile_timeout_s * (cold and self.target.transport.compiles)
+        self.calls += (request.warmup + count) * (1 if self.target.workload.mode == "inference" else 2)
+        replies = self._ask_within(request, patience_s, self.budget.overrun_limit_s)
         if isinstance(replies, Failure):
             self.routed.discard(setting.num_sms)
             return replies
         self._warm.add(setting)
         self.routed.add(setting.num_sms)
-        by_rank = [[call for call in reply["us"] if call] for reply in replies]  # [rank][call][round]
+        by_rank = [reply.times_us for reply in replies]
         slowest = [[max(times) for times in zip(*call, strict=True)] for call in zip(*by_rank, strict=True)]
         return Samples(_sum_calls(slowest), [_sum_calls(calls) for calls in by_rank])
+
+    def stop(self, gently: bool = False) -> None:
+        if gently and self.size is not None:
+            self._ask(Close(patience_s=_CLOSE_S, limit_s=min(_CLOSE_S, max(self.budget.left_s, 0))))
+        self._ask(Kill())
+        self._running = False
+        self._forget_buffer()
 
     def _forget_buffer(self) -> None:
         self.size = None
         self.routed.clear()
         self._warm.clear()
 
-    def _set_up(self, request: Message, problem: str) -> list[Message]:
-        replies = self._ask(request, self._deepep.startup_timeout_s, self._budget.left_s)
+    def _set_up(self, request: Request, problem: str) -> list[Any]:
+        replies = self._ask_within(request, self._config.deepep.startup_timeout_s, self.budget.left_s)
         if not isinstance(replies, Failure):
             return replies
         self.stop()
         if replies.kind == "busy":
-            raise NoGpuForChild(f"a child process cannot have the GPU, as in exclusive-process mode ({replies.cause})")
-        raise (OutOfMemory if replies.kind == "oom" else RunError)(f"{problem}: {with_output(replies)}")
+            raise RunError(
+                f"a child process cannot have the GPU, as in exclusive-process mode ({replies.cause}). Tune before "
+                f"training, on the same nodes, with `epautotune tune {self._config.origin} -o tuned.json`: that fills "
+                "the cache, and [deepep] result can name the file"
+            )
+        raise (OutOfMemory if replies.kind == "oom" else RunError)(f"{problem}: {replies}")
 
-    def _ask(self, request: Message, patience_s: float, left_s: float) -> list[Message] | Failure:
+    def _ask_within(self, request: Request, patience_s: float, left_s: float) -> list[Any] | Failure:
         if left_s <= 0:
             raise OutOfTime
-        replies = self._crew.ask(
-            {**request, "patience_s": patience_s, "limit_s": None if math.isinf(left_s) else left_s}
-        )
+        limit_s = None if math.isinf(left_s) else left_s
+        replies = self._ask(dataclasses.replace(request, patience_s=patience_s, limit_s=limit_s))
         if isinstance(replies, Failure) and replies.kind in ("late", "input"):
             self.stop()
             if replies.kind == "input":
                 raise InputError(replies.cause)
-            if "setting" in request:
-                logger.warning("%s was still running after %.0f s, when the budget ran out", request["setting"], left_s)
+            if isinstance(request, Measure):
+                logger.warning("%s was still running after %.0f s, when the budget ran out", request.setting, left_s)
             raise CutShort
         return replies
+
+    def _ask(self, request: Request) -> list[Any] | Failure:
+        """Return every member's reply, or the failure behind them."""
+        self._channel.broadcast(encode(request))
+        replies = list(map(decode, self._channel.gather(encode(self._runner.run(request, self._channel)))))
+        return _root_failure(replies, self._channel.members) or replies
+
+
+def _root_failure(replies: Sequence[Reply], ranks: Sequence[int]) -> Failure | None:
+    failed = [(reply, rank) for reply, rank in zip(replies, ranks, strict=True) if isinstance(reply, Failure)]
+    if not failed:
+        return None
+    failure, rank = min(failed, key=lambda item: (item[0].kind not in _NO_ECHO, item[0].place or math.inf))
+    if failure.kind in ("hang", "late", "input"):  # these strike every rank alike, so the first to notice is no culprit
+        return failure
+    return dataclasses.replace(failure, cause=f"on rank {rank}, {failure.cause}")
 
 
 def _sum_calls(calls: list[list[float]]) -> list[float]:
     return [round(sum(times), 3) for times in zip(*calls, strict=True)]
 
 
-def with_output(failure: Failure) -> str:
-    return f"{failure.cause}. The child's last output:\n{failure.output}\n" if failure.output else failure.cause
+@contextlib.contextmanager
+def open_pool(
+    channel: Channel, assignment: Assignment, group: dist.ProcessGroup | None, one_node: bool, budget: Budget
+) -> Iterator[WorkerPool]:
+    """Make a pool of the channel's members. Collective over them. No child outlives the block."""
+    config, target, device = assignment.config, assignment.target, assignment.device
+    if (needed := working_bytes(target.workload)) > (total := total_bytes(device)):
+        raise InputError(
+            f"{config.origin}: timing this workload needs about {needed // MB:,} MB on each rank, which has "
+            f"{total // MB:,} MB ({device.type}). Lower [deepep] num_tokens, or tune on the real GPUs."
+        )
+    if config.deepep.isolate is False or (config.deepep.isolate is None and target.transport.plain):
+        # DeepEP holds the GIL while it waits or compiles, which stops the heartbeat.
+        channel.silence_s += config.deepep.startup_timeout_s
+        yield WorkerPool(channel, InProcess(assignment, group), assignment, budget)
+        return
+    torch.cuda.empty_cache()  # or the trainer's idle blocks count as used
+    with open_rendezvous(channel, group, one_node) as rendezvous:
+        runner = InChild(assignment, rendezvous)
+        try:
+            yield WorkerPool(channel, runner, assignment, budget)
+        finally:
+            runner.kill()

@@ -1,6 +1,7 @@
 """The two places where a rank's worker can live: a disposable child, or the trainer's own process."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -15,8 +16,9 @@ import torch.distributed as dist
 
 from epautotune.cluster.channel import Channel, OutOfStep
 from epautotune.cluster.processes import child_environment, describe_exit, python_running
-from epautotune.workers.child import Meeting
-from epautotune.workers.worker import Assignment, Message, Worker
+from epautotune.workers.messages import Close, Failure, Kill, Reply, Request, Start
+from epautotune.workers.rendezvous import Rendezvous
+from epautotune.workers.worker import Assignment, Worker
 
 _POLL_S = 0.2
 _OUTPUT_BYTES = 2000
@@ -40,9 +42,9 @@ _BLOCKING_VARIABLES = (
 )
 
 
-class Executor(Protocol):
-    def run(self, request: Message, channel: Channel) -> Message:
-        """Answer one request. It may take `patience_s` between signs of life, and `limit_s` in all."""
+class Runner(Protocol):
+    def run(self, request: Request, channel: Channel) -> Reply:
+        """Answer one request."""
 
 
 class _Child(NamedTuple):
@@ -51,24 +53,25 @@ class _Child(NamedTuple):
     output: IO[bytes]
 
 
-class Isolated:
-    def __init__(self, assignment: Assignment, meeting: Meeting) -> None:
-        self._assignment, self._meeting = assignment, meeting
+class InChild:
+    def __init__(self, assignment: Assignment, rendezvous: Rendezvous) -> None:
+        self._assignment, self._rendezvous = assignment, rendezvous
         self._child: _Child | None = None
 
-    def run(self, request: Message, channel: Channel) -> Message:
-        if request["do"] == "kill":
+    def run(self, request: Request, channel: Channel) -> Reply:
+        if isinstance(request, Kill):
             self.kill()
-            return {}
+            return Reply()
         try:
-            if request["do"] == "start":
-                self._spawn(request["generation"])
+            if isinstance(request, Start):
+                self._spawn(request.generation)
         except OSError as error:
-            return {"failure": "error", "cause": f"no child process could start ({error})", "place": channel.alarm()}
+            return Failure("error", f"no child process could start ({error})", place=channel.alarm())
         reply = self._ask(request, channel)
-        if reply.get("failure") not in (None, "wrong", "stopped"):
+        if isinstance(reply, Failure) and reply.kind not in ("wrong", "stopped"):
             # The peers' children are waiting for this one, and would until their deadline.
-            reply |= {"place": channel.alarm(), "output": self._last_output()}
+            output = f"{reply.output}{self._last_output()}".strip()
+            return dataclasses.replace(reply, place=channel.alarm(), output=output)
         return reply
 
     def kill(self) -> None:
@@ -100,9 +103,9 @@ class Isolated:
                 start_new_session=True,
             )
         self._child = _Child(process, ours, output)
-        ours.send((self._assignment, self._meeting._replace(prefix=f"{self._meeting.prefix}/{generation}")))
+        ours.send((self._assignment, self._rendezvous._replace(prefix=f"{self._rendezvous.prefix}/{generation}")))
 
-    def _ask(self, request: Message, channel: Channel) -> Message:
+    def _ask(self, request: Request, channel: Channel) -> Reply:
         assert self._child is not None
         process, pipe, _ = self._child
         began = last_sign = time.monotonic()
@@ -111,17 +114,17 @@ class Isolated:
             while process.poll() is None or pipe.poll():
                 if pipe.poll(_POLL_S):
                     if (reply := pipe.recv()) is not None:
-                        return dict(reply)
+                        return reply
                     last_sign = time.monotonic()
                 elif channel.alarms():
-                    return {"failure": "stopped", "cause": "a peer failed"}
-                elif time.monotonic() - last_sign > request["patience_s"]:
-                    return {"failure": "hang", "cause": f"no progress for {request['patience_s']:g} s"}
-                if request["limit_s"] is not None and time.monotonic() - began > request["limit_s"]:
-                    return {"failure": "late", "cause": "the budget ran out"}
+                    return Failure("stopped", "a peer failed")
+                elif time.monotonic() - last_sign > request.patience_s:
+                    return Failure("hang", f"no progress for {request.patience_s:g} s")
+                if request.limit_s is not None and time.monotonic() - began > request.limit_s:
+                    return Failure("late", "the budget ran out")
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_S)
-        return {"failure": "killed", "cause": f"the child {describe_exit(process.returncode or 0)}"}
+        return Failure("killed", f"the child {describe_exit(process.returncode or 0)}")
 
     def _last_output(self) -> str:
         assert self._child is not None
@@ -142,19 +145,19 @@ class InProcess:
             torch.cuda.set_device(assignment.device)
         self.worker = Worker(assignment, group)
 
-    def run(self, request: Message, channel: Channel) -> Message:
-        if request["do"] in ("kill", "close"):
-            return {}  # the Buffer stays, for training
+    def run(self, request: Request, channel: Channel) -> Reply:
+        if isinstance(request, Kill | Close):
+            return Reply()  # the Buffer stays, for training
         reply = self.worker.answer(request)
-        if reply.get("failure") in (None, "wrong"):
+        if not isinstance(reply, Failure) or reply.kind == "wrong":
             return reply
-        reply["place"] = channel.alarm()
-        deadline = time.monotonic() + request["patience_s"]
-        while reply["failure"] not in ("trap", "hang") and time.monotonic() < deadline:
+        reply = dataclasses.replace(reply, place=channel.alarm())
+        deadline = time.monotonic() + request.patience_s
+        while reply.kind not in ("trap", "hang") and time.monotonic() < deadline:
             if channel.alarms() == len(channel.members):
                 return reply
             time.sleep(_POLL_S)
         raise OutOfStep(
-            f"tuning failed in the trainer's own process ({reply['cause']}). "
+            f"tuning failed in the trainer's own process ({reply.cause}). "
             "Set [deepep] isolate = true, so that such a failure costs only a child process."
         )

@@ -1,104 +1,107 @@
 """Does what the lead asks on one rank, in a child or in the trainer's process. It decides nothing."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from epautotune.cluster.hardware import free_bytes
-from epautotune.config.deepep import Search
-from epautotune.errors import InputError
+from epautotune.config.schema import Config
+from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import MB
 from epautotune.measure.probe import Probe, working_bytes
 from epautotune.measure.routing import make_routing
-from epautotune.space.settings import Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
-from epautotune.transports.deepep_v2.backend import bytes_needed
-from epautotune.transports.protocol import Backend
-from epautotune.transports.registry import open_backend
+from epautotune.transports.protocol import Backend, open_backend
+from epautotune.workers.messages import Failure, Kind, Measure, Measured, Open, Opened, Reply, Request, Start, Started
 
-Message = dict[str, Any]  # JSON. A request has "do"; a reply that is not a success has "failure" and "cause"
-
-# What a Buffer takes beyond the bytes asked for. NVSHMEM's heap grows in steps of 512 MB.
+# What a buffer takes beyond the bytes asked for. NVSHMEM's heap grows in steps of 512 MB.
 _WORKSPACE_BYTES, _NVSHMEM_BYTES = 64 * MB, 1024 * MB
 
 
 @dataclass(frozen=True)
 class Assignment:
     target: Target
-    search: Search
-    expert_width: int
-    token_capacity: int
+    config: Config
     device: torch.device
     rank: int  # in the expert-parallel group
 
 
 class Worker:
     def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None) -> None:
-        self._assignment, self._group = assignment, group
+        self._job, self._group = assignment, group
         self.backend: Backend | None = None
-        self.size = BufferSize()
         self._probe: Probe | None = None
 
-    def answer(self, request: Message, tick: Callable[[], None] | None = None) -> Message:
-        """`tick` is called after each call into the back end, as a sign of life."""
+    def answer(self, request: Request, tick: Callable[[], None] | None = None) -> Reply:
+        """Carry out a request. `tick` is called after each call into the back end, as a sign of life."""
         try:
-            if request["do"] == "start":
-                return self._memory()
-            if request["do"] == "open":
-                return self._open(BufferSize(*request["size"]))
-            if request["do"] == "trial":
-                return self._trial(request, tick)
-            self.close()
-            return {}
+            if isinstance(request, Start):
+                return self._start()
+            if isinstance(request, Open):
+                return self._open(request.size)
+            if isinstance(request, Measure):
+                return self._measure(request, tick)
+            self._close()
+            return Reply()
         except Exception as error:
             return failure_of(error)
 
-    def close(self) -> None:
+    def _start(self) -> Started:
+        target, device = self._job.target, self._job.device
+        facts = target.transport.backend.facts(target, self._group, device)
+        free = free_bytes(device)  # only now, as NCCL's communicator takes memory too
+        kept_back = working_bytes(target.workload) + (_NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES)
+        return Started(None if free is None else free - kept_back, facts)
+
+    def _open(self, size: BufferSize) -> Opened:
+        job = self._job
+        if self.backend is None or size != self.backend.size:
+            self._close()
+            self.backend = open_backend(job.target, self._group, job.device, size)
+        target = self.backend.target
+        routing = make_routing(target.workload, job.config.deepep.search, job.rank)
+        self._probe = Probe(self.backend, routing, job.config.model.expert_width)
+        return Opened(target.num_nodes, dict(target.facts), self._probe.traffic() if job.rank == 0 else None)
+
+    def _measure(self, request: Measure, tick: Callable[[], None] | None) -> Reply:
+        assert self._probe is not None
+        measured = self._probe.run(request.setting, request.warmup, request.count, request.overlap, tick)
+        if measured.wrong:
+            return Failure("wrong", f"{measured.wrong} differed from the right answer")
+        return Measured([times_us for times_us in (measured.forward_us, measured.backward_us) if times_us])
+
+    def _close(self) -> None:
         backend, self.backend, self._probe = self.backend, None, None
         if backend is not None:
             backend.close()
 
-    def _memory(self) -> Message:
-        job, target, needed = self._assignment, self._assignment.target, 0
-        if target.backend == "deepep-v2":
-            assert self._group is not None
-            needed = bytes_needed(target, self._group, job.device, job.token_capacity)
-        free = free_bytes(job.device)  # only now, as NCCL's communicator takes memory too
-        kept_back = working_bytes(target.workload) + (_NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES)
-        return {"free_bytes": None if free is None else free - kept_back, "buffer_bytes": needed}
 
-    def _open(self, size: BufferSize) -> Message:
-        job = self._assignment
-        if self.backend is None or size != self.size:
-            self.close()
-            self.backend, self.size = open_backend(job.target, self._group, job.device, size, job.token_capacity), size
-        self._probe = Probe(self.backend, make_routing(job.target.workload, job.search, job.rank), job.expert_width)
-        learnt = {name: getattr(self.backend.target, name) for name in ("num_nodes", "formula_sms")}
-        return {"target": learnt, "traffic": self._probe.traffic().model_dump() if job.rank == 0 else None}
-
-    def _trial(self, request: Message, tick: Callable[[], None] | None) -> Message:
-        assert self._probe is not None
-        setting = Setting(*request["setting"])
-        measured = self._probe.run(setting, request["warmup"], request["count"], request["overlap"], tick)
-        if measured.wrong:
-            return {"failure": "wrong", "cause": f"{measured.wrong} differed from the right answer"}
-        return {"us": [measured.forward_us, measured.backward_us]}
-
-
-def failure_of(error: Exception) -> Message:
-    text = " ".join(str(error).split())[:400]
+def failure_of(error: Exception) -> Failure:
+    """Classify an error. CUDA and DeepEP raise RuntimeError for everything, so only their words tell them apart."""
     if isinstance(error, InputError):
-        return {"failure": "input", "cause": str(error)}
+        return Failure("input", str(error))
+    text = " ".join(str(error).split())[:400]
+    kind: Kind = "bug" if _is_ours(error) else "error"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text:
         kind = "oom"
     elif "busy or unavailable" in text:
         kind = "busy"
     elif "DeepEP error" in text and "timeout" in text:
         kind = "hang"
-    else:
-        kind = "trap" if "CUDA error" in text or "CUDA runtime" in text or "CUDA driver" in text else "error"
-    return {"failure": kind, "cause": f"{type(error).__name__}: {text}"}
+    elif "CUDA error" in text or "CUDA runtime" in text or "CUDA driver" in text:
+        kind = "trap"
+    return Failure(kind, f"{type(error).__name__}: {text}", "".join(traceback.format_exception(error, limit=-6)))
+
+
+def _is_ours(error: Exception) -> bool:
+    """Tell whether it is a kind of error that no kernel causes, or was raised by our code outside a transport."""
+    if isinstance(error, EpautotuneError) or not isinstance(error, RuntimeError | AssertionError | OSError):
+        return True
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        name.startswith("epautotune.") and not name.startswith("epautotune.transports.") for name in modules[-1:]
+    )

@@ -64,7 +64,7 @@ def start(
         }
     )
     result = hook.resolve(config, group)
-    # 2.x's default is a formula that needs the framework's own buffer.
-    left_to_formula = backend == "deepep-v2" and result.source == "default" and not config.deepep.num_sms
+    # A default that is a formula needs the framework's own buffer.
+    left_to_formula = result.transport.default_is_formula and result.source == "default" and not config.deepep.num_sms
     if group is not None and not left_to_formula:
         apply(result, warn_unused=warn_unused)

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epautotune.space.settings import Setting
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
-from epautotune.transports.protocol import Payload, Pending, Received, Route, synchronize
+from epautotune.transports.protocol import Backend, Payload, Pending, Received, Route
 
 
 class _Plan(NamedTuple):
@@ -24,14 +25,10 @@ class _Plan(NamedTuple):
     longest: int  # the most rows between any two ranks, which fixes the number of messages for all
 
 
-class AllToAll:
-    def __init__(self, target: Target, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        """`group` None is a single process."""
-        self.target, self.group, self.device = target, group, device
+class AllToAll(Backend):
+    def __init__(self, target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize) -> None:
+        super().__init__(target, group, device, size)
         self._rank, self._size = (group.rank(), group.size()) if group else (0, 1)
-
-    def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
 
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
@@ -54,12 +51,6 @@ class AllToAll:
     ) -> Pending[tuple[Tensor, Tensor | None]]:
         rows = self._sum_back(x, route, setting)
         return Pending((rows, None if topk_weights is None else self._sum_back(topk_weights, route, setting)))
-
-    def settle(self) -> None:
-        synchronize(self.device)
-
-    def close(self) -> None:
-        pass
 
     def _plan(self, topk_idx: Tensor) -> tuple[_Plan, list[int]]:
         """Exchange the counts. Reading them is the call's only host sync."""
@@ -133,3 +124,6 @@ def _as_bytes(x: Tensor) -> Tensor:
     # Flat first: a tensor with no rows or one column may carry strides that `view` refuses.
     flat = x.contiguous().as_strided((x.numel(),), (1,))
     return flat.view(torch.uint8).view(len(x), x.shape[1] * x.element_size())
+
+
+BACKEND = AllToAll

@@ -1,4 +1,4 @@
-"""DeepEP V1's `Buffer`, on one node or across nodes."""
+"""The four calls on DeepEP V1's `Buffer`."""
 
 from typing import Any
 
@@ -8,17 +8,18 @@ from torch import Tensor
 
 from epautotune.errors import RunError
 from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize, buffer_size
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
 from epautotune.transports.deepep_backend import DeepEPBackend, pending
+from epautotune.transports.deepep_v1.spec import config_keywords
+from epautotune.transports.deepep_v1.tables import size_of
 from epautotune.transports.protocol import Payload, Pending, Received, Route, synchronize
 from epautotune.transports.unpatched import unpatched
 
 
 class DeepEPV1(DeepEPBackend):
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
-        super().__init__(target, group, device)
-        self.size = size
+        super().__init__(target, group, device, size)
         self._configs: dict[Setting, Any] = {}
         # Keywords, since releases differ in the order. A destructor would run its collective whenever it liked.
         self.buffer = unpatched(self.installed.module.Buffer)(
@@ -28,11 +29,9 @@ class DeepEPV1(DeepEPBackend):
     def _config(self, setting: Setting) -> Any:
         if setting not in self._configs:
             # DeepEP checks neither the RDMA bytes nor, on the host, the queue pairs.
-            if self.size.covering(needed := buffer_size(self.target, [setting])) != self.size:
+            if self.size.covering(needed := size_of(self.target, setting)) != self.size:
                 raise RunError(f"{setting} needs {needed}, and the Buffer has {self.size}.")
-            self._configs[setting] = self.installed.module.Config(
-                setting.num_sms, setting.nvl_chunk, setting.nvl_buffer, setting.rdma_chunk, setting.rdma_buffer
-            )
+            self._configs[setting] = self.installed.module.Config(*config_keywords(setting).values())
         return self._configs[setting]
 
     def dispatch(
@@ -60,14 +59,14 @@ class DeepEPV1(DeepEPBackend):
         return pending(Received(rows, recv_idx, recv_weights, route), event, overlap)
 
     def redispatch(self, x: Tensor, route: Route, setting: Setting, overlap: bool = False) -> Pending[Tensor]:
-        config = self._config(setting._replace(num_sms=route.num_sms))
+        config = self._config(setting.replace(num_sms=route.num_sms))
         rows, *_, event = self.buffer.dispatch(x, handle=route.handle, config=config, async_finish=overlap)
         return pending(rows, event, overlap)
 
     def combine(
         self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
     ) -> Pending[tuple[Tensor, Tensor | None]]:
-        config = self._config(setting._replace(num_sms=route.num_sms))
+        config = self._config(setting.replace(num_sms=route.num_sms))
         rows, weights, event = self.buffer.combine(
             x, route.handle, topk_weights=topk_weights, config=config, async_finish=overlap
         )
@@ -78,3 +77,6 @@ class DeepEPV1(DeepEPBackend):
         nowhere = torch.full((1, 1), -1, dtype=self.index_dtype, device=self.device)
         self.buffer.get_dispatch_layout(nowhere, self.target.workload.num_experts)
         synchronize(self.device)
+
+
+BACKEND = DeepEPV1

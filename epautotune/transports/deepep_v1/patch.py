@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.space.defaults import V1_QPS
 from epautotune.space.rules import INT_MAX
 from epautotune.space.settings import OPS, Op, Pair
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
+from epautotune.transports.deepep_v1.tables import DEFAULT_QPS
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import Call, Owner, Patch, Site, group_size, replaced
 from epautotune.transports.unpatched import unpatched
@@ -85,7 +85,7 @@ class PatchV1(Patch):
             self._refuse_a_second_buffer(call.get("group"))
             if call.get("num_qps_per_rank", 0) < self.winners.num_sms:
                 default_sms = self._plain.num_sms
-                call.set(num_qps_per_rank=max(self.winners.num_sms, default_sms, V1_QPS))
+                call.set(num_qps_per_rank=max(self.winners.num_sms, default_sms, DEFAULT_QPS))
         _grow(call, size)
 
     def _refuse_a_second_buffer(self, group: Any) -> None:
@@ -148,3 +148,6 @@ def _queue_pairs() -> int:
     """A Buffer does not keep its count. Its constructor leaves it in this variable, for NVSHMEM."""
     text = os.environ.get("NVSHMEM_IBGDA_NUM_RC_PER_PE", "")
     return int(text) if text.isdecimal() else 0
+
+
+PATCH = PatchV1

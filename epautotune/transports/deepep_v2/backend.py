@@ -1,4 +1,4 @@
-"""DeepEP 2.x: `ElasticBuffer` (2.1) or `EPBuffer` (2.5). Its knobs are `num_sms` and `num_qps`."""
+"""The four calls on DeepEP 2.x's buffer."""
 
 import dataclasses
 import sys
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from epautotune.errors import InputError
 from epautotune.log import logger
-from epautotune.space.defaults import V2_FALLBACK_SMS
 from epautotune.space.settings import Setting
-from epautotune.space.sizes import V2_AUTOMATIC_QPS
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
 from epautotune.transports.deepep_backend import DeepEPBackend, pending
+from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, FALLBACK_SMS
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.protocol import Payload, Pending, Received, Route, synchronize
 from epautotune.transports.unpatched import unpatched
@@ -29,60 +29,51 @@ def _largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
     return int(tensor)
 
 
-def _shape(target: Target, group: dist.ProcessGroup, device: torch.device, token_capacity: int) -> dict[str, int]:
+def _shape(target: Target, group: dist.ProcessGroup, device: torch.device) -> dict[str, int]:
     """The arguments that decide the buffer's bytes."""
     return {
         # The capacity is part of the layout, so all ranks need the same. This also creates the NCCL communicator.
-        "num_max_tokens_per_rank": _largest(token_capacity, group, device),
+        "num_max_tokens_per_rank": _largest(target.token_capacity, group, device),
         "hidden": target.workload.hidden,
         "num_topk": target.workload.top_k,
         "use_fp8_dispatch": False,  # the backward dispatch is BF16
     }
 
 
-def bytes_needed(target: Target, group: dist.ProcessGroup, device: torch.device, token_capacity: int) -> int:
-    """Collective. What the buffer will take. DeepEP is asked, since only NCCL knows which ranks share a node."""
-    buffer_class: Any = find_deep_ep(target.backend).v2_class
-    return int(buffer_class.get_buffer_size_hint(group, **_shape(target, group, device, token_capacity)))
-
-
 class DeepEPV2(DeepEPBackend):
-    """`target` gains what only a live buffer knows: NCCL's nodes, the bytes, the queue pairs and the formula."""
+    @classmethod
+    def facts(cls, target: Target, group: Any, device: torch.device) -> dict[str, int]:
+        """Ask DeepEP for the bytes, since only NCCL knows which ranks share a node."""
+        buffer_class: Any = find_deep_ep(target.transport.name).v2_class
+        return {"buffer_bytes": int(buffer_class.get_buffer_size_hint(group, **_shape(target, group, device)))}
 
-    def __init__(
-        self, target: Target, group: dist.ProcessGroup, device: torch.device, token_capacity: int, num_qps: int
-    ) -> None:
-        super().__init__(target, group, device)
+    def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
+        super().__init__(target, group, device, size)
         work, buffer_class = target.workload, self.installed.v2_class
         assert buffer_class is not None
-        shape = _shape(target, group, device, token_capacity)
+        shape = _shape(target, group, device)
         self.token_capacity = shape["num_max_tokens_per_rank"]
         self.buffer = unpatched(buffer_class)(
             group,
             **shape,
-            num_allocated_qps=num_qps,
+            num_allocated_qps=size.num_qps,
             prefer_overlap_with_compute=not (work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS),
             explicitly_destroy=True,
         )
-        automatic_qps = self.buffer.num_allocated_qps
-        if num_qps:
-            least, most = V2_AUTOMATIC_QPS[True]
+        self.automatic_qps = self.buffer.num_allocated_qps
+        if size.num_qps:
+            least, most = AUTOMATIC_QPS[True]
             module = sys.modules[self.buffer.get_theoretical_num_qps.__module__]  # 2.1 and 2.5 name it differently
-            automatic_qps = _largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
-        self.target = dataclasses.replace(
-            target,
-            num_nodes=self.buffer.num_scaleout_ranks,
-            # The formula reads each host's link rates, so ranks can differ.
-            formula_sms=_largest(self._formula(), group, device) or None,
-            allocated_qps=automatic_qps,
-            buffer_bytes=self.buffer.num_bytes,
-        )
+            self.automatic_qps = _largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
+        # The formula reads each host's link rates, so ranks can differ.
+        facts = {"formula_sms": _largest(self._formula(), group, device), "buffer_bytes": self.buffer.num_bytes}
+        self.target = dataclasses.replace(target, num_nodes=self.buffer.num_scaleout_ranks, facts=facts)
 
     def _qps(self, setting: Setting, num_sms: int) -> int:
         """DeepEP's own choice grows with the allocation, and a default timed that way would not be the user's."""
-        if setting.num_qps or self.buffer.num_allocated_qps == self.target.allocated_qps:
+        if setting.num_qps or self.buffer.num_allocated_qps == self.automatic_qps:
             return setting.num_qps
-        return min(int(self.buffer.get_theoretical_num_qps(num_sms)), self.target.allocated_qps)
+        return min(int(self.buffer.get_theoretical_num_qps(num_sms)), self.automatic_qps)
 
     def _formula(self) -> int:
         work = self.target.workload
@@ -92,7 +83,7 @@ class DeepEPV2(DeepEPBackend):
             return int(self.buffer.get_theoretical_num_sms(work.num_experts, work.top_k))
         except Exception as error:  # ZeroDivisionError where ibstat or nvidia-smi gives no rate
             if self.buffer.rank_idx == 0:
-                logger.warning("DeepEP's formula for num_sms failed (%r); the default is %d", error, V2_FALLBACK_SMS)
+                logger.warning("DeepEP's formula for num_sms failed (%r); the default is %d", error, FALLBACK_SMS)
             return 0
         finally:
             self.buffer.prefer_overlap_with_compute = built_with
@@ -156,3 +147,6 @@ class DeepEPV2(DeepEPBackend):
     def settle(self) -> None:
         self.buffer.barrier()
         synchronize(self.device)
+
+
+BACKEND = DeepEPV2

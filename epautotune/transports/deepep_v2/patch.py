@@ -5,13 +5,13 @@ from typing import Any
 
 from epautotune.errors import InputError
 from epautotune.space.settings import Op, Pair
-from epautotune.space.sizes import v2_qps
+from epautotune.transports.deepep_v2.spec import allocated_qps
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import Call, Owner, Patch, Site, intercepted
 
 
 class PatchV2(Patch):
-    def __init__(self, installed: Installed, winners: Pair, owner: Owner) -> None:
+    def __init__(self, installed: Installed, winners: Pair, owner: Owner, tuned_hidden: int | None) -> None:
         assert installed.v2_class is not None
         super().__init__(installed, installed.v2_class, winners, owner)
         self.arguments = {s.op: {"num_sms": s.num_sms, "num_qps": s.num_qps} for s in winners}
@@ -27,7 +27,7 @@ class PatchV2(Patch):
 
     def provide(self, call: Call) -> None:
         asked = call.get("num_allocated_qps", 0)
-        if (needed := v2_qps(self.winners, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
+        if (needed := allocated_qps(self.winners, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
             call.set(num_allocated_qps=needed)
 
     def check_room(self, buffer: Any, hidden: int) -> None:
@@ -49,3 +49,6 @@ class PatchV2(Patch):
 
     def rank(self, buffer: Any) -> int:
         return int(buffer.rank_idx)
+
+
+PATCH = PatchV2

@@ -1,0 +1,144 @@
+"""What a transport says about itself. Its folder's `spec.py` subclasses `Transport`, and imports no torch."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from epautotune.errors import InputError
+from epautotune.space.rules import EVEN_SMS, TWO_SMS, Rules
+from epautotune.space.settings import Op, Pair, Setting
+from epautotune.space.sizes import BufferSize
+from epautotune.space.target import Target
+
+if TYPE_CHECKING:
+    from epautotune.config.deepep import DeepEP
+    from epautotune.transports.installed import Installed
+    from epautotune.transports.patch import Patch
+    from epautotune.transports.protocol import Backend
+
+Axes = dict[str, tuple[int, ...]]
+ALWAYS_IN_CACHE_KEY = {"nvl_buffer": 0, "rdma_buffer": 0}  # stored entries have these, whatever their back end
+
+
+class Knob(NamedTuple):
+    name: str
+    label: str = ""  # in reports. A knob without one is pinned: no search changes it
+    zero: str = ""  # what 0 stands for, which is also its value when left out. Without this it must be given
+    per_op: bool = True  # [deepep.search] lists its values for each op
+
+
+NUM_SMS = Knob("num_sms", "SMs", per_op=False)
+
+
+@dataclass(frozen=True)
+class Transport(ABC):
+    """Knobs, defaults, rules and sizes. Beside the spec, `backend.py` has `BACKEND` and `patch.py` may have `PATCH`."""
+
+    name: ClassVar[str]  # in [deepep] backend
+    title: ClassVar[str]
+    knobs: ClassVar[tuple[Knob, ...]]  # `NUM_SMS` first. The search scans the last one first
+    rules: ClassVar[Rules] = {("num_sms",): (TWO_SMS, EVEN_SMS)}
+    releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
+    buffer_title: ClassVar[str] = "its buffer"
+    glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
+    sized_by: ClassVar[tuple[str, ...]] = ("num_sms",)  # the knobs that `size` reads
+    plain: ClassVar[bool] = False  # torch's own all-to-all, which takes no SMs and says nothing about DeepEP
+    compiles: ClassVar[bool] = False  # the first call with each setting builds kernels
+    fixed_bytes: ClassVar[bool] = False  # no setting changes its buffer's bytes
+    default_is_formula: ClassVar[bool] = False  # which only a live buffer can work out
+    orders_rows: ClassVar[bool] = True  # dispatch delivers them by source rank and token
+
+    @abstractmethod
+    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+        """Return the transport's own choice. With `deepep`, its pinned knobs are the config's."""
+
+    @abstractmethod
+    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        """Return the values to try for each knob that has an effect on the target, where the config lists none."""
+
+    def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
+        """Work out the smallest buffer on which all of `settings` run."""
+        return BufferSize()
+
+    def shape_problems(self, target: Target) -> Iterator[str]:
+        """Say why no setting can run the target, each time with the remedy."""
+        return iter(())
+
+    def placement_problem(self, ranks: Sequence[int], hosts: Sequence[str]) -> str | None:
+        """Say why a group cannot run on these hosts. `ranks` are its global ranks in group order."""
+        return None
+
+    def sharing_problem(self, num_ranks: int) -> str | None:
+        """Say why so many ranks cannot share one GPU."""
+        return (
+            f"[deepep] share_gpu is for two ranks of DeepEP V1, and this group has {num_ranks} of {self.name}. "
+            'Remove it, or set backend = "deepep-v1" and [parallelism] expert_parallel_degree = 2.'
+        )
+
+    def count_nodes(self, num_ranks: int, given: int) -> int:
+        return given
+
+    def facts(self, target: Target, installed: "Installed", visible_gpus: int) -> dict[str, int]:
+        """Read what the rules need off the installed DeepEP. `visible_gpus` is 0 where it does not matter."""
+        return {}
+
+    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+        """Name what is not as the config or the user would expect."""
+        return []
+
+    def labels(self, num_ranks: int | None) -> dict[str, str]:
+        """Name the knobs that have an effect on so many ranks, for reports."""
+        return {knob.name: knob.label for knob in self.knobs if knob.label}
+
+    def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
+        """Return `plan`'s lines about the buffer, and what they add to its JSON."""
+        return [f"{size.total_bytes:,} bytes" if size.total_bytes else "none"], {}
+
+    def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
+        """Write the winners in another tool's form."""
+        if form != "python":
+            raise InputError(f"winners of {self.title} have no {form} form. Use --to python.")
+        return "\n".join(f"{setting.op}_arguments = dict({_keywords(setting)})" for setting in pair)
+
+    def setting(self, op: Op, /, **values: int) -> Setting:
+        """Build a setting from this transport's knobs among `values`."""
+        filled = {knob: values.get(knob.name, 0) if knob.zero else values[knob.name] for knob in self.knobs[1:]}
+        parts = (tuple((k.name, value) for k, value in filled.items() if bool(k.label) == swept) for swept in (1, 0))
+        return Setting(op, values["num_sms"], *parts)
+
+    def knobs_of(self, setting: Setting) -> dict[str, Any]:
+        """List a setting's knobs in the transport's order, as files hold them."""
+        return {knob.name: getattr(setting, knob.name) for knob in self.knobs}
+
+    def knob(self, name: str) -> Knob:
+        return next(knob for knob in self.knobs if knob.name == name)
+
+    def search_key(self, op: Op, axis: str) -> str:
+        """Name the key of [deepep.search] that lists an axis."""
+        return f"{op}_{axis}" if self.knob(axis).per_op else axis
+
+    def axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        """Return one op's swept values. A list for a knob that has no effect on the target is ignored."""
+        default, axes = getattr(self.default(target), op), {}
+        for axis, built_in in self.built_in_axes(target, deepep, op).items():
+            # Plain all-to-all's default is unchunked, which has no messages in flight to sweep.
+            own = () if self.plain else (getattr(default, axis),)
+            axes[axis] = tuple(sorted(set(getattr(deepep.search, self.search_key(op, axis)) or (*built_in, *own))))
+        return axes
+
+    @property
+    def backend(self) -> "type[Backend]":
+        return self._module("backend").BACKEND
+
+    @property
+    def patch(self) -> "Callable[..., Patch]":
+        return self._module("patch").PATCH
+
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(f"{type(self).__module__.rpartition('.')[0]}.{name}")
+
+
+def _keywords(setting: Setting) -> str:
+    return ", ".join(f"{name}={value}" for name, value in setting.knobs.items())

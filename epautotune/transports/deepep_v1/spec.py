@@ -1,0 +1,159 @@
+"""DeepEP V1's knobs, defaults, axes and exported forms."""
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from epautotune.errors import InputError
+from epautotune.files import MB
+from epautotune.log import logger
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.sizes import BufferSize, round_up
+from epautotune.space.target import NVLINK_DOMAIN, Target
+from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.transports.deepep_limits import sm_counts
+from epautotune.transports.deepep_v1.rules import RULES, shape_problems
+from epautotune.transports.deepep_v1.tables import DEFAULT_QPS, DEFAULT_RDMA_BUFFER, DEFAULT_SMS, defaults_of, size_of
+from epautotune.transports.installed import Installed
+from epautotune.transports.unpatched import unpatched
+
+if TYPE_CHECKING:
+    from epautotune.config.deepep import DeepEP
+
+# DeepEP's own grids end at dispatch 32 and combine 16 on one node, which is where B200's optima lie.
+_ONE_NODE: dict[Op, Axes] = {
+    "dispatch": {"nvl_chunk": (*range(2, 33, 2), 40, 48, 64, 96, 128)},
+    "combine": {"nvl_chunk": (*range(1, 17), 20, 24, 32, 48, 64)},
+}
+_RDMA_CHUNKS = (*range(4, 33, 4), 48, 64)
+_ACROSS_NODES: dict[Op, Axes] = {
+    "dispatch": {"nvl_chunk": (*range(4, 45, 4), 56, 72, 96), "rdma_chunk": _RDMA_CHUNKS},
+    "combine": {"nvl_chunk": (*range(1, 9), 10, 12, 16, 24, 32), "rdma_chunk": _RDMA_CHUNKS},
+}
+_SMS_ONE_NODE = (8, 12, 16, 20, 24, 32, 40, 48, 56, 64, 72, 96, 112, 128)
+_SMS_ACROSS_NODES = (8, 12, 16, 20, 24, 28, 32, 40, 48, 56)
+_CONFIG_KEYWORDS = {  # of `deep_ep.Config`, in its order
+    "num_sms": "num_sms",
+    "nvl_chunk": "num_max_nvl_chunked_send_tokens",
+    "nvl_buffer": "num_max_nvl_chunked_recv_tokens",
+    "rdma_chunk": "num_max_rdma_chunked_send_tokens",
+    "rdma_buffer": "num_max_rdma_chunked_recv_tokens",
+}
+
+
+class DeepEPV1Transport(Transport):
+    name, title, buffer_title = "deepep-v1", "DeepEP V1", "DeepEP V1's Buffer"
+    knobs = (
+        NUM_SMS,
+        Knob("nvl_chunk", "NVL chunk"),
+        Knob("nvl_buffer"),
+        Knob("rdma_chunk", "RDMA chunk"),
+        Knob("rdma_buffer"),
+    )
+    releases = ("1", "1.2.1", "2.1")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
+    glue_flag = "HAVE_DEEP_EP"
+    rules, sized_by = RULES, ("num_sms", "rdma_chunk")
+
+    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+        row = defaults_of(target.release)[target.workload.num_ranks]
+        queues = {"nvl_buffer": target.facts.get("nvl_buffer", row.nvl_buffer), "rdma_buffer": DEFAULT_RDMA_BUFFER}
+        if deepep:
+            # Combine splits the NVL queue evenly between the nodes.
+            asked = round_up(deepep.nvl_buffer_size or 0, target.num_nodes), deepep.rdma_buffer_size or 0
+            queues = dict(zip(queues, map(max, queues.values(), asked), strict=True))
+        chunks = zip(OPS, (row.dispatch, row.combine), strict=True)
+        return Pair(
+            *(self.setting(op, num_sms=DEFAULT_SMS, nvl_chunk=n, rdma_chunk=r, **queues) for op, (n, r) in chunks)
+        )
+
+    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        ladder, chunks = (_SMS_ONE_NODE, _ONE_NODE) if target.num_nodes == 1 else (_SMS_ACROSS_NODES, _ACROSS_NODES)
+        return {"num_sms": sm_counts(target, deepep, ladder), **chunks[op]}
+
+    def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
+        return functools.reduce(BufferSize.covering, (size_of(target, setting) for setting in settings), BufferSize())
+
+    def shape_problems(self, target: Target) -> Iterator[str]:
+        return shape_problems(target)
+
+    def placement_problem(self, ranks: Sequence[int], hosts: Sequence[str]) -> str | None:
+        for start in range(0, len(ranks), NVLINK_DOMAIN):
+            run = slice(start, start + NVLINK_DOMAIN)
+            if len(names := list(dict.fromkeys(hosts[run]))) > 1:
+                return (
+                    f"ranks {', '.join(map(str, ranks[run]))} of an expert-parallel group are spread over the hosts "
+                    f"{', '.join(names)}, but DeepEP V1 needs each run of {NVLINK_DOMAIN} group ranks (or a whole "
+                    "smaller group) on one host, as they map each other's memory. Make expert parallelism the innermost "
+                    f'dimension on nodes of {NVLINK_DOMAIN} GPUs, or set [deepep] backend = "deepep-v2" or "torch".'
+                )
+        return None
+
+    def sharing_problem(self, num_ranks: int) -> str | None:
+        return None if num_ranks == 2 else super().sharing_problem(num_ranks)
+
+    def count_nodes(self, num_ranks: int, given: int) -> int:
+        return max(num_ranks // NVLINK_DOMAIN, 1)  # compiled into its kernels
+
+    def facts(self, target: Target, installed: Installed, visible_gpus: int) -> dict[str, int]:
+        """Read the queue depth of the installed table. `Config` hides it, but its size hint grows with it."""
+        if visible_gpus == 1:
+            logger.warning(
+                "this rank sees one GPU, but DeepEP V1 maps the memory of its peers' GPUs. If its Buffer cannot be built, "
+                "let every rank see all GPUs of its node: with srun, use --gpus-per-node and not --gpus-per-task"
+            )
+        buffer, num_ranks = unpatched(installed.module.Buffer), target.workload.num_ranks
+        try:
+            hint = buffer.get_dispatch_config(num_ranks).get_nvl_buffer_size_hint
+        except AssertionError:
+            raise InputError(
+                f"the installed deep_ep has no default settings for {num_ranks} ranks. "
+                "Upgrade it, or change [parallelism] expert_parallel_degree."
+            ) from None
+        queues = max(buffer.num_sms // 2, 1) * min(num_ranks, NVLINK_DOMAIN)
+        slots, rest = divmod(hint(2048, num_ranks) - hint(1024, num_ranks), 1024 * queues)
+        return {} if rest else {"nvl_buffer": slots}
+
+    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+        return [
+            f"[deepep] {name}_size = {asked} is raised to {used}: on {target.workload.num_ranks} ranks a queue must be "
+            "no shallower than DeepEP's default, as smaller ones have crashed, and must split evenly between the nodes"
+            for name, used in self.default(target, deepep).dispatch.pinned
+            if (asked := getattr(deepep, f"{name}_size")) not in (None, used)
+        ]
+
+    def labels(self, num_ranks: int | None) -> dict[str, str]:
+        unused = "rdma_chunk" if num_ranks and num_ranks <= NVLINK_DOMAIN else None
+        return {name: label for name, label in super().labels(num_ranks).items() if name != unused}
+
+    def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
+        nvl, rdma = (
+            f"{num_bytes:,} {link} bytes ({num_bytes / MB:,.0f} MiB) with {slots} slots a queue"
+            for link, num_bytes, (_, slots) in zip(("NVL", "RDMA"), size, default.dispatch.pinned, strict=False)
+        )
+        unneeded = "no RDMA bytes or queue pairs, which only several nodes need"
+        return [nvl, rdma, f"{size.num_qps} queue pairs"] if size.rdma_bytes else [nvl, unneeded], {
+            "buffer": size._asdict()
+        }
+
+    def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
+        if form == "sglang":  # the value of its --deepep-config
+            return json.dumps({f"normal_{setting.op}": config_keywords(setting) for setting in pair}, indent=2)
+        lines = ["import deep_ep", ""]
+        for setting in pair:
+            keywords = [f"    {name}={value}," for name, value in config_keywords(setting).items()]
+            lines += [f"{setting.op}_config = deep_ep.Config(", *keywords, ")"]
+        lines.append("# Pass them as config= in all four calls, and size deep_ep.Buffer from their hints.")
+        if num_ranks is None or num_ranks > NVLINK_DOMAIN:
+            num_qps = max(pair.num_sms, DEFAULT_QPS)
+            lines.append(
+                f"num_qps_per_rank = {num_qps}  # for deep_ep.Buffer: across nodes, fewer than num_sms is a trap"
+            )
+        return "\n".join(lines)
+
+
+def config_keywords(setting: Setting) -> dict[str, int]:
+    return {keyword: getattr(setting, knob) for knob, keyword in _CONFIG_KEYWORDS.items()}
+
+
+TRANSPORT = DeepEPV1Transport()

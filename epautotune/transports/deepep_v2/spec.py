@@ -1,0 +1,132 @@
+"""DeepEP 2.x's knobs, defaults, axes, rules and sizes.
+
+A live buffer adds to the target's facts: `formula_sms`, DeepEP's own choice or 0 where its formula fails, and
+`buffer_bytes`, which depend on the nodes as NCCL sees them.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from epautotune.errors import InputError
+from epautotune.files import MB
+from epautotune.space.rules import EVEN_SMS, GPU_SMS, TWO_SMS, Rule, Rules
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.sizes import BufferSize, round_up
+from epautotune.space.target import Target
+from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, local_experts, sm_counts
+
+if TYPE_CHECKING:
+    from epautotune.config.deepep import DeepEP
+
+FALLBACK_SMS = 20  # where DeepEP's formula fails, or no buffer exists to ask
+# Queue pairs that DeepEP allocates when not told, by `allow_hybrid_mode`: (with fast RDMA atomics, without them).
+AUTOMATIC_QPS = {True: (65, 129), False: (17, 17)}
+_MOST_QPS = 1024
+_CHANNELS = 1280  # the most there can be; across nodes each may round its share of the tokens up by one
+_ALIGNMENT = 2 * MB
+_SMS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # few, since each costs three compiles
+_RULES: Rules = {
+    ("num_sms",): (
+        TWO_SMS,
+        EVEN_SMS._replace(applies=lambda t, s: t.release == "2.5"),
+        GPU_SMS,
+        Rule(
+            "num_sms",
+            lambda t, s: s.num_sms <= 160 or t.num_nodes == 1,
+            lambda t, s: "across nodes DeepEP 2.x takes at most 160 SMs",
+        ),
+    ),
+    ("num_qps",): (
+        Rule(
+            "num_qps", lambda t, s: s.num_qps <= _MOST_QPS, lambda t, s: f"a buffer has at most {_MOST_QPS} queue pairs"
+        ),
+    ),
+}
+
+
+class DeepEPV2Transport(Transport):
+    name, title, buffer_title = "deepep-v2", "DeepEP V2", "DeepEP 2.x's ElasticBuffer or EPBuffer"
+    knobs = (NUM_SMS, Knob("num_qps", "QPs", zero="auto", per_op=False))
+    releases, rules, sized_by = ("2.1", "2.5"), _RULES, ("num_qps",)
+    compiles = fixed_bytes = default_is_formula = True
+    orders_rows = False
+
+    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+        return Pair(*(self.setting(op, num_sms=target.facts.get("formula_sms") or FALLBACK_SMS) for op in OPS))
+
+    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        return {"num_sms": sm_counts(target, deepep, _SMS), "num_qps": (0,) if target.num_nodes == 1 else (0, 17, 65)}
+
+    def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
+        return BufferSize(target.facts.get("buffer_bytes") or buffer_bytes(target), 0, allocated_qps(settings))
+
+    def shape_problems(self, target: Target) -> Iterator[str]:
+        yield from group_problems(target)
+        work = target.workload
+        yield from hidden_multiple(work, 256, "DeepEP 2.x")
+        if work.num_experts > 2048:
+            yield f"DeepEP 2.x holds at most 2048 experts, not {work.num_experts}. Use fewer, {OTHERWISE}"
+        yield from local_experts(work, 512 if target.release == "2.5" else 256, f"DeepEP {target.release}")
+        if target.num_nodes > 1:
+            per_node = work.num_ranks // target.num_nodes
+            if target.num_nodes > 32 or per_node > 64:
+                yield (
+                    f"DeepEP 2.x spans at most 32 nodes of 64 ranks, not {target.num_nodes} of {per_node}. "
+                    f"Use a smaller group, {OTHERWISE}"
+                )
+            if work.fp8 and work.hidden > 13824:
+                yield f"across nodes DeepEP 2.x cannot follow FP8 with BF16 at hidden size {work.hidden}. Set fp8 = false"
+            yield from local_experts(work, 128 - per_node, f"DeepEP 2.x on nodes of {per_node} ranks")
+
+    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+        failed = f"DeepEP's formula for num_sms failed here, so the default is {FALLBACK_SMS} SMs."
+        return [failed] if target.facts.get("formula_sms") == 0 else []
+
+    def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
+        lines = [
+            f"{size.total_bytes:,} bytes ({size.total_bytes / MB:,.0f} MiB) for up to {target.token_capacity} tokens "
+            "a rank and call, the same for every candidate",
+            f"{size.num_qps} queue pairs"
+            if size.num_qps
+            else "DeepEP's own count of queue pairs, which the NIC decides",
+            "once it exists, DeepEP's formula replaces the default's SM count",
+        ]
+        return lines, {"token_capacity": target.token_capacity, "num_allocated_qps": size.num_qps}
+
+    def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
+        if form == "sglang":
+            raise InputError(
+                "SGLang's --deepep-config is for DeepEP V1, and this result is for DeepEP 2.x. "
+                f"Set SGLANG_DEEPEP_V2_NUM_SMS={pair.num_sms} in SGLang's environment instead."
+            )
+        lines = [super().export(form, pair, num_ranks), "# Pass them to buffer.dispatch and buffer.combine with **."]
+        if allocated := allocated_qps(pair):
+            lines.append(f"num_allocated_qps = {allocated}  # for the buffer, which may get too few by itself")
+        return "\n".join(lines)
+
+
+def buffer_bytes(target: Target) -> int:
+    """`get_buffer_size_hint` of DeepEP 2.x, for BF16 rows and its default modes."""
+    work, nodes, token_capacity = target.workload, target.num_nodes, target.token_capacity
+    # A token comes back once from each rank of a node that it went to, and then once from each node.
+    sent, returned = work.num_ranks * token_capacity, min(work.num_ranks // nodes, work.top_k) * nodes * token_capacity
+    if nodes > 1:
+        forwarded = nodes * (token_capacity + _CHANNELS)
+        sent += token_capacity + forwarded
+        returned += min(nodes, work.top_k) * token_capacity + forwarded
+
+    def slot_bytes(metadata: int) -> int:
+        return round_up(round_up(2 * work.hidden, 32) + metadata, 64 if target.release == "2.5" else 32)
+
+    return round_up(max(sent * slot_bytes(12 * work.top_k + 4), returned * slot_bytes(8 * work.top_k)), _ALIGNMENT)
+
+
+def allocated_qps(settings: Iterable[Setting], asked: int = 0, hybrid: bool = True) -> int:
+    """The `num_allocated_qps` with which `settings` run on any NIC: `asked` if that will do, and never fewer."""
+    needed = max((setting.num_qps for setting in settings), default=0)
+    least, most = AUTOMATIC_QPS[hybrid]
+    return max(needed, asked or most) if needed > (asked or least) else asked
+
+
+TRANSPORT = DeepEPV2Transport()
