@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 Op = Literal["dispatch", "combine"]
 OPS: tuple[Op, Op] = ("dispatch", "combine")
+# The first release knew these alone. Its journals list them in this order, and its users read them off any setting.
+FORMAT_1_KNOBS = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
 Values = tuple[tuple[str, int], ...]
 
 
