@@ -60,5 +60,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program() -> NoReturn:
-    """`main` as a whole process."""
+    """Run `main` and end the process."""
     leave(main())

@@ -22,11 +22,12 @@ from epautotune.space.grid import Space, build_space, untuned_pair
 from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
-from epautotune.transports.base import Transport
-from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, TRANSPORTS, choose_transport
+from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for
 
 _GPU_SMS = {"B200": 148, "H200": 132, "H100 PCIE": 114, "H100": 132, "H800": 132, "H20": 78, "A100": 108}
 _MOST_VALUES_SHOWN = 24
+_AUTO_ALONE = "no DeepEP, as a group of 1 rank sends nothing (--ranks plans for a larger one)"
+_AUTO_ON_GPUS = "DeepEP, which auto picks on GPUs (--backend torch plans for CPUs)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with every candidate")
     parser.add_argument("--gpu", metavar="NAME", help=f"default: B200. Known SM counts: {', '.join(_GPU_SMS)}")
     parser.add_argument("--sms", type=positive, help="the GPU's SM count (default: from its name)")
-    parser.add_argument(
-        "--release",
-        choices=RELEASES,
-        help=f"DeepEP's release, where 1 is {RELEASE_NAMES['1']} (default: the back end's usual one)",
-    )
+    release = f"DeepEP's release, where 1 is {RELEASE_NAMES['1']} (default: the back end's usual one)"
+    parser.add_argument("--release", choices=RELEASES, help=release)
     parser.add_argument("--backend", choices=BACKENDS, help="default: CONFIG's")
     parser.add_argument("--ranks", type=positive, help="ranks in the group (default: expert_parallel_degree, or 8)")
     parser.add_argument("--ranks-per-node", type=positive, help="the group's ranks on each node (default: up to 8)")
@@ -64,12 +62,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Target:
-    """The machine that the flags and the config state. Appends to `assumed` what neither does."""
+    """Describe the machine that the flags and the config state. Appends to `assumed` what neither does."""
     ranks = args.ranks or config.parallelism.expert_parallel_degree
     if ranks is None:
         ranks = next((count for count in (8, 4, 2) if config.model.num_experts % count == 0), NVLINK_DOMAIN)
         assumed.append(f"{ranks} ranks (--ranks)")
-    transport, release = _transport(args.backend or config.deepep.backend, args.release, ranks, assumed)
+    asked = args.backend or config.deepep.backend
+    transport, release = choose_transport(asked, True, ranks, args.release or releases_for(asked)[0])
+    if asked == "auto":
+        assumed.append(_AUTO_ALONE if transport.plain else _AUTO_ON_GPUS)
+    if release and not args.release:
+        assumed.append(f"{RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
     gpu = _gpu(args.gpu, args.sms, [] if transport.plain else assumed)
     per_node = min(args.ranks_per_node or NVLINK_DOMAIN, ranks)
     if not args.ranks_per_node and not transport.plain:
@@ -81,18 +84,6 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
     if ranks % per_node and not transport.plain:
         raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
     return target
-
-
-def _transport(asked: str, given: str | None, ranks: int, assumed: list[str]) -> tuple[Transport, str]:
-    usual = (TRANSPORTS[asked].releases if asked in TRANSPORTS else ()) or RELEASES
-    transport, release = choose_transport(asked, True, ranks, given or usual[0])
-    if asked == "auto" and not release:
-        assumed.append("no DeepEP, as a group of 1 rank sends nothing (--ranks plans for a larger one)")
-    elif asked == "auto":
-        assumed.append("DeepEP, which auto picks on GPUs (--backend torch plans for CPUs)")
-    if release and not given:
-        assumed.append(f"{RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
-    return transport, release
 
 
 def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
@@ -114,14 +105,10 @@ def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
 
 def _check_runs(target: Target, config: Config) -> None:
     """Refuse a shape, and say so if the torch back end would take it."""
-    plain = Target(PLAIN, "", target.gpu, target.workload)
+    check_shape(Target(PLAIN, "", target.gpu, target.workload), config.origin)
     try:
         check_shape(target, config.origin)
     except InputError as error:
-        try:
-            check_shape(plain)
-        except InputError:
-            raise error from None
         hint = "The torch back end, which `auto` picks on CPUs, can run this: plan for it with --backend torch."
         raise InputError(f"{error} {hint}") from None
 

@@ -15,7 +15,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import load_result
-from epautotune.transports.registry import choose_transport
+from epautotune.transports.registry import PLAIN, choose_transport
 
 
 def _gpu_name() -> str:
@@ -27,7 +27,7 @@ def _gpu_name() -> str:
 def check_job(config: Config, nodes: Sequence[str], ranks_per_node: int) -> None:
     hosts = [host for host in nodes for _ in range(ranks_per_node)]
     size = group_size(config, len(hosts))
-    gpu = "" if config.deepep.backend == "torch" else _gpu_name()
+    gpu = "" if config.deepep.backend == PLAIN.name else _gpu_name()
     transport, release = choose_transport(config.deepep.backend, bool(gpu), size)
     check_group(config, size, transport, release, gpu)
     for first in range(0, len(hosts), size):

@@ -14,7 +14,7 @@ from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import check_writable
-from epautotune.transports.registry import PLAIN, RELEASES, choose_transport
+from epautotune.transports.registry import PLAIN, choose_transport, releases_for
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
@@ -23,7 +23,7 @@ Body = Callable[[Config, "Job"], int]
 
 
 def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
-    """`use_gpu=False` leaves the rank without a CUDA context, for a body whose children do the work."""
+    """Run `body` on each rank. `use_gpu=False` makes no CUDA context, for a body whose children do the work."""
     die_with_parent()
     place = find_rank_environment()
     if place is None:
@@ -37,7 +37,7 @@ def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
 
 
 def check_outputs(*paths: str | None) -> None:
-    """On every rank: stop all before the work if rank 0 could not write what comes of it."""
+    """Stop all ranks before the work if rank 0 could not write what comes of it."""
     from epautotune.cluster.channel import open_channel
 
     with open_channel() as channel:
@@ -55,16 +55,12 @@ def _gpu_count() -> int:
 
 def _refuse_early(config: Config, num_ranks: int) -> None:
     """Spare the user the start of ranks that would only refuse the shape."""
+    # What `auto` picks depends on the ranks' devices, so only the limits that all transports share apply to it.
+    asked = PLAIN.name if config.deepep.backend == "auto" else config.deepep.backend
     check_group(config, num_ranks, PLAIN)
-    if (asked := config.deepep.backend) == "auto":
-        return
     try:
-        for release in RELEASES:
-            check_group(
-                config,
-                num_ranks,
-                *choose_transport("deepep" if asked.startswith("deepep") else asked, True, num_ranks, release),
-            )
+        for release in releases_for(asked):
+            check_group(config, num_ranks, *choose_transport(asked, True, num_ranks, release))
     except InputError:
         # Only a shape that some release refuses is worth the seconds that importing deep_ep takes.
         check_group(config, num_ranks, *choose_transport(asked, True, num_ranks))
@@ -94,7 +90,7 @@ def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: 
 
 
 def _first_to_report(error: EpautotuneError) -> bool:
-    """Most errors strike every rank, and one copy is easier to read than 160."""
+    """Tell whether no other rank has reported this error. Most strike every rank, and one copy reads better than 160."""
     from epautotune.cluster.channel import job_store
 
     message = re.sub(r"^on rank \d+: ", "", str(error))

@@ -43,7 +43,7 @@ class _Limit(NamedTuple):
 
 
 def untuned_pair(target: Target, config: Config) -> Pair:
-    """DeepEP's own table, at [deepep] num_sms where that is set."""
+    """Return the transport's default, at [deepep] num_sms where that is set."""
     check_shape(target, config.origin)
     pair, num_sms = target.default(config.deepep), config.deepep.num_sms
     if num_sms:
@@ -59,7 +59,7 @@ def _check_legal(target: Target, pair: Pair, config: Config, keys: str) -> None:
 
 
 def build_space(target: Target, config: Config, free_bytes: int | None = None) -> Space:
-    """`free_bytes` is what the Buffer may take of the GPU's memory, where that is known."""
+    """List the candidates. `free_bytes` is what the Buffer may take of the GPU's memory, where that is known."""
     check_shape(target, config.origin)
     default = target.default(config.deepep)
     _check_legal(target, default, config, "nvl_buffer_size or rdma_buffer_size")
@@ -160,7 +160,7 @@ def _within(
 
 
 def _paired(settings: set[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
-    """Dispatch and combine share num_sms, so an SM count needs candidates for both."""
+    """Keep the SM counts that have candidates for both ops, since dispatch and combine share num_sms."""
     shared = set.intersection(*({s.num_sms for s in settings if s.op == op} for op in OPS))
     candidates: dict[Op, list[Setting]] = {op: [] for op in OPS}
     for setting in sorted(settings):

@@ -23,6 +23,11 @@ def transport_named(name: str) -> Transport:
     return TRANSPORTS[name]
 
 
+def releases_for(asked: str) -> tuple[str, ...]:
+    """List the releases of DeepEP that a [deepep] backend value runs on, the usual one first. "" stands for none."""
+    return (TRANSPORTS[asked].releases or ("",)) if asked in TRANSPORTS else RELEASES
+
+
 def choose_transport(asked: str, on_gpu: bool, num_ranks: int, release: str = "") -> tuple[Transport, str]:
     """Return the transport for a [deepep] backend value, and the release of DeepEP that it runs on, if any.
 

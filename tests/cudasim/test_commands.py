@@ -114,7 +114,7 @@ def train_without_waiting(backend):
 
     from epautotune.transports.protocol import Pending
 
-    module = "epautotune.backends." + backend.replace("-", "_")
+    module = f"epautotune.transports.{backend.replace('-', '_')}.backend"
     no_wait = mock.patch(f"{module}.pending", lambda outputs, *_: Pending(outputs))
     with no_wait, pytest.raises(RuntimeError) as failure:
         run_command(["train", "config.toml"])

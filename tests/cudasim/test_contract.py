@@ -72,7 +72,7 @@ def moves():
 
 
 def run_contract(target, case):
-    assert find_deep_ep(target.backend).release == target.release
+    assert find_deep_ep(target.transport.name).release == target.release
     backend = opened(target, dist.group.WORLD, gpu())
     check(backend, case, *pairs_for(target))
     backend.close()
@@ -82,11 +82,11 @@ def run_contract(target, case):
 def assert_contract(run, api, target, case):
     """Also that each of a layer's four calls reached the extension with its own setting."""
     forward, backward = pairs_for(target)
-    backward = [setting._replace(num_sms=forward.num_sms) for setting in backward]
+    backward = list(backward.at(forward.num_sms))
     settings = [forward.dispatch] * case.routes + [forward.combine] * case.routes + backward * case.routes
     for calls in run(api, target.num_nodes, run_contract, target, case):
         for call, setting in zip(calls, settings, strict=True):
-            knobs = {knob: value for knob, value in setting._asdict().items() if value}
+            knobs = {knob: value for knob, value in setting.knobs.items() if value} | {"op": setting.op}
             assert {knob: call[knob] for knob in knobs} == knobs
 
 
@@ -110,8 +110,9 @@ def assert_applied(run, api, nodes, result):
 def learned_by_v2(target, folder):
     with mock.patch.dict(os.environ, PATH=os.pathsep.join((folder, os.environ["PATH"]))):
         backend = opened(target, dist.group.WORLD, gpu())
+    num_qps = backend.buffer.num_allocated_qps
     backend.close()
-    return backend.target
+    return backend.target, num_qps
 
 
 def read_too_early(target):
@@ -161,9 +162,9 @@ class TestOnFourRanks:
         ibstat.write_text(f"#!/bin/sh\necho \"CA 'mlx5_0' CA type: {nic} Port 1: Rate: 400\"\n")
         ibstat.chmod(0o755)
         target = dataclasses.replace(target_for("deepep-v2", api, 4, 2), num_nodes=1)
-        for learned in on_four(api, 2, learned_by_v2, target, str(tmp_path)):
-            assert (learned.num_nodes, learned.allocated_qps) == (2, num_qps)
-            assert learned.formula_sms >= 4
+        for learned, allocated in on_four(api, 2, learned_by_v2, target, str(tmp_path)):
+            assert (learned.num_nodes, allocated) == (2, num_qps)
+            assert learned.facts["formula_sms"] >= 4
 
     @pytest.mark.parametrize(("api", "backend"), [("v1", "deepep-v1"), ("2.1", "deepep-v2"), ("2.5", "deepep-v2")])
     def test_a_tensor_in_flight_or_on_the_host_is_refused(self, on_four, api, backend):

@@ -5,9 +5,9 @@ import time
 import pytest
 import torch
 
-from epautotune.config.workload import Workload
 from epautotune.measure.clock import Clock
 from epautotune.measure.payload import Payloads
+from epautotune.space.target import Workload
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)

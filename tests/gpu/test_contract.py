@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.errors import InputError
-from epautotune.transports.installed import choose_backend
+from epautotune.transports.registry import choose_transport
 from tests.transports.test_contract import every_case, run_contract, target_for
 
 pytestmark = pytest.mark.gpu
@@ -14,12 +14,12 @@ pytestmark = pytest.mark.gpu
 def on_gpus(backend, case, chunked):
     """Returns why the installed DeepEP cannot run this back end, if it cannot."""
     try:
-        _, installed = choose_backend(backend, True, dist.get_world_size())
+        _, release = choose_transport(backend, True, dist.get_world_size())
     except InputError as error:
         return str(error)
     # Enough tokens to wrap DeepEP's queues.
     shape = {"hidden": 2048, "top_k": 4, "num_tokens": 4099}
-    target = target_for(backend, installed.release if installed else "", dist.get_world_size(), **shape)
+    target = target_for(backend, release, dist.get_world_size(), **shape)
     run_contract(target, case, dist.group.WORLD, torch.device("cuda", torch.cuda.current_device()), chunked)
     return None
 

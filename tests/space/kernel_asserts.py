@@ -1,6 +1,9 @@
 """What DeepEP V1 asserts or silently needs, written from its C++ and sharing no code with the rules under test."""
 
+import operator
+
 INT_MAX = 2**31 - 1
+_FIELDS = operator.attrgetter("op", "num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer")
 
 
 def up(value, step):
@@ -9,7 +12,7 @@ def up(value, step):
 
 def broken(target, setting, size):
     """The conditions that fail when `setting` runs on a Buffer of `size`."""
-    op, sms, nc, nb, rc, rb, _ = setting
+    op, sms, nc, nb, rc, rb = _FIELDS(setting)
     constructor = {"config": sms > 0 and sms % 2 == 0 and 0 < nc < nb and 0 < rc <= rb // 2}
     if not constructor["config"]:
         return ["config"]
@@ -46,7 +49,7 @@ def _intranode(target, setting, size, row_bytes, scales):
 
 
 def _internode(target, setting, size, row_bytes, scales):
-    op, sms, nc, nb, rc, rb, _ = setting
+    op, sms, nc, nb, rc, rb = _FIELDS(setting)
     work = target.workload
     nodes, channels, rb = work.num_ranks // 8, sms // 2, up(rb, rc)
     token = up(row_bytes + 8 + (4 * scales + 8 * work.top_k if op == "dispatch" else 4 * work.top_k), 16)

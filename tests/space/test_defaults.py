@@ -2,10 +2,9 @@ import dataclasses
 
 import pytest
 
-from epautotune.space.defaults import default_pair, slot_warnings, v1_rank_counts
 from epautotune.space.rules import why_illegal
-from epautotune.space.settings import Setting
-from tests.space.targets import LATER_RANKS, TAGGED_RANKS, config, target
+from epautotune.transports.deepep_v1.tables import defaults_of
+from tests.space.targets import LATER_RANKS, TAGGED_RANKS, config, target, v1_setting
 
 # DeepEP's tables by rank count: NVL slots, then dispatch's and combine's NVL and RDMA chunks.
 TAGGED = {
@@ -34,22 +33,22 @@ LATER = TAGGED | {
     [("1.2.1", TAGGED, TAGGED_RANKS), ("1", LATER, LATER_RANKS), ("2.1", LATER, LATER_RANKS)],
 )
 def test_defaults_are_deepeps_and_legal(release, table, counts):
-    assert v1_rank_counts(release) == list(counts)
+    assert sorted(defaults_of(release)) == list(counts)
     for ranks, (slots, *chunks) in table.items():
         machine = target(ranks, release)
-        assert default_pair(machine) == (
-            Setting("dispatch", 20, chunks[0], slots, chunks[1], 128),
-            Setting("combine", 20, chunks[2], slots, chunks[3], 128),
+        assert machine.default() == (
+            v1_setting("dispatch", 20, chunks[0], slots, chunks[1], 128),
+            v1_setting("combine", 20, chunks[2], slots, chunks[3], 128),
         )
-        assert [why_illegal(machine, setting) for setting in default_pair(machine)] == [None, None]
+        assert [why_illegal(machine, setting) for setting in machine.default()] == [None, None]
 
 
 @pytest.mark.parametrize(("asked", "used"), [(None, 288), (256, 288), (288, 288), (512, 513), (720, 720)])
 def test_nvl_slots_are_raised_to_the_default_and_to_an_even_split(asked, used):
     deepep = config({"nvl_buffer_size": asked}).deepep
-    assert [setting.nvl_buffer for setting in default_pair(target(24), deepep)] == [used, used]
-    assert len(slot_warnings(target(24), deepep)) == (asked not in (None, used))
+    assert [setting.nvl_buffer for setting in target(24).default(deepep)] == [used, used]
+    assert len(target(24).transport.remarks(target(24), deepep)) == (asked not in (None, used))
 
 
 def test_the_installed_depth_wins_over_the_table():
-    assert default_pair(dataclasses.replace(target(16), nvl_buffer=512)).combine.nvl_buffer == 512
+    assert dataclasses.replace(target(16), facts={"nvl_buffer": 512}).default().combine.nvl_buffer == 512

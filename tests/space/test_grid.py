@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epautotune.errors import InputError, RunError
-from epautotune.space.defaults import default_pair
 from epautotune.space.grid import build_space, untuned_pair
 from epautotune.space.rules import why_illegal
 from epautotune.space.settings import OPS
@@ -30,7 +29,7 @@ def check_runnable(machine, space):
 def test_every_built_in_candidate_runs_on_the_one_buffer(ranks):
     space = build_space(target(ranks), config())
     check_runnable(target(ranks), space)
-    assert space.default == default_pair(target(ranks))
+    assert space.default == target(ranks).default()
 
 
 def listed(most, always):
@@ -58,7 +57,7 @@ def test_each_point_of_a_users_grid_runs_or_has_a_reason(ranks, hidden, search, 
     check_runnable(machine, space)
     assert limit_mb is None or space.size.total_bytes <= limit_mb * 2**20
     points = {
-        start._replace(num_sms=sms, nvl_chunk=nvl, rdma_chunk=rdma)
+        start.replace(num_sms=sms, nvl_chunk=nvl, rdma_chunk=rdma)
         for start in space.default
         for sms, nvl, rdma in itertools.product(
             search["num_sms"],
@@ -114,7 +113,7 @@ def test_a_search_with_nothing_or_too_much_to_try_is_refused(search, words):
 
 
 def test_num_sms_changes_only_the_sm_count_of_the_untuned_pair():
-    expected = tuple(setting._replace(num_sms=32) for setting in default_pair(target(16)))
+    expected = tuple(setting.replace(num_sms=32) for setting in target(16).default())
     assert untuned_pair(target(16), config({"num_sms": 32})) == expected
     with pytest.raises(InputError, match="4 to 56"):
         untuned_pair(target(16), config({"num_sms": 64}))

@@ -4,19 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epautotune.space.defaults import default_pair
 from epautotune.space.rules import why_illegal
-from epautotune.space.settings import OPS, Setting
-from epautotune.space.sizes import buffer_size
+from epautotune.space.settings import OPS
 from epautotune.space.target import Gpu
 from tests.space.kernel_asserts import broken
-from tests.space.targets import LATER_RANKS, target
+from tests.space.targets import LATER_RANKS, target, v1_setting
 
 
 def disagreement(machine, setting):
     """Empty when the rules drop `setting` exactly if DeepEP would fail on it."""
     reason = why_illegal(machine, setting)
-    size = buffer_size(machine, [setting._replace(rdma_chunk=setting.rdma_chunk or 1)])
+    size = machine.size([setting.replace(rdma_chunk=setting.rdma_chunk or 1)])
     failed = broken(machine, setting, size)
     if failed and not reason:
         return f"{setting!r} is let through, but breaks {failed}"
@@ -38,7 +36,7 @@ def v1_cases(draw):
         top_k=draw(st.integers(1, 32)),
         fp8=draw(st.booleans()),
     )
-    setting = Setting(
+    setting = v1_setting(
         draw(st.sampled_from(OPS)),
         draw(st.integers(2, 28).map(lambda channels: 2 * channels) | st.integers(0, 160)),
         draw(st.integers(1, 40) | st.integers(0, 300)),
@@ -60,9 +58,9 @@ def test_v1_rules_drop_exactly_what_deepep_fails_on(case):
 def test_v1_rules_are_exact_along_each_axis(ranks, release):
     machine = target(ranks, release)
     axes = {"num_sms": range(160), "nvl_chunk": range(300), "rdma_chunk": range(70)}
-    for start, axis in itertools.product(default_pair(target(ranks)), axes):
+    for start, axis in itertools.product(target(ranks).default(), axes):
         for value in axes[axis]:
-            assert not disagreement(machine, start._replace(**{axis: value}))
+            assert not disagreement(machine, start.replace(**{axis: value}))
 
 
 @pytest.mark.parametrize(
@@ -81,13 +79,13 @@ def test_v1_rules_are_exact_along_each_axis(ranks, release):
     ],
 )
 def test_a_reason_gives_the_bound(ranks, knobs, reason):
-    assert reason in why_illegal(target(ranks), Setting("combine", *knobs))
+    assert reason in why_illegal(target(ranks), v1_setting("combine", *knobs))
 
 
 def test_toy_widths_meet_rules_of_their_own():
     crowded = target(16, hidden=256, num_experts=1024, top_k=1, fp8=True)
-    assert "token counts" in why_illegal(crowded, Setting("dispatch", 4, 1, 2, 1, 2))
-    assert "32 GiB" in why_illegal(target(8, hidden=16), Setting("dispatch", 128, 6, 40_000, 6, 128))
+    assert "token counts" in why_illegal(crowded, v1_setting("dispatch", 4, 1, 2, 1, 2))
+    assert "32 GiB" in why_illegal(target(8, hidden=16), v1_setting("dispatch", 128, 6, 40_000, 6, 128))
 
 
 @pytest.mark.parametrize(
@@ -106,4 +104,6 @@ def test_toy_widths_meet_rules_of_their_own():
 )
 def test_v2_rules(release, ranks, num_sms, num_qps, legal):
     machine = target(ranks, release, "deepep-v2", Gpu("large", 170))
-    assert (why_illegal(machine, Setting("dispatch", num_sms, num_qps=num_qps)) is None) == legal
+    assert (
+        why_illegal(machine, machine.transport.setting("dispatch", num_sms=num_sms, num_qps=num_qps)) is None
+    ) == legal

@@ -1,7 +1,7 @@
 import pytest
 
 from epautotune.errors import InputError
-from epautotune.space.shapes import check_shape
+from epautotune.space.rules import check_shape
 from epautotune.space.target import Gpu
 from tests.space.targets import target
 

@@ -1,8 +1,8 @@
 import pytest
 
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize, buffer_size, nvl_hint, rdma_hint
-from tests.space.targets import target
+from epautotune.space.sizes import BufferSize
+from epautotune.transports.deepep_v1.tables import nvl_hint, rdma_hint
+from tests.space.targets import target, v1_setting
 
 # Answers of DeepEP's own Config class, the same in v1.2.1, 567632d and dd758ca:
 # (num_sms, NVL chunk, NVL slots, RDMA chunk, RDMA slots), hidden bytes, ranks, NVL hint, RDMA hint.
@@ -64,11 +64,11 @@ HINTS = [
 
 @pytest.mark.parametrize(("knobs", "hidden_bytes", "ranks", "nvl", "rdma"), HINTS)
 def test_hints_are_deepeps(knobs, hidden_bytes, ranks, nvl, rdma):
-    setting = Setting("dispatch", *knobs)
+    setting = v1_setting("dispatch", *knobs)
     assert (nvl_hint(setting, hidden_bytes, ranks), rdma_hint(setting, hidden_bytes, ranks)) == (nvl, rdma)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
 def test_one_buffer_takes_the_largest_of_each_size_in_bf16(fp8):
-    settings = [Setting("dispatch", 24, 8, 512, 32, 128), Setting("combine", 24, 8, 288, 24, 128)]
-    assert buffer_size(target(16, fp8=fp8), settings) == BufferSize(805_702_272, 113_415_552, 24)
+    settings = [v1_setting("dispatch", 24, 8, 512, 32, 128), v1_setting("combine", 24, 8, 288, 24, 128)]
+    assert target(16, fp8=fp8).size(settings) == BufferSize(805_702_272, 113_415_552, 24)

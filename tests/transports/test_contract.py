@@ -7,13 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from epautotune.config.workload import Workload
 from epautotune.errors import InputError, RunError
-from epautotune.space.defaults import V2_FALLBACK_SMS, default_pair
 from epautotune.space.settings import Pair
-from epautotune.space.sizes import buffer_size
-from epautotune.space.target import Gpu, Target
-from epautotune.transports.registry import open_backend
+from epautotune.space.target import Gpu, Target, Workload
+from epautotune.transports.deepep_v2.spec import FALLBACK_SMS
+from epautotune.transports.protocol import open_backend
+from epautotune.transports.registry import transport_named
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.support.deep_ep_env import CallLog
 from tests.transports.contract import CASES, check
@@ -24,26 +23,25 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 def target_for(backend, release, size, nodes=1, **shape):
     shape = {"hidden": 256, "num_experts": 4 * size, "top_k": 3, "num_tokens": 37, **shape}
-    return Target(backend, release, Gpu("H100", 132), Workload(num_ranks=size, **shape), nodes)
+    return Target(transport_named(backend), release, Gpu("H100", 132), Workload(num_ranks=size, **shape), nodes)
 
 
 def pairs_for(target, chunked=True):
     """Forward and backward settings in which all four calls differ. The backward num_sms must lose to the route's."""
-    default = default_pair(target)
+    default = target.default()
     if not chunked:
         return default, default
-    knob, values = ("num_qps", (0, 5, 7, 9)) if target.backend == "deepep-v2" else ("nvl_chunk", (7, 2, 3, 5))
-    sms = 32 if target.backend == "deepep-v1" else 6  # above V1's default queue pairs
+    knob, values = ("num_qps", (0, 5, 7, 9)) if target.transport.name == "deepep-v2" else ("nvl_chunk", (7, 2, 3, 5))
+    sms = 32 if target.transport.name == "deepep-v1" else 6  # above V1's default queue pairs
     settings = [
-        setting._replace(num_sms=num_sms, **{knob: value})
+        setting.replace(num_sms=num_sms, **{knob: value})
         for setting, num_sms, value in zip([*default, *default], (sms, sms, 4, 4), values, strict=True)
     ]
     return Pair(*settings[:2]), Pair(*settings[2:])
 
 
 def opened(target, group, device=CPU):
-    size = buffer_size(target, itertools.chain(*pairs_for(target)))
-    return open_backend(target, group, device, size, target.workload.num_tokens)
+    return open_backend(target, group, device, target.size(itertools.chain(*pairs_for(target))))
 
 
 def run_contract(target, case, group, device=CPU, chunked=True):
@@ -95,8 +93,8 @@ def test_deepep_on_the_double(ranks, tmp_path, backend, release, size, nodes, ca
     forward, backward = pairs_for(target)
     for call in calls:
         is_backward = call["cached"] if call["event"] == "dispatch" else call["with_topk"]
-        setting = getattr(backward if is_backward else forward, call["event"])._replace(num_sms=forward.num_sms)
-        knobs = {knob: value for knob, value in setting._asdict().items() if value and knob != "op"}
+        setting = getattr(backward if is_backward else forward, call["event"]).replace(num_sms=forward.num_sms)
+        knobs = {knob: value for knob, value in setting.knobs.items() if value}
         assert {knob: call[knob] for knob in knobs} == knobs
         assert call["asynchronous"] == case.overlap
 
@@ -110,21 +108,22 @@ def test_v2_sends_fp8_forward_and_bf16_backward_across_nodes(ranks, hidden):
 
 def test_v2_learns_the_nodes_and_the_formula_from_its_buffer(ranks):
     target = target_for("deepep-v2", "2.5", 4, 2)
-    learned = ranks(4).run(v2_target, dataclasses.replace(target, num_nodes=1), ranks_per_host=2)
-    assert {(each.num_nodes, each.formula_sms, each.allocated_qps) for each in learned} == {(2, 8, 129)}
+    learned = ranks(4).run(learned_by_v2, dataclasses.replace(target, num_nodes=1), ranks_per_host=2)
+    assert {(each.num_nodes, each.default().num_sms, num_qps) for each, num_qps in learned} == {(2, 8, 129)}
 
 
 @own_double_only
 def test_v2_has_a_default_when_the_formula_fails(ranks):
-    learned = ranks(2).run(v2_target, target_for("deepep-v2", "2.1", 2), formula="fail")
-    assert [default_pair(each).num_sms for each in learned] == [V2_FALLBACK_SMS] * 2
+    learned = ranks(2).run(learned_by_v2, target_for("deepep-v2", "2.1", 2), formula="fail")
+    assert [each.default().num_sms for each, _ in learned] == [FALLBACK_SMS] * 2
 
 
-def v2_target(target, **settings):
+def learned_by_v2(target, **settings):
     with fresh_deep_ep(target.release, **settings):
         backend = opened(target, dist.group.WORLD)
+        num_qps = backend.buffer.num_allocated_qps
         backend.close()
-        return backend.target
+        return backend.target, num_qps
 
 
 def overreach(target, env, error, match, tokens, **knobs):
@@ -132,7 +131,7 @@ def overreach(target, env, error, match, tokens, **knobs):
         backend, work = opened(target, dist.group.WORLD), target.workload
         x, ids = torch.zeros(tokens, work.hidden, dtype=torch.bfloat16), torch.full((tokens, work.top_k), -1)
         with pytest.raises(error, match=match):
-            backend.dispatch(x, ids, ids.float(), default_pair(target).dispatch._replace(**knobs))
+            backend.dispatch(x, ids, ids.float(), target.default().dispatch.replace(**knobs))
         check(backend, CASES["plain"], *pairs_for(target))
         backend.close()
 

@@ -7,7 +7,8 @@ import pytest
 
 from epautotune.errors import RunError
 from epautotune.transports import importing
-from epautotune.transports.installed import choose_backend, find_deep_ep
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.registry import choose_transport
 from tests.double.fresh import fresh_deep_ep
 
 # Like DeepEP 2.x, it takes every mapped file for an NCCL.
@@ -78,8 +79,8 @@ def with_v25(tmp_path, monkeypatch):
 
 def test_sglangs_second_package_is_found_alone(with_v25, monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_ep", None)
-    backend, installed = choose_backend("auto", True, 8)
-    assert (backend, installed.release) == ("deepep-v2", "2.5")
+    transport, release = choose_transport("auto", True, 8)
+    assert (transport.name, release) == ("deepep-v2", "2.5")
 
 
 @pytest.mark.parametrize(
@@ -88,4 +89,4 @@ def test_sglangs_second_package_is_found_alone(with_v25, monkeypatch):
 def test_beside_deep_ep_it_serves_v2_unless_the_other_is_named(with_v25, monkeypatch, asked, named, release):
     monkeypatch.setenv("EPAUTOTUNE_DEEP_EP", named)
     with fresh_deep_ep("2.1"):
-        assert choose_backend(asked, True, 8)[1].release == release
+        assert choose_transport(asked, True, 8)[1] == release

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from epautotune.config.workload import Workload
 from epautotune.errors import InputError, RunError
-from epautotune.space.defaults import default_pair, v1_rank_counts
-from epautotune.space.target import RELEASES, Gpu, Target
-from epautotune.transports.installed import choose_backend, find_deep_ep
+from epautotune.transports.deepep_v1.tables import defaults_of
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.registry import PLAIN, RELEASES, choose_transport
 from tests.double.fresh import fresh_deep_ep
+from tests.space.targets import target
 from tests.support.deep_ep_env import DOUBLE
 
 V1_RELEASES = ("1.2.1", "1", "2.1")
@@ -46,7 +46,7 @@ def test_a_release_is_known_by_its_classes_whatever_version_it_claims(release, h
 )
 def test_on_gpus_auto_says_why_deep_ep_is_unusable_and_never_falls_back(tmp_path, source, said):
     with package(tmp_path, source), pytest.raises(RunError) as error:
-        choose_backend("auto", on_gpu=True, num_ranks=8)
+        choose_transport("auto", on_gpu=True, num_ranks=8)
     assert said in str(error.value)
     assert 'backend = "torch"' in str(error.value)
 
@@ -54,27 +54,27 @@ def test_on_gpus_auto_says_why_deep_ep_is_unusable_and_never_falls_back(tmp_path
 @pytest.mark.parametrize(("asked", "on_gpu", "num_ranks"), [("auto", False, 8), ("auto", True, 1), ("torch", True, 8)])
 def test_the_torch_back_end_is_chosen_without_importing_deep_ep(tmp_path, asked, on_gpu, num_ranks):
     with package(tmp_path, "raise SystemExit('imported')"):
-        assert choose_backend(asked, on_gpu, num_ranks) == ("torch", None)
+        assert choose_transport(asked, on_gpu, num_ranks) == (PLAIN, "")
 
 
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("asked", ["auto", "deepep"])
 def test_deepep_means_v1_where_the_release_has_it(release, asked):
     with fresh_deep_ep(release):
-        backend, installed = choose_backend(asked, on_gpu=True, num_ranks=8)
-        assert (backend, installed.release) == ("deepep-v1" if release in V1_RELEASES else "deepep-v2", release)
+        transport, found = choose_transport(asked, on_gpu=True, num_ranks=8)
+        assert (transport.name, found) == ("deepep-v1" if release in V1_RELEASES else "deepep-v2", release)
 
 
 @pytest.mark.parametrize("asked", ["deepep-v1", "deepep-v2"])
 def test_a_release_with_both_generations_gives_the_one_asked_for(asked):
     with fresh_deep_ep("2.1"):
-        assert choose_backend(asked, on_gpu=True, num_ranks=8)[0] == asked
+        assert choose_transport(asked, on_gpu=True, num_ranks=8)[0].name == asked
 
 
 @pytest.mark.parametrize(("release", "asked", "other"), [("1", "v2", "v1"), ("1.2.1", "v2", "v1"), ("2.5", "v1", "v2")])
 def test_a_missing_generation_is_refused_naming_the_other(release, asked, other):
     with fresh_deep_ep(release), pytest.raises(InputError, match=f'backend = "deepep-{other}"'):
-        choose_backend(f"deepep-{asked}", on_gpu=True, num_ranks=8)
+        choose_transport(f"deepep-{asked}", on_gpu=True, num_ranks=8)
 
 
 def test_the_build_follows_the_code_and_the_binary_but_not_the_folder(tmp_path, monkeypatch):
@@ -102,12 +102,14 @@ def test_the_queue_depth_read_from_deep_ep_is_the_one_in_our_table(release, clas
     with fresh_deep_ep(release):
         installed = find_deep_ep()
         installed.module.Buffer.set_num_sms(class_sms)
-        for ranks in v1_rank_counts(release):
-            work = Workload(hidden=2048, num_experts=ranks, top_k=2, num_tokens=64, num_ranks=ranks)
-            target = Target("deepep-v1", release, Gpu("B200", 148), work, max(ranks // 8, 1))
-            assert installed.default_nvl_buffer(ranks) == default_pair(target).dispatch.nvl_buffer
+        for ranks in defaults_of(release):
+            machine = target(ranks, release)
+            assert machine.transport.facts(machine, installed, 0) == {
+                "nvl_buffer": machine.default().dispatch.nvl_buffer
+            }
 
 
 def test_a_rank_count_without_a_default_is_refused():
+    machine = target(48, "1.2.1")
     with fresh_deep_ep("1.2.1"), pytest.raises(InputError, match="48 ranks"):
-        find_deep_ep().default_nvl_buffer(48)
+        machine.transport.facts(machine, find_deep_ep(), 0)

@@ -5,12 +5,12 @@ import itertools
 import pytest
 
 from epautotune.config.load import load_config
-from epautotune.config.workload import workload_of
+from epautotune.config.workload import target_of
 from epautotune.errors import InputError
-from epautotune.space.defaults import v1_rank_counts
 from epautotune.space.grid import build_space
-from epautotune.space.sizes import buffer_size
-from epautotune.space.target import Gpu, Target
+from epautotune.space.target import Gpu
+from epautotune.transports.deepep_v1.tables import defaults_of
+from epautotune.transports.registry import transport_named
 from tests.double.deep_ep import _rules as deepep
 
 GPUS = (Gpu("NVIDIA B200", 148), Gpu("NVIDIA H20", 78))
@@ -41,7 +41,7 @@ def spaces(backend, release, ranks, nodes, shapes, table):
         model = {"dim": hidden, "num_experts": local * ranks, "top_k": min(top_k, local * ranks)}
         try:
             config = load_config({"model": model, "deepep": {"fp8": fp8, **table}})
-            target = Target(backend, release, gpu, workload_of(config, ranks, backend), nodes)
+            target = target_of(config, transport_named(backend), release, gpu, ranks, nodes)
             yield target, build_space(target, config)
         except InputError:
             continue
@@ -66,7 +66,7 @@ def on_the_rim(settings):
     """Limits are monotone in the NVL chunk, so its two extremes stand for the values between them."""
     rims = {}
     for setting in settings:
-        rims.setdefault(setting._replace(nvl_chunk=0), [setting, setting])[1] = setting
+        rims.setdefault(setting.replace(nvl_chunk=0), [setting, setting])[1] = setting
     return {setting for rim in rims.values() for setting in rim}
 
 
@@ -80,14 +80,14 @@ def on_the_rim(settings):
     [
         pytest.param(release, ranks, marks=[] if ranks in (8, 16, 128) and release != "2.1" else pytest.mark.slow)
         for release in ("1.2.1", "1", "2.1")
-        for ranks in v1_rank_counts(release)
+        for ranks in sorted(defaults_of(release))
     ],
 )
 def test_v1_runs_every_candidate_on_the_shared_buffer_and_on_its_own(release, ranks, table):
     checked = 0
     for target, space in spaces("deepep-v1", release, ranks, max(ranks // 8, 1), SHAPES, table):
         for setting in on_the_rim(itertools.chain(*space.candidates.values())):
-            for size in (space.size, buffer_size(target, [setting])):
+            for size in (space.size, target.size([setting])):
                 assert v1_refusal(target, setting, size) is None, (target, setting, size)
             checked += 1
     assert checked > 20
@@ -99,7 +99,7 @@ def test_v1_drops_nothing_that_would_run(ranks):
     dropped = list(itertools.chain(*space.excluded.values()))
     assert dropped
     for setting in dropped:
-        assert v1_refusal(target, setting, buffer_size(target, [setting])), setting
+        assert v1_refusal(target, setting, target.size([setting])), setting
 
 
 @pytest.mark.parametrize("release", ["2.1", "2.5"])

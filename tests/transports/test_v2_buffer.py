@@ -1,5 +1,6 @@
 """The bytes and queue pairs of DeepEP 2.x's buffer, from the formula to a running job."""
 
+import dataclasses
 import itertools
 import json
 from unittest import mock
@@ -12,10 +13,9 @@ from epautotune import hook
 from epautotune.measure.probe import working_bytes
 from epautotune.results.export import to_python
 from epautotune.results.format import Result
-from epautotune.space.defaults import default_pair
 from epautotune.space.settings import Setting
-from epautotune.space.sizes import v2_bytes, v2_qps
 from epautotune.state import STATE
+from epautotune.transports.deepep_v2.spec import allocated_qps, buffer_bytes
 from epautotune.tuning import worker
 from tests.double.deep_ep._rules import Fabric, Traffic
 from tests.double.fresh import fresh_deep_ep, own_double_only
@@ -25,6 +25,10 @@ from tests.test_hook import same_everywhere, start_and_step, step
 from tests.tuning import planted
 
 MIB = 2**20
+
+
+def v2_bytes(machine, capacity):
+    return buffer_bytes(dataclasses.replace(machine, token_capacity=capacity))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,7 @@ def test_bytes_match_figures_worked_by_hand_from_deepeps_source(release, ranks, 
 def test_bytes_match_the_double(release, alignment):
     groups = [(2, 1), (8, 1), (72, 1), (4, 4), (16, 2), (256, 32)]
     for (ranks, nodes), hidden, top_k, capacity in itertools.product(groups, (256, 7168), (1, 6, 32), (1, 4097)):
-        machine = target(ranks, release, "deepep-v2", nodes=nodes, hidden=hidden, top_k=top_k)
+        machine = target(ranks, release, "deepep-v2", nodes=nodes, hidden=hidden, top_k=top_k, num_tokens=1)
         fabric = Fabric(ranks, ranks // nodes, slot_alignment=alignment)
         assert v2_bytes(machine, capacity) == fabric.size_hint(
             Traffic("dispatch", False, hidden, top_k=top_k), capacity
@@ -55,7 +59,8 @@ def test_bytes_match_the_double(release, alignment):
     [(65, 0, True, 0), (66, 0, True, 129), (200, 0, True, 200), (9, 4, True, 9), (9, 33, True, 33), (18, 0, False, 18)],
 )
 def test_the_allocation_is_raised_only_where_a_nic_might_give_too_few(needed, asked, hybrid, allocated):
-    assert v2_qps([Setting("dispatch", 8), Setting("combine", 8, num_qps=needed)], asked, hybrid) == allocated
+    settings = [Setting.of("dispatch", 8, num_qps=0), Setting.of("combine", 8, num_qps=needed)]
+    assert allocated_qps(settings, asked, hybrid) == allocated
 
 
 def result_with(num_qps):
@@ -70,10 +75,10 @@ def test_the_export_names_the_allocation_where_it_matters():
 
 def step_with_result_then_default(config, env, release):
     with fresh_deep_ep(release, env, fast_atomics=1, ranks_per_host=1):
-        hook.start(config, dist.group.WORLD, cover_default=True)
+        hook.start(config, cover_default=True)
         step()
         backend, _ = STATE.active()
-        with STATE.using(backend, default_pair(backend.target)):
+        with STATE.using(backend, backend.target.default()):
             step()
         epautotune.shutdown()
 
