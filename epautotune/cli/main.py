@@ -4,7 +4,7 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from epautotune import __version__
@@ -29,7 +29,7 @@ COMMANDS = {
 }
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="epautotune", description="Tunes DeepEP's dispatch and combine.")
     parser.add_argument("--version", action="version", version=f"epautotune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -43,10 +43,14 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(sys.argv[1:] if argv is None else argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
+    return exit_code_of(args.run_command, args)
+
+
+def exit_code_of(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     ensure_visible()
     try:
-        code: int = args.run_command(args)
+        code = run(args)
         sys.stdout.flush()
     except EpautotuneError as error:
         logger.error("%s", error)

@@ -4,16 +4,13 @@ python -m epautotune.cli.preflight HOST,HOST,... RANKS_PER_NODE COMMAND CONFIG [
 """
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
 
-from epautotune.cli.main import COMMANDS
+from epautotune.cli.main import exit_code_of, parse
 from epautotune.cluster.placement import check_group, check_placement, group_size
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
-from epautotune.errors import EpautotuneError
-from epautotune.log import ensure_visible, logger
 from epautotune.results.format import load_result
 from epautotune.transports.registry import PLAIN, choose_transport
 
@@ -35,20 +32,16 @@ def check_job(config: Config, nodes: Sequence[str], ranks_per_node: int) -> None
 
 
 def main(argv: Sequence[str]) -> int:
-    nodes, ranks_per_node, command, *rest = argv
-    parser = argparse.ArgumentParser(prog=f"epautotune {command}")
-    importlib.import_module(f"epautotune.cli.{COMMANDS[command][0]}").add_arguments(parser)
-    args = parser.parse_args(rest)
-    ensure_visible()
-    try:
+    nodes, ranks_per_node, *command = argv
+
+    def check(args: argparse.Namespace) -> int:
         config = load_config(args.config, args.overrides)
-        if command != "tune" and (result := getattr(args, "result", None) or config.deepep.result):
+        if args.command != "tune" and (result := getattr(args, "result", None) or config.deepep.result):
             load_result(result)
         check_job(config, nodes.split(","), int(ranks_per_node))
-    except EpautotuneError as error:
-        logger.error("%s", error)
-        return error.exit_code
-    return 0
+        return 0
+
+    return exit_code_of(check, parse(command))
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: 
 
 
 def _first_to_report(error: EpautotuneError) -> bool:
-    """Tell whether no other rank has reported this error. Most strike every rank, and one copy reads better than 160."""
+    """Tell whether this rank is the first with the error. Most strike all, and one copy reads better than 160."""
     from epautotune.cluster.channel import job_store
 
     message = re.sub(r"^on rank \d+: ", "", str(error))

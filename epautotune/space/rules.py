@@ -20,7 +20,7 @@ class Rule(NamedTuple):
     applies: Callable[[Target, Setting], bool] = lambda target, setting: True
 
 
-# By the swept knobs that they read, so that a large grid asks each question once. Each may assume that the earlier hold.
+# By the swept knobs that they read, so that a large grid asks each question once. Each may assume the earlier ones.
 Rules = Mapping[tuple[str, ...], Sequence[Rule]]
 
 TWO_SMS = Rule("num_sms", lambda t, s: s.num_sms >= 2, lambda t, s: "num_sms must be 2 or more")

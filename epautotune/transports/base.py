@@ -1,8 +1,8 @@
 """What a transport says about itself. Its folder's `spec.py` subclasses `Transport`, and imports no torch."""
 
-import importlib
+import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -14,6 +14,7 @@ from epautotune.space.target import Target
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
+    from epautotune.transports.checks import Checks
     from epautotune.transports.installed import Installed
     from epautotune.transports.patch import Patch
     from epautotune.transports.protocol import Backend
@@ -100,7 +101,8 @@ class Transport(ABC):
         """Write the winners in another tool's form."""
         if form != "python":
             raise InputError(f"winners of {self.title} have no {form} form. Use --to python.")
-        return "\n".join(f"{setting.op}_arguments = dict({_keywords(setting)})" for setting in pair)
+        keywords = {s.op: ", ".join(f"{name}={value}" for name, value in s.knobs.items()) for s in pair}
+        return "\n".join(f"{op}_arguments = dict({text})" for op, text in keywords.items())
 
     def setting(self, op: Op, /, **values: int) -> Setting:
         """Build a setting from this transport's knobs among `values`."""
@@ -133,12 +135,14 @@ class Transport(ABC):
         return self._module("backend").BACKEND
 
     @property
-    def patch(self) -> "Callable[..., Patch]":
+    def patch(self) -> "type[Patch]":
         return self._module("patch").PATCH
+
+    @property
+    def checks(self) -> "Checks | None":
+        """Return what the folder adds to `doctor`, if it has a `checks.py`."""
+        folder = type(self).__module__.rpartition(".")[0]
+        return self._module("checks").CHECKS if importlib.util.find_spec(f"{folder}.checks") else None
 
     def _module(self, name: str) -> Any:
         return importlib.import_module(f"{type(self).__module__.rpartition('.')[0]}.{name}")
-
-
-def _keywords(setting: Setting) -> str:
-    return ", ".join(f"{name}={value}" for name, value in setting.knobs.items())

@@ -39,5 +39,5 @@ class DeepEPBackend(Backend):
 
 
 def pending(outputs: T, event: Any, overlap: bool) -> Pending[T]:
-    """A synchronous call has made the current stream wait already, and its event is empty."""
+    """Wrap a call's outputs. A synchronous call has made the current stream wait already, and its event is empty."""
     return Pending(outputs, event.current_stream_wait if overlap else None)

@@ -51,7 +51,7 @@ def _mapped_nccl_files() -> list[Path]:
 
 
 def _nccl_problem(runtimes: list[Path], root: Path) -> str | None:
-    """The messages start with DeepEP's, which are what users search for."""
+    """Say what is wrong with the loaded NCCL, starting with DeepEP's words, which users search for."""
     if len(runtimes) > 1:
         return f"Duplicate NCCL runtime: this process has loaded both {runtimes[0]} and {runtimes[1]}"
     linked = min(root.glob("lib/libnccl.so*"), default=None)

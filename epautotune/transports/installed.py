@@ -35,27 +35,23 @@ class Installed:
 
     @property
     def compiled(self) -> Path | None:
-        """The CUDA extension behind it."""
+        """Find the CUDA extension behind it."""
         extensions = (sys.modules.get(name) for name in (f"{self.module.__name__}._C", "deep_ep_cpp"))
         return next((Path(file) for module in extensions if (file := getattr(module, "__file__", None))), None)
 
     @property
     def build(self) -> str:
-        """A fingerprint that is the same on every node with this build, wherever it is installed."""
+        """Make a fingerprint that is the same on every node with this build, wherever it is installed."""
         digest = hashlib.sha256(self.release.encode())
         if source := getattr(self.module, "__file__", None):
             # V2 compiles its kernels from these headers at run time.
             for file in sorted(f for f in Path(source).parent.rglob("*") if f.suffix in (".py", ".cuh")):
                 digest.update(file.read_bytes())
         if self.compiled:
-            digest.update(_head(self.compiled))
+            # The first megabyte holds the linker's build id, and reading it all would be slow.
+            with self.compiled.open("rb") as binary:
+                digest.update(str(self.compiled.stat().st_size).encode() + binary.read(2**20))
         return digest.hexdigest()[:12]
-
-
-def _head(binary: Path) -> bytes:
-    """A library's size and first megabyte, which holds the linker's build id. Reading all of it would be slow."""
-    with binary.open("rb") as file:
-        return str(binary.stat().st_size).encode() + file.read(2**20)
 
 
 def find_deep_ep(backend: str = "") -> Installed:

@@ -42,14 +42,14 @@ class Pending(Generic[T]):
     finish: Callable[[], object] | None = None
 
     def wait(self) -> T:
-        """Makes the current stream wait, not the host."""
+        """Make the current stream wait, not the host."""
         if self.finish:
             self.finish()
         return self.outputs
 
 
 class Backend(ABC):
-    """One buffer and its calls, all collective. Rows are contiguous and of `wire_dtype`, ids int64 and weights float32."""
+    """One buffer and its collective calls. Rows are contiguous and of `wire_dtype`, ids int64, weights float32."""
 
     def __init__(self, target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize) -> None:
         """Build the buffer, and add to `target` what only a live one knows. `group` None is a single process."""

@@ -42,7 +42,7 @@ def choose_transport(asked: str, on_gpu: bool, num_ranks: int, release: str = ""
     offered = [transport for transport in TRANSPORTS.values() if release in transport.releases]
     if named and named not in offered:
         raise InputError(
-            f'[deepep] backend = "{asked}", but DeepEP\'s release {release} lacks {named.buffer_title}. '
-            f'Use release {" or ".join(sorted(named.releases))}, or set backend = "{offered[0].name}".'
+            f"DeepEP's release {release} has no {asked} back end, as it lacks {named.buffer_title}. "
+            f'Use release {" or ".join(sorted(named.releases))}, or set [deepep] backend = "{offered[0].name}".'
         )
     return named or offered[0], release

@@ -11,12 +11,12 @@ import torch.distributed as dist
 import epautotune
 from epautotune import hook
 from epautotune.measure.probe import working_bytes
-from epautotune.results.export import to_python
+from epautotune.results.export import export
 from epautotune.results.format import Result
 from epautotune.space.settings import Setting
 from epautotune.state import STATE
 from epautotune.transports.deepep_v2.spec import allocated_qps, buffer_bytes
-from epautotune.tuning import worker
+from epautotune.workers import worker
 from tests.double.deep_ep._rules import Fabric, Traffic
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.space.targets import target
@@ -69,8 +69,8 @@ def result_with(num_qps):
 
 
 def test_the_export_names_the_allocation_where_it_matters():
-    assert "num_allocated_qps = 129" in to_python(Result(**result_with(100)))
-    assert "num_allocated_qps" not in to_python(Result(**result_with(65)))
+    assert "num_allocated_qps = 129" in export(Result(**result_with(100)), "python")
+    assert "num_allocated_qps" not in export(Result(**result_with(65)), "python")
 
 
 def step_with_result_then_default(config, env, release):

@@ -87,7 +87,7 @@ class AllToAll(Backend):
     def _exchange(
         self, rows: Tensor, sent: list[int], received: list[int], longest: int, setting: Setting, dtype: torch.dtype
     ) -> Tensor:
-        """`rows` are bytes, since gloo lacks some float types."""
+        """Send `rows` to the peers. They are bytes, since gloo lacks some float types."""
         result = torch.empty(sum(received), rows.shape[1] // dtype.itemsize, dtype=dtype, device=rows.device)
         out, chunk = _as_bytes(result), setting.nvl_chunk
         if self._size == 1:

@@ -11,7 +11,7 @@ from epautotune.transports.deepep_v1.tables import defaults_of, rdma_slots, size
 
 
 def internode_token_bytes(workload: Workload, op: str = "dispatch") -> int:
-    """One slot of V1's internode queues, for the larger of an op's two calls."""
+    """Size one slot of V1's internode queues, for the larger of an op's two calls."""
     return round_up(2 * workload.hidden + 8 + (8 if op == "dispatch" else 4) * workload.top_k, 16)
 
 
@@ -28,17 +28,17 @@ def _internode_combine(target: Target, setting: Setting) -> bool:
 
 
 def _forwarders(target: Target) -> int:
-    """Warps that forward one node's rows in an internode combine."""
+    """Count the warps that forward one node's rows in an internode combine."""
     return max(24 // target.num_nodes, 1)
 
 
 def _share(target: Target, setting: Setting) -> int:
-    """The NVL slots that an internode combine gives to each node."""
+    """Count the NVL slots that an internode combine gives to each node."""
     return setting.nvl_buffer // target.num_nodes
 
 
 def _offsets_fit(target: Target, setting: Setting) -> bool:
-    """Release 1.2.1 computes byte offsets in 32 bits, and every release its count of elements."""
+    """Check what DeepEP computes in 32 bits: byte offsets in release 1.2.1, and the count of elements in all."""
     work = target.workload
     slots = setting.num_sms // 2 * work.num_ranks * setting.nvl_buffer
     return slots * (2 * work.hidden + 4 + 12 * work.top_k if target.release == "1.2.1" else work.hidden) < INT_MAX

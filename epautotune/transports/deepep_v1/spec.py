@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from epautotune.errors import InputError
@@ -54,6 +54,7 @@ class DeepEPV1Transport(Transport):
     releases = ("1", "1.2.1", "2.1")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
     glue_flag = "HAVE_DEEP_EP"
     rules, sized_by = RULES, ("num_sms", "rdma_chunk")
+    shape_problems = staticmethod(shape_problems)
 
     def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
         row = defaults_of(target.release)[target.workload.num_ranks]
@@ -74,9 +75,6 @@ class DeepEPV1Transport(Transport):
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         return functools.reduce(BufferSize.covering, (size_of(target, setting) for setting in settings), BufferSize())
 
-    def shape_problems(self, target: Target) -> Iterator[str]:
-        return shape_problems(target)
-
     def placement_problem(self, ranks: Sequence[int], hosts: Sequence[str]) -> str | None:
         for start in range(0, len(ranks), NVLINK_DOMAIN):
             run = slice(start, start + NVLINK_DOMAIN)
@@ -84,8 +82,9 @@ class DeepEPV1Transport(Transport):
                 return (
                     f"ranks {', '.join(map(str, ranks[run]))} of an expert-parallel group are spread over the hosts "
                     f"{', '.join(names)}, but DeepEP V1 needs each run of {NVLINK_DOMAIN} group ranks (or a whole "
-                    "smaller group) on one host, as they map each other's memory. Make expert parallelism the innermost "
-                    f'dimension on nodes of {NVLINK_DOMAIN} GPUs, or set [deepep] backend = "deepep-v2" or "torch".'
+                    "smaller group) on one host, as they map each other's memory. Make expert parallelism the "
+                    f"innermost dimension on nodes of {NVLINK_DOMAIN} GPUs, or set [deepep] backend = "
+                    '"deepep-v2" or "torch".'
                 )
         return None
 
@@ -99,8 +98,8 @@ class DeepEPV1Transport(Transport):
         """Read the queue depth of the installed table. `Config` hides it, but its size hint grows with it."""
         if visible_gpus == 1:
             logger.warning(
-                "this rank sees one GPU, but DeepEP V1 maps the memory of its peers' GPUs. If its Buffer cannot be built, "
-                "let every rank see all GPUs of its node: with srun, use --gpus-per-node and not --gpus-per-task"
+                "this rank sees one GPU, but DeepEP V1 maps the memory of its peers' GPUs. If its Buffer cannot be "
+                "built, let every rank see all GPUs of its node: with srun, use --gpus-per-node and not --gpus-per-task"
             )
         buffer, num_ranks = unpatched(installed.module.Buffer), target.workload.num_ranks
         try:
@@ -132,9 +131,8 @@ class DeepEPV1Transport(Transport):
             for link, num_bytes, (_, slots) in zip(("NVL", "RDMA"), size, default.dispatch.pinned, strict=False)
         )
         unneeded = "no RDMA bytes or queue pairs, which only several nodes need"
-        return [nvl, rdma, f"{size.num_qps} queue pairs"] if size.rdma_bytes else [nvl, unneeded], {
-            "buffer": size._asdict()
-        }
+        lines = [nvl, rdma, f"{size.num_qps} queue pairs"] if size.rdma_bytes else [nvl, unneeded]
+        return lines, {"buffer": size._asdict()}
 
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
         if form == "sglang":  # the value of its --deepep-config

@@ -45,19 +45,19 @@ def defaults_of(release: str) -> dict[int, _Row]:
 
 
 def rdma_slots(setting: Setting) -> int:
-    """DeepEP rounds the RDMA queue up to whole chunks, so the chunk changes the size."""
+    """Round the RDMA queue up to whole chunks as DeepEP does, so that the chunk changes the size."""
     return round_up(setting.rdma_buffer, setting.rdma_chunk)
 
 
 def nvl_hint(setting: Setting, hidden_bytes: int, num_ranks: int) -> int:
-    """`Config.get_nvl_buffer_size_hint`."""
+    """Work out `Config.get_nvl_buffer_size_hint`."""
     nodes = max(num_ranks // NVLINK_DOMAIN, 1)
     queues = setting.num_sms // 2 * min(num_ranks, NVLINK_DOMAIN)
     return round_up(queues * (4 * (2 * nodes + 3) + setting.nvl_buffer * (hidden_bytes + _NVL_EXTRA_BYTES)), 128)
 
 
 def rdma_hint(setting: Setting, hidden_bytes: int, num_ranks: int) -> int:
-    """`Config.get_rdma_buffer_size_hint`."""
+    """Work out `Config.get_rdma_buffer_size_hint`."""
     if num_ranks <= NVLINK_DOMAIN:
         return 0
     queues = setting.num_sms // 2 * (num_ranks // NVLINK_DOMAIN)

@@ -30,7 +30,7 @@ def _largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
 
 
 def _shape(target: Target, group: dist.ProcessGroup, device: torch.device) -> dict[str, int]:
-    """The arguments that decide the buffer's bytes."""
+    """Return the arguments that decide the buffer's bytes."""
     return {
         # The capacity is part of the layout, so all ranks need the same. This also creates the NCCL communicator.
         "num_max_tokens_per_rank": _largest(target.token_capacity, group, device),
@@ -70,7 +70,7 @@ class DeepEPV2(DeepEPBackend):
         self.target = dataclasses.replace(target, num_nodes=self.buffer.num_scaleout_ranks, facts=facts)
 
     def _qps(self, setting: Setting, num_sms: int) -> int:
-        """DeepEP's own choice grows with the allocation, and a default timed that way would not be the user's."""
+        """Return a call's queue pairs. DeepEP's own choice grows with the allocation, which would skew the default."""
         if setting.num_qps or self.buffer.num_allocated_qps == self.automatic_qps:
             return setting.num_qps
         return min(int(self.buffer.get_theoretical_num_qps(num_sms)), self.automatic_qps)

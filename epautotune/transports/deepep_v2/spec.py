@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 FALLBACK_SMS = 20  # where DeepEP's formula fails, or no buffer exists to ask
 # Queue pairs that DeepEP allocates when not told, by `allow_hybrid_mode`: (with fast RDMA atomics, without them).
 AUTOMATIC_QPS = {True: (65, 129), False: (17, 17)}
-_MOST_QPS = 1024
 _CHANNELS = 1280  # the most there can be; across nodes each may round its share of the tokens up by one
 _ALIGNMENT = 2 * MB
 _SMS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # few, since each costs three compiles
@@ -38,9 +37,7 @@ _RULES: Rules = {
         ),
     ),
     ("num_qps",): (
-        Rule(
-            "num_qps", lambda t, s: s.num_qps <= _MOST_QPS, lambda t, s: f"a buffer has at most {_MOST_QPS} queue pairs"
-        ),
+        Rule("num_qps", lambda t, s: s.num_qps <= 1024, lambda t, s: "a buffer has at most 1024 queue pairs"),
     ),
 }
 
@@ -75,8 +72,8 @@ class DeepEPV2Transport(Transport):
                     f"DeepEP 2.x spans at most 32 nodes of 64 ranks, not {target.num_nodes} of {per_node}. "
                     f"Use a smaller group, {OTHERWISE}"
                 )
-            if work.fp8 and work.hidden > 13824:
-                yield f"across nodes DeepEP 2.x cannot follow FP8 with BF16 at hidden size {work.hidden}. Set fp8 = false"
+            if work.fp8 and (hidden := work.hidden) > 13824:
+                yield f"across nodes DeepEP 2.x cannot follow FP8 with BF16 at hidden size {hidden}. Set fp8 = false"
             yield from local_experts(work, 128 - per_node, f"DeepEP 2.x on nodes of {per_node} ranks")
 
     def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
@@ -107,7 +104,7 @@ class DeepEPV2Transport(Transport):
 
 
 def buffer_bytes(target: Target) -> int:
-    """`get_buffer_size_hint` of DeepEP 2.x, for BF16 rows and its default modes."""
+    """Work out `get_buffer_size_hint` of DeepEP 2.x, for BF16 rows and its default modes."""
     work, nodes, token_capacity = target.workload, target.num_nodes, target.token_capacity
     # A token comes back once from each rank of a node that it went to, and then once from each node.
     sent, returned = work.num_ranks * token_capacity, min(work.num_ranks // nodes, work.top_k) * nodes * token_capacity
@@ -123,7 +120,7 @@ def buffer_bytes(target: Target) -> int:
 
 
 def allocated_qps(settings: Iterable[Setting], asked: int = 0, hybrid: bool = True) -> int:
-    """The `num_allocated_qps` with which `settings` run on any NIC: `asked` if that will do, and never fewer."""
+    """Return the `num_allocated_qps` with which `settings` run on any NIC: `asked` if that will do, never fewer."""
     needed = max((setting.num_qps for setting in settings), default=0)
     least, most = AUTOMATIC_QPS[hybrid]
     return max(needed, asked or most) if needed > (asked or least) else asked
