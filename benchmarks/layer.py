@@ -30,15 +30,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epautotune.config.workload import Workload
 from epautotune.moe import experts, fp8
 from epautotune.moe.layer import MoE
 from epautotune.moe.permute import Pairs, sort_pairs, unpermute
-from epautotune.space.defaults import default_pair
-from epautotune.space.shapes import FP8_BLOCK
-from epautotune.space.target import Gpu, Target
+from epautotune.space.target import FP8_BLOCK, Gpu, Target, Workload
 from epautotune.state import STATE
 from epautotune.transports.protocol import Pending, Received, Route
+from epautotune.transports.registry import PLAIN
 
 Modules = tuple[types.ModuleType, ...]
 
@@ -62,7 +60,7 @@ class Wire:
 
     def __init__(self, dim: int, num_experts: int, top_k: int, tokens: int, device: torch.device) -> None:
         self.target, self.device = (
-            Target("torch", "", Gpu("", 0), Workload(dim, num_experts, top_k, tokens, RANKS)),
+            Target(PLAIN, "", Gpu("", 0), Workload(dim, num_experts, top_k, tokens, RANKS)),
             device,
         )
         local = num_experts // RANKS
@@ -176,7 +174,7 @@ def both_layers(
         return Free.apply(made[width], made[width], gate, up)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(STATE.using(wire, default_pair(wire.target)))
+        stack.enter_context(STATE.using(wire, wire.target.default()))
         stack.enter_context(mock.patch.multiple(calls, _buffer=WireAsBuffer(wire), get_buffer=lambda *_: calls._buffer))
         if not real_experts:
             stack.enter_context(mock.patch.multiple(experts, grouped_matmul=free_matmul, swiglu=free_swiglu))

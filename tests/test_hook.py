@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import epautotune
+from epautotune import hook
 from epautotune.state import STATE
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.support.deep_ep_env import CallLog
@@ -259,3 +260,17 @@ def test_a_shared_gpu_gives_a_marked_result_that_is_never_stored_or_applied(rank
 def test_only_v1_can_share_a_gpu(ranks):
     errors = ranks(2).run(start_and_step, planted.config(share_gpu=True), {}, "2.5")
     assert all(error.startswith("input") and "share_gpu is for two ranks of DeepEP V1" in error for error in errors)
+
+
+def resolve_in_the_first_group_only(config, env):
+    group, _ = dist.new_subgroups(2)
+    if dist.get_rank() >= 2:
+        return None
+    with fresh_deep_ep("1", env):
+        return planted.winners_of(hook.resolve(config, group, job_wide=False).model_dump()), STATE.backend
+
+
+def test_one_group_decides_alone_and_keeps_no_buffer(ranks, tmp_path):
+    log, config = planted.slow_elsewhere(tmp_path), planted.config(cache=False, isolate=False)
+    assert ranks(4).run(resolve_in_the_first_group_only, config, log.env) == [(planted.WINNERS, None)] * 2 + [None] * 2
+    assert len(log.events("buffer")) == len(log.events("destroy"))

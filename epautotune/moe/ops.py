@@ -31,7 +31,7 @@ def _on_wire(x: Tensor, backend: Backend) -> Tensor:
 
 
 def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
-    """DeepEP V1 drops an id that is too large, and V2 writes out of bounds."""
+    """Refuse an id that is too large, which DeepEP would drop or write out of bounds."""
     message = f"dispatch: topk_idx must hold -1 or expert ids below {num_experts}. Check num_experts in the config."
     valid = ((topk_idx >= -1) & (topk_idx < num_experts)).all()
     if valid.device.type != "cpu":
@@ -85,7 +85,7 @@ def dispatch_backward(
     grad_x: Tensor, grad_weights: Tensor, recv_topk_idx: Tensor, ticket: Tensor, link: Tensor, num_tokens: int
 ) -> tuple[Tensor, Tensor]:
     backend, settings, route, _ = look_up(ticket)
-    # V1 sums each slot over all ranks, so only the owner of the slot's expert may fill it.
+    # A transport may sum each slot over all ranks, so only the owner of the slot's expert may fill it.
     grad_weights = grad_weights.masked_fill(recv_topk_idx < 0, 0).contiguous()
     rows, weights = backend.combine(_on_wire(grad_x, backend), route, settings.combine, grad_weights).wait()
     return rows.to(grad_x.dtype), weights
@@ -101,7 +101,7 @@ torch.fx.node.has_side_effect(torch.ops.epautotune.dispatch_backward.default)
 
 
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    # Never as attributes: on V2 a recomputed dispatch orders its rows anew, and only saved tensors are replaced.
+    # Never as attributes: a recomputed dispatch may order its rows anew, and only saved tensors are replaced.
     ctx.save_for_backward(output[1], output[4])
     ctx.mark_non_differentiable(*output[6:])
     ctx.num_tokens = inputs[0].shape[0]

@@ -126,7 +126,7 @@ class Supervisor:
         return False
 
     def _route(self, num_sms: int) -> bool:
-        """Get a handle for combine. The dispatch that makes it is a trial of its own, or combine would get its blame."""
+        """Get a handle for combine, in a dispatch trial of its own, or combine would get its blame."""
         if num_sms in self.pool.routed:
             return True
         default = self.space.default.dispatch

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 
 from epautotune.cluster.launch import RankEnvironment, find_rank_environment
-from epautotune.cluster.placement import check_v1_placement
+from epautotune.cluster.placement import check_placement
 from epautotune.cluster.processes import python_running
 from epautotune.errors import InputError
+from epautotune.transports.registry import transport_named
 
 STEP = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77", "PATH": ""}
 
@@ -44,6 +45,6 @@ def test_a_started_process_imports_what_this_one_would(tmp_path, monkeypatch):
 
 
 def test_v1_needs_each_run_of_eight_on_one_host():
-    check_v1_placement(range(16), ["a"] * 8 + ["b"] * 8)
+    check_placement(transport_named("deepep-v1"), range(16), ["a"] * 8 + ["b"] * 8)
     with pytest.raises(InputError, match="ranks 0, 2, 4, 6, 8, 10, 12, 14 .* hosts a, b"):  # noqa: RUF043
-        check_v1_placement(range(0, 16, 2), ["a"] * 4 + ["b"] * 4)
+        check_placement(transport_named("deepep-v1"), range(0, 16, 2), ["a"] * 4 + ["b"] * 4)

@@ -5,10 +5,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from epautotune.config.deepep import Search
-from epautotune.config.workload import Workload
 from epautotune.errors import InputError
 from epautotune.measure.recorded import Recording
 from epautotune.measure.routing import make_routing
+from epautotune.space.target import Workload
 
 
 def everyone(workload, **search):

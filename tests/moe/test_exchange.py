@@ -154,7 +154,7 @@ def test_a_handle_lives_as_long_as_a_backward_pass_can_need_it(ranks, job):
 def change_settings_midway(backend, env):
     with logging_calls(env), started(backend):
         active, usual = STATE.active()
-        other = Pair(usual.dispatch._replace(num_sms=8, nvl_chunk=7), usual.combine._replace(num_sms=8, nvl_chunk=3))
+        other = Pair(usual.dispatch.replace(num_sms=8, nvl_chunk=7), usual.combine.replace(num_sms=8, nvl_chunk=3))
         x, idx, weights, _ = problem(dist.get_rank(), dist.get_world_size())
         with STATE.using(active, other):
             rows, *_, handle = dispatch(x.requires_grad_(), idx, weights)

@@ -9,15 +9,14 @@ import torch
 
 from epautotune.cluster.channel import open_channel
 from epautotune.config.load import load_config
-from epautotune.config.workload import workload_of
-from epautotune.results.format import Environment
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize, buffer_size
-from epautotune.space.target import Gpu, Target
-from epautotune.tuning import session
-from epautotune.tuning.crew import Crew
-from epautotune.tuning.decide import Request, decide
-from epautotune.tuning.group import Cohort
+from epautotune.config.workload import target_of
+from epautotune.results.format import Environment, Traffic
+from epautotune.space.target import Gpu
+from epautotune.transports.registry import transport_named
+from epautotune.tuning import group as groups
+from epautotune.tuning.decide import Purpose, decide
+from epautotune.workers.messages import Close, Failure, Kill, Measured, Open, Opened, Reply, Start, Started
+from epautotune.workers.pool import WorkerPool
 
 SMALL_GRID = {"num_sms": [16, 32], "dispatch_nvl_chunk": [8, 16, 24], "combine_nvl_chunk": [2, 8]}
 
@@ -39,62 +38,64 @@ class Workers:
         self.trials = []  # (setting, the Buffer's size, the generation)
 
     def run(self, request, channel):
-        if request["do"] in ("kill", "close"):
+        if isinstance(request, Kill | Close):
             self.alive, self.size = False, None
-            return {}
-        if request["do"] == "start":
+            return Reply()
+        if isinstance(request, Start):
             self.alive, self.starts = True, self.starts + 1
-            return self.spend(5, request) or self.failure(self.start_fault) or {"free_bytes": self.free_bytes}
+            fault = self.start_fault() if callable(self.start_fault) else self.start_fault
+            return self.spend(5, request) or self.failure(fault) or Started(self.free_bytes, {})
         assert self.alive, "a request went to workers that had failed"
-        if request["do"] == "open":
+        if isinstance(request, Open):
             assert not (self.size and self.size.rdma_bytes), "NVSHMEM was initialised twice"
-            self.size, self.routed = BufferSize(*request["size"]), set()
+            self.size, self.routed = request.size, set()
             failure = self.failure(self.open_fault and self.open_fault(self.size))
-            return failure or {"target": {}, "traffic": {"nvl_bytes": 1}}
-        setting = Setting(*request["setting"])
-        assert self.size.covering(buffer_size(self.target, [setting])) == self.size
+            return failure or Opened(self.target.num_nodes, {}, Traffic(nvl_bytes=1))
+        setting = request.setting
+        assert self.size.covering(self.target.size([setting])) == self.size
         assert setting.op == "dispatch" or setting.num_sms in self.routed
         self.trials.append((setting, self.size, self.starts))
         self.routed.add(setting.num_sms)
-        half = self.time_us(setting, request["overlap"]) / 2
-        times = [[half * self.rng.lognormvariate(0, self.noise) for _ in range(request["count"])] for _ in range(2)]
-        late = self.spend(0.05 * (request["warmup"] + request["count"]), request)
-        return late or self.failure(self.fault and self.fault(setting)) or {"us": times}
+        half = self.time_us(setting, request.overlap) / 2
+        times = [[half * self.rng.lognormvariate(0, self.noise) for _ in range(request.count)] for _ in range(2)]
+        late = self.spend(0.05 * (request.warmup + request.count), request)
+        return late or self.failure(self.fault and self.fault(setting)) or Measured(times)
 
     def spend(self, seconds, request):
-        self.now_s += min(seconds, request["limit_s"] or seconds)
-        return self.failure("late" if seconds > (request["limit_s"] or seconds) else None)
+        self.now_s += min(seconds, request.limit_s or seconds)
+        return self.failure("late" if seconds > (request.limit_s or seconds) else None)
 
     def failure(self, kind):
         if kind is None:
             return None
         self.alive = kind == "wrong"
-        return {"failure": kind, "cause": f"planted {kind}", "output": "last words"}
+        return Failure(kind, f"planted {kind}", "last words")
 
     def tried(self):
         return list(dict.fromkeys(setting for setting, _, _ in self.trials))
 
 
-def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", request=None, environment=(), model=(), **deepep):
+def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", purpose=None, environment=(), model=(), **deepep):
     """The hook's decision for one B200 node, or several."""
     model = {"dim": 2048, "num_experts": 64, "top_k": 6, **dict(model)}
     config = load_config({"model": model, "deepep": {"autotune": True, "search": search, **deepep}})
-    workload = workload_of(config, num_ranks, "deepep-v1")
-    workers.target = Target("deepep-v1", "1", Gpu("NVIDIA B200", 148), workload)
+    workers.target = target_of(config, transport_named("deepep-v1"), "1", Gpu("NVIDIA B200", 148), num_ranks)
 
     @contextlib.contextmanager
-    def open_session(cohort, config, token_capacity):
-        yield session.Session(Crew(cohort.channel, workers), None)
+    def open_pool(channel, assignment, group, one_node, budget):
+        yield WorkerPool(channel, workers, assignment, budget)
 
     real = time.monotonic()
     with (
         open_channel() as channel,
-        mock.patch.object(session, "open_session", open_session),
+        mock.patch.object(groups, "open_pool", open_pool),
         mock.patch("time.monotonic", lambda: real + workers.now_s),
     ):
         surroundings = Environment(**{"gpu": "NVIDIA B200", "build": "b1", **dict(environment)})
-        cohort = Cohort(channel, workers.target, surroundings, None, torch.device("cpu"), {0: node}, [8], True)
-        return decide(cohort, config, request or Request()).result
+        group = groups.TuningGroup(
+            channel, workers.target, surroundings, None, torch.device("cpu"), {0: node}, [8], True
+        )
+        return decide(group, config, purpose or Purpose()).result
 
 
 def knobs(result):
@@ -105,5 +106,9 @@ def failures(result):
     return {(t.op, t.num_sms, t.nvl_chunk): t.status for t in result.trials if t.status != "ok"}
 
 
+def brief(setting):
+    return setting.op, setting.num_sms, setting.nvl_chunk
+
+
 def at(op, num_sms, nvl_chunk, kind):
-    return lambda setting: kind if setting[:3] == (op, num_sms, nvl_chunk) else None
+    return lambda setting: kind if brief(setting) == (op, num_sms, nvl_chunk) else None

@@ -3,8 +3,9 @@ import itertools
 import pytest
 
 from epautotune.errors import RunError
-from epautotune.tuning.decide import Request
-from tests.tuning.simulated import SMALL_GRID, Workers, at, failures, knobs, tune
+from epautotune.tuning.decide import Purpose
+from epautotune.workers.messages import Measure
+from tests.tuning.simulated import SMALL_GRID, Workers, at, brief, failures, knobs, tune
 
 GRID = {**SMALL_GRID, "strategy": "grid"}
 
@@ -28,7 +29,7 @@ def test_no_finished_trial_is_repeated_after_a_restart():
 def test_neighbours_of_a_failure_are_tried_last():
     workers = Workers(fault=at("dispatch", 16, 16, "trap"))
     tune(workers, {**GRID, "num_sms": [16, 24, 32], "dispatch_nvl_chunk": [8, 12, 16, 20, 24]})
-    order = [setting[:3] for setting in workers.tried()]
+    order = [brief(setting) for setting in workers.tried()]
     later = order[order.index(("dispatch", 16, 16)) + 1 :]
     neighbours = [setting for setting in later if setting in {("dispatch", 16, 12), ("dispatch", 16, 20)}]
     assert neighbours
@@ -44,7 +45,7 @@ def test_a_dispatch_that_fails_while_making_a_handle_takes_the_blame_itself():
 
 def test_a_winner_that_fails_in_the_soak_gives_way():
     workers = Workers()
-    workers.fault = lambda s: "hang" if s[:3] == ("dispatch", 32, 16) and workers.size.num_qps == 32 else None
+    workers.fault = lambda s: "hang" if brief(s) == ("dispatch", 32, 16) and workers.size.num_qps == 32 else None
     result = tune(workers, {**SMALL_GRID, "num_sms": [32, 64], "max_sms": 32})
     assert failures(result) == {("dispatch", 32, 16): "hang"}
     assert knobs(result) in [(32, 8, 8), (32, 24, 8)]
@@ -63,7 +64,7 @@ def test_a_failing_default_blames_the_installation(caplog):
     assert "installation or the fabric" in caplog.text
     assert "last words" in caplog.text
     assert len(workers.tried()) == 1
-    for arguments in ({"on_failure": "raise"}, {"request": Request(standalone=True)}):
+    for arguments in ({"on_failure": "raise"}, {"purpose": Purpose(standalone=True)}):
         with pytest.raises(RunError, match="installation or the fabric"):
             tune(Workers(fault=lambda setting: "trap"), **arguments)
 
@@ -102,8 +103,8 @@ def test_a_fatal_candidate_is_not_run_again_until_forced():
     workers = Workers()
     result = tune(workers, GRID)
     assert failures(result) == {("dispatch", 32, 16): "trap"}
-    assert ("dispatch", 32, 16) not in [setting[:3] for setting in workers.tried()]
-    assert knobs(tune(Workers(), GRID, request=Request(force=True))) == (32, 16, 8)
+    assert ("dispatch", 32, 16) not in [brief(setting) for setting in workers.tried()]
+    assert knobs(tune(Workers(), GRID, purpose=Purpose(force=True))) == (32, 16, 8)
 
 
 def test_one_wrong_output_of_the_default_stops_the_job():
@@ -116,7 +117,7 @@ def test_a_candidate_that_spoils_the_buffer_for_the_default_is_blamed_alone():
     workers, spoilt = Workers(), set()
 
     def fault(setting):
-        if setting[:3] == ("combine", 32, 8):
+        if brief(setting) == ("combine", 32, 8):
             spoilt.add(workers.starts)
         return "wrong" if workers.starts in spoilt else None
 
@@ -137,7 +138,7 @@ def test_a_finalist_that_fails_beside_gemms_never_reaches_the_soak():
     doomed = ["dispatch", 8, 16]
 
     def failing_when_overlapped(request, channel):
-        workers.fault = at(*doomed, "trap") if request.get("overlap") else None
+        workers.fault = at(*doomed, "trap") if getattr(request, "overlap", False) else None
         return run(request, channel)
 
     workers.run = failing_when_overlapped
@@ -152,9 +153,9 @@ def test_a_hang_late_in_the_budget_still_leaves_the_best_so_far(hang_at_s):
     run = workers.run
 
     def hanging_once(request, channel):
-        if request["do"] == "trial" and workers.now_s > hang_at_s and request["count"] == 10 and not hung:
+        if isinstance(request, Measure) and workers.now_s > hang_at_s and request.count == 10 and not hung:
             hung.append(True)
-            return workers.spend(request["patience_s"], request) or workers.failure("hang")
+            return workers.spend(request.patience_s, request) or workers.failure("hang")
         return run(request, channel)
 
     workers.run = hanging_once
@@ -185,8 +186,8 @@ def test_a_hang_longer_than_the_budget_does_not_block_the_next_start(caplog):
         run = workers.run
 
         def hanging(request, channel):
-            if request["do"] == "trial" and request["setting"][:3] == ("combine", 32, 2):
-                return workers.spend(request["patience_s"], request) or workers.failure("hang")
+            if isinstance(request, Measure) and brief(request.setting) == ("combine", 32, 2):
+                return workers.spend(request.patience_s, request) or workers.failure("hang")
             return run(request, channel)
 
         workers.run = hanging
@@ -195,3 +196,10 @@ def test_a_hang_longer_than_the_budget_does_not_block_the_next_start(caplog):
     assert knobs(start()) != (32, 16, 8)
     assert "combine num_sms=32 nvl_chunk=2 rdma_chunk=6 was still running" in caplog.text
     assert knobs(start()) == (32, 16, 8)
+
+
+def test_a_bug_of_ours_is_shown_and_never_held_against_a_candidate(caplog, cache_dir):
+    result = tune(Workers(fault=at("dispatch", 32, 16, "bug")))
+    assert failures(result) == {("dispatch", 32, 16): "skipped"}
+    assert "last words" in caplog.text
+    assert not list(cache_dir.glob("fatal/*/*"))

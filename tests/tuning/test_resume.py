@@ -3,8 +3,8 @@ import itertools
 
 import pytest
 
-from epautotune.tuning.decide import Request
-from tests.tuning.simulated import SMALL_GRID, Workers, bowl, failures, knobs, tune
+from epautotune.tuning.decide import Purpose
+from tests.tuning.simulated import SMALL_GRID, Workers, bowl, brief, failures, knobs, tune
 
 GRID = {**SMALL_GRID, "strategy": "grid"}
 
@@ -13,7 +13,7 @@ def interrupt(after=None, during=None, search=GRID, **arguments):
     count = itertools.count()
 
     def fault(setting):
-        if next(count) == after or setting[:3] == during:
+        if next(count) == after or brief(setting) == during:
             raise KeyboardInterrupt
 
     workers = Workers(fault=fault, noise=0)
@@ -50,7 +50,7 @@ def test_a_torn_last_line_loses_nothing_else(cache_dir):
 
 def test_finalists_are_timed_again_on_other_hosts():
     interrupt(after=17)  # after the search
-    moved = Workers(lambda s, overlap: bowl(s, overlap) * (3 if s[:3] == ("dispatch", 32, 16) else 1))
+    moved = Workers(lambda s, overlap: bowl(s, overlap) * (3 if brief(s) == ("dispatch", 32, 16) else 1))
     assert knobs(tune(moved, GRID, node="b")) in [(32, 8, 8), (32, 24, 8)]
 
 
@@ -71,9 +71,9 @@ def test_samples_of_another_token_count_are_not_mixed_in():
 
 def test_force_discards_an_ordinary_journal_but_resumes_its_own():
     early = a_loser(interrupt(after=10))
-    assert early in interrupt(after=10, request=Request(force=True)).tried()
+    assert early in interrupt(after=10, purpose=Purpose(force=True)).tried()
     last = Workers()
-    tune(last, GRID, request=Request(force=True))
+    tune(last, GRID, purpose=Purpose(force=True))
     assert early not in last.tried()
 
 

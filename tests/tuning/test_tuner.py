@@ -1,7 +1,7 @@
 import pytest
 
 from epautotune.errors import InputError
-from epautotune.space.sizes import buffer_size
+from epautotune.workers.messages import Measure
 from tests.tuning.simulated import SMALL_GRID, Workers, bowl, knobs, tune
 
 
@@ -26,7 +26,7 @@ def test_the_default_is_kept_when_nothing_beats_it():
 def test_the_soak_runs_on_the_buffer_that_training_gets(num_ranks, starts):
     workers = Workers(lambda s, overlap: 1000 + 100 * abs(s.num_sms - 16))
     result = tune(workers, num_ranks=num_ranks)
-    exact = buffer_size(workers.target, result.pair)
+    exact = workers.target.size(result.pair)
     assert exact.total_bytes < workers.trials[0][1].total_bytes
     assert workers.trials[-2:] == [(setting, exact, starts) for setting in result.pair]
     assert (result.buffer_bytes, result.num_qps_per_rank) == (exact.total_bytes, exact.num_qps)
@@ -84,8 +84,8 @@ def test_a_slow_default_leaves_a_short_budget_enough_time_to_confirm():
     spend = workers.spend
 
     def at_the_settings_pace(seconds, request):
-        slow = request["do"] == "trial" and request["setting"][1] == 20
-        return spend(seconds * (8 if slow else 0.2 if request["do"] == "trial" else 1), request)
+        slow = isinstance(request, Measure) and request.setting.num_sms == 20
+        return spend(seconds * (8 if slow else 0.2 if isinstance(request, Measure) else 1), request)
 
     workers.spend = at_the_settings_pace
     search = {"strategy": "grid", "num_sms": [24, 28, 32, 36, 40], "budget_s": 17}
