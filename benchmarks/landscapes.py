@@ -13,7 +13,7 @@ DRIFTS = {"fixed": 0.0, "rising": 0.7, "falling": -0.7}  # the best chunk goes a
 
 
 def composed(chunk_sweeps: Mapping[str, Times], sm_curves: Mapping[str, Times]) -> Iterator[tuple[str, Times]]:
-    """Each chunk sweep with each drift. The SM curves take turns."""
+    """Yield each chunk sweep with each drift. The SM curves take turns."""
     curves = cycle(sm_curves.items())
     for name, chunks in chunk_sweeps.items():
         for label, drift in DRIFTS.items():
@@ -22,7 +22,7 @@ def composed(chunk_sweeps: Mapping[str, Times], sm_curves: Mapping[str, Times]) 
 
 
 def compose(chunks: Times, curve: Times, drift: float) -> Times:
-    """time = the SM curve x the chunk sweep, read at a chunk that shifts with the SM count.
+    """Multiply the SM curve by the chunk sweep, read at a chunk that shifts with the SM count.
 
     Both are interpolated between their measurements, and held level beyond them.
     """
@@ -32,20 +32,20 @@ def compose(chunks: Times, curve: Times, drift: float) -> Times:
     axis = "rdma_chunk" if any(setting.rdma_chunk for setting in chunks) else "nvl_chunk"
     lines: dict[Setting, dict[int, float]] = {}
     for setting, time_us in chunks.items():
-        lines.setdefault(setting._replace(**{axis: 0}), {})[getattr(setting, axis)] = time_us
+        lines.setdefault(setting.replace(**{axis: 0}), {})[getattr(setting, axis)] = time_us
     times_us = {}
     for num_sms in range(min(by_sms), min(by_sms) + count * step, step):
         for setting in chunks:
             chunk = getattr(setting, axis) * (setting.num_sms / num_sms) ** drift
             scale = _interpolate(by_sms, num_sms) / _interpolate(by_sms, setting.num_sms)
-            times_us[setting._replace(num_sms=num_sms)] = scale * _interpolate(
-                lines[setting._replace(**{axis: 0})], chunk
+            times_us[setting.replace(num_sms=num_sms)] = scale * _interpolate(
+                lines[setting.replace(**{axis: 0})], chunk
             )
     return times_us
 
 
 def _interpolate(times_us: Mapping[int, float], at: float) -> float:
-    """Along straight lines on a log-log plot."""
+    """Interpolate along straight lines on a log-log plot."""
     sizes = sorted(times_us)
     right = bisect.bisect_left(sizes, at)
     if right in (0, len(sizes)):

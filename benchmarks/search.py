@@ -21,7 +21,7 @@ from epautotune.errors import InputError
 from epautotune.search.replay import ReplayTimer, recorded_problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
-from epautotune.space.settings import AXES, Setting
+from epautotune.space.settings import Setting
 from epautotune.sweeps.sweep import read_sweep
 
 SAMPLES = 2  # for each trial of random search and TPE
@@ -50,7 +50,7 @@ def plain_grid(run: Run) -> Setting:
 
 
 def random_search(run: Run) -> Setting:
-    """Every setting once in random order, and then round again."""
+    """Time every setting once in random order, and then round again."""
     order = random.Random(run.seed).sample(sorted(run.times_us), len(run.times_us))
     samples: dict[Setting, list[float]] = {}
     while run.timer.calls < run.calls:
@@ -60,17 +60,17 @@ def random_search(run: Run) -> Setting:
 
 
 def tpe(run: Run) -> Setting:
-    """Each axis is an ordered integer. A hole costs no calls."""
+    """Run Optuna's TPE with each axis as an ordered integer. A gap in the grid costs no calls."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    axes = {axis: sorted({getattr(setting, axis) for setting in run.times_us}) for axis in AXES}
+    axes = {axis: sorted({getattr(setting, axis) for setting in run.times_us}) for axis in min(run.times_us).axes}
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=run.seed))
     samples: dict[Setting, list[float]] = {}
     while run.timer.calls < run.calls:
         trial = study.ask()
         knobs = {axis: values[trial.suggest_int(axis, 0, len(values) - 1)] for axis, values in axes.items()}
-        setting = Setting("dispatch", **knobs)
+        setting = Setting.of("dispatch", **knobs)
         if setting in run.times_us:
             samples.setdefault(setting, []).extend(run.timer.sample(setting, 0, SAMPLES))
             study.tell(trial, estimate(samples[setting]))
@@ -83,7 +83,7 @@ RIVALS: dict[str, Callable[[Run], Setting]] = {"grid": plain_grid, "random": ran
 
 
 def score(times_us: Times, seeds: int, rivals: Sequence[str]) -> list[Score]:
-    """The adaptive search's, then each rival's."""
+    """Score the adaptive search, then each rival."""
     best_us, scores, budgets = min(times_us.values()), [], [0] * seeds
     for method in [adaptive, *(RIVALS[name] for name in rivals)]:
         runs = [Run(times_us, ReplayTimer(times_us, seed), seed, budgets[seed]) for seed in range(seeds)]

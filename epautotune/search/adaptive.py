@@ -1,19 +1,19 @@
-"""Surveys the grid with one look at each of a few settings, then races the ones that are left."""
+"""Surveys the grid with one sample of each of a few settings, then races the ones that are left."""
 
 import math
 from collections.abc import Sequence
 
-from epautotune.search.lattice import Lattice, in_turns, spread
-from epautotune.search.pick import conclude, curve_of
-from epautotune.search.problem import Outcome, OutOfTime, Problem, Timer
+from epautotune.search.lattice import Lattice, in_turns, sm_order, spread
+from epautotune.search.pick import curve_of
+from epautotune.search.problem import Problem, Timer
 from epautotune.search.race import WINDOW, Race
-from epautotune.search.samples import SPIKE, Ledger
+from epautotune.search.samples import SPIKE, SampleStore
 from epautotune.space.settings import Op, Setting
 
-_SMALL, _SMALL_IF_COSTLY = 50, 20  # candidates of one op, up to which each gets a look
+_SMALL, _SMALL_IF_COSTLY = 50, 20  # candidates of one op, up to which each gets a sample
 _FIRST_SM_COUNTS = 4  # tried first, to find where tuning the chunks is worth it
 _RETUNING = math.log(1.2)  # what chunks of its own may give an SM count that is far from every tuned one
-_LOUD = 0.06  # noise at which a single look says too little
+_LOUD = 0.06  # noise at which a single sample says too little
 _TIE, _MOST_TIES = 0.75, 4  # in noise deviations behind the best
 _RESCANS = 2  # of an axis, after a move that brought no clear gain
 _DETOURS = 3  # new lines tried when most of one fails
@@ -23,21 +23,13 @@ _SURVEY_CALLS_PER_CANDIDATE, _LEAST_SURVEY_CALLS, _MOST_SURVEY_CALLS = 0.3, 150,
 _RACE_CALLS = 36
 
 
-def adaptive(problem: Problem, timer: Timer) -> Outcome:
-    search = _Search(problem, timer)
-    try:
-        search.run()
-    except OutOfTime:
-        return conclude(problem, search.race.times_us(), finished=False)
-    return conclude(problem, search.race.times_us(), finished=True)
-
-
-class _Search:
+class Adaptive:
     def __init__(self, problem: Problem, timer: Timer) -> None:
         self.problem = problem
-        self.ledger = Ledger(problem, timer)
+        self.store = SampleStore(problem, timer)
         self.lattices = {op: Lattice(candidates) for op, candidates in problem.candidates.items()}
-        self.race = Race(problem, self.ledger, self.lattices)
+        self.race = Race(problem, self.store, self.lattices)
+        self.times_us = self.race.times_us
         counts = [set(lattice.at) for lattice in self.lattices.values()]
         self.sm_counts = sorted(set.intersection(*counts)) if counts else []
         self.tuned: list[int] = []  # the SM counts whose chunks were scanned
@@ -48,7 +40,7 @@ class _Search:
 
     def run(self) -> None:
         for setting in self.problem.default.values():
-            self.ledger.sample(setting)
+            self.store.sample(setting)
         most = _SMALL_IF_COSTLY if self.problem.costly else _SMALL
         small = [lattice for lattice in self.lattices.values() if lattice.size <= most]
         if len(small) < len(self.lattices):
@@ -57,7 +49,7 @@ class _Search:
         self._rescue()
         if len(self.sm_counts) > 1:
             self._review(small)
-        spare = max(self.survey_calls - self.ledger.calls, 0) if self.ledger.noise > _LOUD else 0
+        spare = max(self.survey_calls - self.store.calls, 0) if self.store.noise > _LOUD else 0
         self.race.run(_RACE_CALLS * len(self.lattices) + int(spare / 2))
         while self._rescue():  # the finalists failed late
             self.race.run(0)
@@ -70,7 +62,7 @@ class _Search:
             self._tune(num_sms)
         self._carry(self.sm_counts)
         while (num_sms := self._promising()) and (
-            self.ledger.calls < self.survey_calls or self._is_clearly_best(num_sms)
+            self.store.calls < self.survey_calls or self._is_clearly_best(num_sms)
         ):
             self._tune(num_sms)
             if self.problem.costly:
@@ -79,27 +71,27 @@ class _Search:
             self._carry([count for count, total in totals.items() if total < min(totals.values()) + _RETUNING])
 
     def _review(self, small: Sequence[Lattice]) -> None:
-        """Spend what is left of the survey's calls on second looks: a spike can make a peak look like its plain."""
-        ledger, before = self.ledger, self._totals()
+        """Spend what is left of the survey's calls on second samples: a spike can hide a peak."""
+        store, before = self.store, self._totals()
         best = min(before, key=before.__getitem__, default=0)
         for op, lattice in self.lattices.items():
             leaders = self._best(op)
-            for setting in [setting for setting in ledger.readings if setting.op == op and setting.num_sms in before]:
+            for setting in [setting for setting in store.readings if setting.op == op and setting.num_sms in before]:
                 decisive = lattice in small or setting.num_sms == best or setting == leaders[setting.num_sms]
-                if decisive and ledger.looks(setting) == 1 and ledger.calls < self.survey_calls:
-                    ledger.sample(setting)
+                if decisive and store.count(setting) == 1 and store.calls < self.survey_calls:
+                    store.sample(setting)
         after = self._totals()
-        if after and min(after.values()) < before[best] - WINDOW * ledger.noise and not self.problem.costly:
+        if after and min(after.values()) < before[best] - WINDOW * store.noise and not self.problem.costly:
             self._tune(min(after, key=after.__getitem__))
             self._carry(self.sm_counts)
 
     def _totals(self) -> dict[int, float]:
-        """The log of the best summed time at each SM count under the cap."""
-        curve = curve_of(self.problem, self.race.times_us())
+        """Return the log of the best summed time at each SM count under the cap."""
+        curve = curve_of(self.problem, self.times_us())
         return {point.num_sms: math.log(point.time_us) for point in curve if self.problem.allows(point.num_sms)}
 
     def _promising(self) -> int | None:
-        """The SM count that is likeliest to be picked once its chunks are tuned, if any could be."""
+        """Return the SM count that is likeliest to be picked once its chunks are tuned, if any could be."""
         totals = self._totals()
         best = min(totals, key=totals.__getitem__, default=0)
         hopes = {}
@@ -111,11 +103,11 @@ class _Search:
 
     def _is_clearly_best(self, num_sms: int) -> bool:
         totals = self._totals()
-        return all(totals[num_sms] < totals.get(other, math.inf) - WINDOW * self.ledger.noise for other in self.tuned)
+        return all(totals[num_sms] < totals.get(other, math.inf) - WINDOW * self.store.noise for other in self.tuned)
 
     def _best(self, op: Op) -> dict[int, Setting]:
-        """By SM count."""
-        times_us = self.race.times_us()
+        """Return the fastest setting of `op` at each SM count."""
+        times_us = self.times_us()
         slowest_first = sorted((setting for setting in times_us if setting.op == op), key=lambda s: -times_us[s])
         return {setting.num_sms: setting for setting in slowest_first}
 
@@ -128,14 +120,14 @@ class _Search:
             for num_sms in sm_counts:
                 nearest = min(winners, key=lambda winner: abs(math.log(winner.num_sms / num_sms)), default=None)
                 origin = nearest or self.problem.default.get(op) or lattice.middle(num_sms)
-                carried.append(lattice.nearest(origin, num_sms, self.ledger.holes))
+                carried.append(lattice.nearest(origin, num_sms, self.store.failed))
             lines.append(list(filter(None, carried)))
         self._scan(lines)
         # One failed setting should not cost its whole SM count.
         for line in lines:
-            for setting in sorted(self.ledger.holes.intersection(line)):
-                if stand_by := self.lattices[setting.op].nearest(setting, setting.num_sms, self.ledger.holes):
-                    self._look(stand_by)
+            for setting in sorted(self.store.failed.intersection(line)):
+                if stand_by := self.lattices[setting.op].nearest(setting, setting.num_sms, self.store.failed):
+                    self._sample_if_new(stand_by)
 
     def _tune(self, num_sms: int) -> None:
         self.tuned.append(num_sms)
@@ -144,71 +136,69 @@ class _Search:
 
     def _descend(self, op: Op, num_sms: int) -> None:
         """Scan one whole axis at a time. A move along one that matters may lift a bottleneck that hid the others."""
-        ledger, lattice = self.ledger, self.lattices[op]
+        store, lattice = self.store, self.lattices[op]
         pending, scanned, detours, rescans = list(lattice.knobs), set[str](), _DETOURS, _RESCANS
         while pending and (origin := self._best(op).get(num_sms)):
             axis = pending.pop(0)
             # A new axis weaves through the earlier ties: that tells them apart, and one may be a bottleneck.
             origins = self._ties(origin) if scanned and axis not in scanned else [origin]
             scanned.add(axis)
-            line = lattice.line(origins, axis, ledger.holes)
+            line = lattice.line(origins, axis, store.failed)
             self._scan([line])
             best, others = self._best(op).get(num_sms), [other for other in lattice.knobs if other != axis]
-            if best and ledger.lead(best, origin) > WINDOW * ledger.noise:
+            if best and store.lead(best, origin) > WINDOW * store.noise:
                 pending = others
-            elif rescans and not pending and ledger.varies(line) and not self.problem.costly:
+            elif rescans and not pending and store.varies(line) and not self.problem.costly:
                 pending, rescans = others, rescans - 1
-            if detours and 2 * len(ledger.holes.intersection(line)) > len(line):
+            if detours and 2 * len(store.failed.intersection(line)) > len(line):
                 pending, detours = [*pending, axis], detours - 1
 
     def _ties(self, best: Setting) -> list[Setting]:
-        times_us = self.race.times_us()
-        limit_us = times_us[best] * math.exp(_TIE * self.ledger.noise)
+        times_us = self.times_us()
+        limit_us = times_us[best] * math.exp(_TIE * self.store.noise)
         ties = [s for s in times_us if (s.op, s.num_sms) == (best.op, best.num_sms) and times_us[s] <= limit_us]
         return sorted(ties, key=times_us.__getitem__)[:_MOST_TIES]
 
     def _rescue(self) -> bool:
-        """If all that was tried under the cap has failed, try the rest until something works. Whether it had to."""
+        """Try the rest if all that was tried under the cap has failed. Return True if that found one that works."""
         if self._totals():
             return False
         allowed = spread(list(filter(self.problem.allows, self.sm_counts)))
-        working = {(setting.op, setting.num_sms) for setting in self.ledger.readings}
+        working = {(setting.op, setting.num_sms) for setting in self.store.readings}
         for setting in in_turns(lattice.at[num_sms] for num_sms in allowed for lattice in self.lattices.values()):
             if (setting.op, setting.num_sms) not in working:
-                self._look(setting)
-                if setting in self.ledger.readings:
+                self._sample_if_new(setting)
+                if setting in self.store.readings:
                     working.add((setting.op, setting.num_sms))
                     if self._totals():
                         return True
         return False
 
     def _scan(self, lines: Sequence[Sequence[Setting]]) -> None:
-        """Look at every setting of each op's line, and again at those whose one look may mislead."""
-        ledger = self.ledger
+        """Sample every setting of each op's line, and again those whose one sample may mislead."""
+        store = self.store
         # Useful wherever it is cut: SM counts under the cap come first, each with all its ops.
-        counts = sorted({setting.num_sms for line in lines for setting in line})
-        allowed = list(filter(self.problem.allows, counts))
-        for num_sms in spread(allowed) + counts[len(allowed) :]:
+        for num_sms in sm_order({setting.num_sms for line in lines for setting in line}, self.problem.allows):
             for setting in in_turns([setting for setting in line if setting.num_sms == num_sms] for line in lines):
-                self._look(setting)
+                self._sample_if_new(setting)
         for line in lines:
-            while suspect := self._suspect([setting for setting in line if setting in ledger.readings]):
-                ledger.sample(suspect)
+            while suspect := self._suspect([setting for setting in line if setting in store.readings]):
+                store.sample(suspect)
         if any(len(line) > 1 for line in lines):
             self.race.run(0)  # which measures the noise
-        if ledger.noise > _LOUD:
+        if store.noise > _LOUD:
             for setting in in_turns(lines):
-                if ledger.looks(setting) == 1 and self.problem.allows(setting.num_sms):
-                    ledger.sample(setting)
+                if store.count(setting) == 1 and self.problem.allows(setting.num_sms):
+                    store.sample(setting)
 
-    def _look(self, setting: Setting) -> None:
-        if self.ledger.is_new(setting):
-            self.ledger.sample(setting)
+    def _sample_if_new(self, setting: Setting) -> None:
+        if self.store.is_new(setting):
+            self.store.sample(setting)
 
     def _suspect(self, line: Sequence[Setting]) -> Setting | None:
-        """A setting whose only look is far behind a neighbour. Clearing one exposes the next of a burst."""
-        times = [self.ledger.readings[setting].log_time for setting in line]
+        """Return a setting whose only sample is far behind a neighbour. Clearing one exposes the next of a burst."""
+        times = [self.store.readings[setting].log_time for setting in line]
         for i, setting in enumerate(line):
-            if self.ledger.looks(setting) == 1 and times[i] > min(times[max(0, i - 1) : i + 2]) + SPIKE:
+            if self.store.count(setting) == 1 and times[i] > min(times[max(0, i - 1) : i + 2]) + SPIKE:
                 return setting
         return None

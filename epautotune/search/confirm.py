@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from statistics import fmean, variance
+
+import numpy as np
 
 from epautotune.search.problem import OutOfTime, Timer
 from epautotune.search.statistic import estimate
-from epautotune.space.settings import Op, Setting
+from epautotune.space.settings import OPS, Op, Setting
 
 CONFIDENCE = 0.99  # of the interval, two-sided
-# Each early look is another chance to be fooled, so there are few and they ask for more.
+# Each early test is another chance to be fooled, so there are few and they ask for more.
 _EARLY_ROUNDS, _EARLY_CONFIDENCE = (4, 6, 9, 14, 20, 30, 45), 0.998
 _NEGLIGIBLE = 0.005  # a gain this small is not worth more rounds
 _TRIM = 0.2  # of the rounds, at each end
@@ -29,40 +30,63 @@ class Confirmation:
     default_us: Mapping[Op, float]
 
 
+class Comparison:
+    """Times both sides once a round until the answer is plain. The caller runs each `next()` and `record`s its time."""
+
+    def __init__(self, winner: Mapping[Op, Setting], default: Mapping[Op, Setting], max_rounds: int) -> None:
+        self._sides, self._max_rounds = (winner, default), max_rounds
+        self._rounds: list[dict[Setting, float]] = []
+        self._leads: list[float] = []
+        self._times_us: dict[Setting, float] = {}  # of the round under way
+
+    def next(self) -> Setting | None:
+        """Return the setting to time now, or None when done. It stays the same until `record`."""
+        if len(self._rounds) >= self._max_rounds or _is_plain(self._leads):
+            return None
+        # The sides take turns to go first, which cancels drift. A setting that they share is timed once.
+        sides = self._sides[::-1] if len(self._rounds) % 2 else self._sides
+        return next(side[op] for side in sides for op in OPS if op in side and side[op] not in self._times_us)
+
+    def record(self, time_us: float) -> None:
+        """Take one sample of the setting that `next` gives."""
+        if (setting := self.next()) is None:
+            raise RuntimeError("The comparison is done. Record a time only while next() gives a setting.")
+        self._times_us[setting] = time_us
+        if all(setting in self._times_us for side in self._sides for setting in side.values()):
+            self._leads.append(_lead(*(sum(self._times_us[s] for s in side.values()) for side in self._sides)))
+            self._rounds.append(self._times_us)
+            self._times_us = {}
+
+    def result(self) -> Confirmation:
+        """Judge the whole rounds so far."""
+        if not self._rounds:
+            return Confirmation(False, 0.0, -1.0, 1.0, 0, {}, {})
+        gain, low, high = _gain(self._leads, CONFIDENCE)
+        typical_us = {s: estimate([times_us[s] for times_us in self._rounds]) for s in self._rounds[0]}
+        by_op = ({op: typical_us[setting] for op, setting in side.items()} for side in self._sides)
+        return Confirmation(low > 0, gain, low, high, len(self._rounds), *by_op)
+
+
 def confirm(
     timer: Timer, winner: Mapping[Op, Setting], default: Mapping[Op, Setting], max_rounds: int
 ) -> Confirmation | None:
-    """Time both sides once a round until the answer is plain. None if a setting fails."""
-    rounds: list[dict[Setting, float]] = []
-    leads: list[float] = []
+    """Run a `Comparison` on `timer` until it is done or time runs out. Return None if a setting fails."""
+    comparison = Comparison(winner, default, max_rounds)
     with suppress(OutOfTime):
-        while len(rounds) < max_rounds and not _is_plain(leads):
-            # The sides take turns to go first, which cancels drift. A setting that they share is timed once.
-            sides = (default, winner) if len(rounds) % 2 else (winner, default)
-            times_us = {}
-            for setting in dict.fromkeys(side[op] for side in sides for op in sorted(side, reverse=True)):
-                samples = timer.sample(setting, 0, 1)
-                if not samples:
-                    return None
-                times_us[setting] = samples[0]
-            winner_us, default_us = (sum(times_us[side[op]] for op in winner) for side in (winner, default))
-            rounds.append(times_us)
-            leads.append(_lead(winner_us, default_us))
-    if not rounds:
-        return Confirmation(False, 0.0, -1.0, 1.0, 0, {}, {})
-    gain, low, high = _gain(leads, CONFIDENCE)
-    typical_us = {setting: estimate([times_us[setting] for times_us in rounds]) for setting in rounds[0]}
-    by_op = ({op: typical_us[setting] for op, setting in side.items()} for side in (winner, default))
-    return Confirmation(low > 0, gain, low, high, len(rounds), *by_op)
+        while setting := comparison.next():
+            if not (samples := timer.sample(setting, 0, 1)):
+                return None
+            comparison.record(samples[0])
+    return comparison.result()
 
 
 def paired_gain(winner_us: Sequence[float], default_us: Sequence[float]) -> tuple[float, float, float]:
-    """The gain and its interval at `CONFIDENCE`, from one or more rounds that timed both sides."""
+    """Return the gain and its interval at `CONFIDENCE`, from one or more rounds that timed both sides."""
     return _gain([_lead(*times_us) for times_us in zip(winner_us, default_us, strict=True)], CONFIDENCE)
 
 
 def _lead(winner_us: float, default_us: float) -> float:
-    """Unlike a ratio, this is bounded, and symmetric about 0 when the sides are equal."""
+    """Return the winner's lead. Unlike a ratio, it is bounded, and symmetric about 0 when the sides are equal."""
     return (default_us - winner_us) / (default_us + winner_us or 1)
 
 
@@ -74,13 +98,13 @@ def _is_plain(leads: Sequence[float]) -> bool:
 
 
 def _gain(leads: Sequence[float], confidence: float) -> tuple[float, float, float]:
-    """The gain and its interval, from the trimmed mean of the leads and its Tukey-McLaughlin error."""
+    """Return the gain and its interval, from the trimmed mean of the leads and its Tukey-McLaughlin error."""
     cut = int(_TRIM * len(leads))
     kept = sorted(leads)[cut : len(leads) - cut]
-    lead, margin = fmean(kept), math.inf
+    lead, margin = sum(kept) / len(kept), math.inf
     if len(kept) > 1:
-        winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
-        error = math.sqrt(variance(winsorized) * (len(leads) - 1) / (len(kept) * (len(kept) - 1)))
+        winsorized = np.clip(leads, kept[0], kept[-1])
+        error = math.sqrt(winsorized.var() * len(leads) / (len(kept) * (len(kept) - 1)))
         margin = error * student_quantile(confidence, len(kept) - 1)
     # A lead of -1/3 is a gain of -1: twice the default's time.
     bounds = lead, max(lead - margin, min(lead, -1 / 3)), min(lead + margin, 1)
@@ -90,13 +114,8 @@ def _gain(leads: Sequence[float], confidence: float) -> tuple[float, float, floa
 
 @cache
 def student_quantile(confidence: float, freedom: int) -> float:
-    """The t that holds this share of Student's distribution within -t to t."""
+    """Return the t that holds this share of Student's distribution within -t to t."""
     # With t = sqrt(freedom) * tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
-    steps = 2000
-    step = math.pi / 2 / steps
-    masses = [math.cos((i + 0.5) * step) ** (freedom - 1) for i in range(steps)]
-    tail, i = (1 - confidence) * sum(masses), steps - 1
-    while masses[i] < tail:
-        tail -= masses[i]
-        i -= 1
-    return math.sqrt(freedom) * math.tan((i + 1 - tail / masses[i]) * step)
+    angles = np.linspace(0, math.pi / 2, 2001)
+    masses = np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * masses[-1], masses, angles[1:]))

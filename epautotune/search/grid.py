@@ -1,29 +1,25 @@
 """Times every candidate in full."""
 
-from epautotune.search.lattice import Lattice, in_turns, spread
-from epautotune.search.pick import conclude
-from epautotune.search.problem import Outcome, OutOfTime, Problem, Timer
+from epautotune.search.lattice import Lattice, in_turns, sm_order
+from epautotune.search.problem import Problem, Timer
 from epautotune.search.statistic import estimate
 from epautotune.space.settings import Setting
 
 
-def grid(problem: Problem, timer: Timer) -> Outcome:
-    times_us: dict[Setting, float] = {}
-    try:
-        for setting in _order(problem):
-            if samples := timer.sample(setting, problem.warmup, problem.repeat):
-                times_us[setting] = estimate(samples)
-    except OutOfTime:
-        return conclude(problem, times_us, finished=False)
-    return conclude(problem, times_us, finished=True)
+class Grid:
+    def __init__(self, problem: Problem, timer: Timer) -> None:
+        self._problem, self._timer = problem, timer
+        self._samples: dict[Setting, list[float]] = {}
 
+    def run(self) -> None:
+        """Start with the defaults, then SM counts under the cap, so that a run is useful wherever it is cut."""
+        problem = self._problem
+        lattices = [Lattice(candidates) for candidates in problem.candidates.values()]
+        order = list(problem.default.values())
+        for num_sms in sm_order({num_sms for lattice in lattices for num_sms in lattice.at}, problem.allows):
+            order += in_turns(lattice.at.get(num_sms, []) for lattice in lattices)
+        for setting in dict.fromkeys(order):
+            self._samples[setting] = self._timer.sample(setting, problem.warmup, problem.repeat)
 
-def _order(problem: Problem) -> list[Setting]:
-    """Useful wherever it is cut: the defaults, then SM counts under the cap, with the ops taking turns."""
-    lattices = [Lattice(candidates) for candidates in problem.candidates.values()]
-    counts = sorted({num_sms for lattice in lattices for num_sms in lattice.at})
-    allowed = [num_sms for num_sms in counts if problem.allows(num_sms)]
-    order = list(problem.default.values())
-    for num_sms in spread(allowed) + counts[len(allowed) :]:
-        order += in_turns(lattice.at.get(num_sms, []) for lattice in lattices)
-    return list(dict.fromkeys(order))
+    def times_us(self) -> dict[Setting, float]:
+        return {setting: estimate(samples) for setting, samples in self._samples.items() if samples}

@@ -1,7 +1,7 @@
-"""The geometry of one op's candidates: which are near each other, in a grid that may have holes."""
+"""The geometry of one op's candidates: which are near each other, in a grid that may have gaps."""
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from itertools import cycle, zip_longest
 from typing import TypeVar
@@ -12,13 +12,18 @@ T = TypeVar("T")
 
 
 def spread(items: Sequence[T]) -> list[T]:
-    """Coarse to fine from the last item, so any prefix covers the range and a burst of noise spares neighbours."""
+    """Order from coarse to fine, last item first, so any prefix covers the range and a burst spares neighbours."""
     backwards = items[::-1]
     return [backwards[i] for i in sorted(range(len(items)), key=lambda i: -(i & -i) if i else -len(items))]
 
 
+def sm_order(counts: set[int], allows: Callable[[int], bool]) -> list[int]:
+    """Order SM counts from coarse to fine under the cap, then those above it."""
+    return spread(sorted(filter(allows, counts))) + sorted(num_sms for num_sms in counts if not allows(num_sms))
+
+
 def in_turns(lines: Iterable[Sequence[Setting]]) -> list[Setting]:
-    """Each op's line from coarse to fine, with the ops taking turns."""
+    """Order each op's line from coarse to fine, with the ops taking turns."""
     return [setting for turn in zip_longest(*map(spread, lines)) for setting in turn if setting]
 
 
@@ -41,23 +46,23 @@ class Lattice:
         return tuple(places[getattr(setting, axis)] for axis, places in self._places.items())
 
     def middle(self, num_sms: int) -> Setting:
-        """A start for a search that has no default."""
+        """Return a start for a search that has no default."""
         settings = self.at[num_sms]
         for axis in self.knobs:
             values = sorted({getattr(setting, axis) for setting in settings})
             settings = [setting for setting in settings if getattr(setting, axis) == values[(len(values) - 1) // 2]]
         return settings[0]
 
-    def nearest(self, origin: Setting, num_sms: int, holes: Container[Setting]) -> Setting | None:
-        """The candidate at `num_sms` whose other knobs are most like those of `origin`."""
-        usable = (setting for setting in self.at[num_sms] if setting not in holes)
+    def nearest(self, origin: Setting, num_sms: int, failed: Container[Setting]) -> Setting | None:
+        """Return the candidate at `num_sms` whose other knobs are most like those of `origin`."""
+        usable = (setting for setting in self.at[num_sms] if setting not in failed)
         return min(usable, key=lambda setting: self._distance(origin, setting), default=None)
 
-    def line(self, origins: Sequence[Setting], axis: str, holes: Container[Setting]) -> list[Setting]:
-        """For each value of `axis`, the candidate nearest to each of `origins` in turn. It bends around holes."""
+    def line(self, origins: Sequence[Setting], axis: str, failed: Container[Setting]) -> list[Setting]:
+        """List the candidate at each value of `axis` nearest to each of `origins` in turn. It bends around gaps."""
         groups: dict[float, list[Setting]] = {}
         for setting in self.at[origins[0].num_sms]:
-            if setting not in holes:
+            if setting not in failed:
                 groups.setdefault(self._places[axis][getattr(setting, axis)], []).append(setting)
         return [
             origins[0] if origins[0] in groups[place] else min(groups[place], key=partial(self._distance, origin))

@@ -9,7 +9,7 @@ _LOWEST = {"num_sms": 2}  # one channel; every other axis starts at 1
 
 
 def curve_of(problem: Problem, times_us: Mapping[Setting, float]) -> list[CurvePoint]:
-    """The fastest setting of each op, at every SM count that has one for all ops. A tie goes to the one timed first."""
+    """Return each op's fastest setting at every SM count that has one for all ops. The first timed wins a tie."""
     best: dict[int, dict[Op, Setting]] = {}
     for setting, time_us in times_us.items():
         settings = best.setdefault(setting.num_sms, {})
@@ -23,7 +23,7 @@ def curve_of(problem: Problem, times_us: Mapping[Setting, float]) -> list[CurveP
 
 
 def pick_point(curve: Sequence[CurvePoint], max_sms: int | None, sm_tolerance: float) -> CurvePoint | None:
-    """The fewest SMs whose time is within `sm_tolerance` of the best time under the cap."""
+    """Return the point with the fewest SMs whose time is within `sm_tolerance` of the best time under the cap."""
     allowed = [point for point in curve if max_sms is None or point.num_sms <= max_sms]
     if not allowed:
         return None
@@ -37,12 +37,11 @@ def conclude(problem: Problem, times_us: Mapping[Setting, float], finished: bool
 
 
 def edges(problem: Problem, settings: Mapping[Op, Setting], key_of: Callable[[Op, str], str]) -> list[str]:
-    """A sentence for each winning value at the end of a swept axis, beyond which a better one may lie."""
+    """Return a sentence for each winning value at the end of a swept axis, beyond which a better one may lie."""
     sentences = []
     for op, winner in settings.items():
         candidates, default = problem.candidates[op], problem.default.get(op)
-        for axis in winner.axes:
-            value = getattr(winner, axis)
+        for axis, value in winner.axes.items():
             # The default joins every grid, so it makes no sweep of a single value. 0 is a mode, not a size.
             swept = {getattr(setting, axis) for setting in candidates if setting != default} - {0}
             if not value or len(swept) < 2:

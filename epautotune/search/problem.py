@@ -13,7 +13,7 @@ class OutOfTime(Exception):
 
 class Timer(Protocol):
     def sample(self, setting: Setting, warmup: int, count: int) -> list[float]:
-        """`count` times in microseconds, after `warmup` untimed calls. A setting's very first call is never timed.
+        """Return `count` times in microseconds, after `warmup` untimed calls. A setting's first call is never timed.
 
         An empty list means that the setting must not be picked, even if it gave samples earlier.
         """
@@ -21,7 +21,7 @@ class Timer(Protocol):
 
 @dataclass(frozen=True)
 class Problem:
-    candidates: Mapping[Op, Sequence[Setting]]  # one op or both; sorted; the grid may have holes
+    candidates: Mapping[Op, Sequence[Setting]]  # one op or both; sorted; the grid may have gaps
     default: Mapping[Op, Setting]  # among the candidates; empty where there is none
     max_sms: int | None = None
     sm_tolerance: float = 0.0

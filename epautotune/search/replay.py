@@ -30,6 +30,6 @@ class ReplayTimer:
 
 
 def recorded_problem(times_us: Mapping[Setting, float], max_sms: int | None = None, sm_tolerance: float = 0) -> Problem:
-    """A recording does not say how many ranks it had, so it has no default."""
+    """Build the problem of a recording. It does not say how many ranks it had, so there is no default."""
     candidates = {op: sorted(setting for setting in times_us if setting.op == op) for op in OPS}
     return Problem({op: settings for op, settings in candidates.items() if settings}, {}, max_sms, sm_tolerance)

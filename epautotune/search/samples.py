@@ -12,7 +12,7 @@ from epautotune.space.settings import Setting
 _GUESSED_NOISE, _GUESS_WEIGHT = 0.02, 3
 _LEAST_NOISE = 0.005
 _HALVES_APART = 2.0  # noise alone gives 1.6
-SPIKE = math.log(1.25)  # a look this much slower than another may have been disturbed
+SPIKE = math.log(1.25)  # a sample this much slower than another may have been disturbed
 LEAST_REPEATS = 4  # before the noise is estimated at all
 
 
@@ -21,14 +21,14 @@ class Reading(NamedTuple):
     samples: int  # that went into it
 
 
-class Ledger:
+class SampleStore:
     def __init__(self, problem: Problem, timer: Timer) -> None:
         self._timer = timer
         self._warmup = min(1, problem.warmup)
         self._samples: dict[Setting, list[float]] = {}
         self._differences: list[float] = []
         self.readings: dict[Setting, Reading] = {}
-        self.holes: set[Setting] = set()
+        self.failed: set[Setting] = set()
         self.noise = _GUESSED_NOISE  # the standard deviation of one log time
         self.calls = 0
 
@@ -36,18 +36,18 @@ class Ledger:
     def repeats(self) -> int:
         return len(self._differences)
 
-    def looks(self, setting: Setting) -> int:
+    def count(self, setting: Setting) -> int:
         return len(self._samples.get(setting, ()))
 
     def is_new(self, setting: Setting) -> bool:
-        return setting not in self._samples and setting not in self.holes
+        return setting not in self._samples and setting not in self.failed
 
     def lead(self, a: Setting, b: Setting) -> float:
-        """By how much `a` is faster than `b`, in log time."""
+        """Return by how much `a` is faster than `b`, in log time."""
         return self.readings[b].log_time - self.readings[a].log_time if b in self.readings else math.inf
 
     def varies(self, settings: Iterable[Setting]) -> bool:
-        """Whether their slower half is further behind their faster half than noise would put it."""
+        """Say whether their slower half is further behind their faster half than noise would put it."""
         times = sorted(self.readings[setting].log_time for setting in settings if setting in self.readings)
         half = len(times) // 2
         return half > 0 and (sum(times[-half:]) - sum(times[:half])) / half > _HALVES_APART * self.noise
@@ -57,13 +57,13 @@ class Ledger:
         times_us = self._timer.sample(setting, self._warmup if new else 0, 1)
         self.calls += 2 if new else 1
         if not times_us:
-            self.holes.add(setting)
+            self.failed.add(setting)
             self._samples.pop(setting, None)
             self.readings.pop(setting, None)
             return
         samples = self._samples.setdefault(setting, [])
         samples.append(log_time(times_us[0]))
-        # A first look that is repeated because it seemed a spike, and was one, would overstate the noise.
+        # A first sample that is repeated because it seemed a spike, and was one, would overstate the noise.
         if not new and not (len(samples) == 2 and samples[0] > samples[1] + SPIKE):
             self._differences.append(abs(samples[-1] - samples[-2]))
             if self.repeats >= LEAST_REPEATS:

@@ -31,7 +31,7 @@ class _Sweep:
     sm_counts: set[int] = field(default_factory=set)
 
     def takes(self, block: Block) -> bool:
-        """Another node's view of this sweep, another piece of it, or the same test at another SM count."""
+        """Say whether it is another node's view of this sweep, another piece, or the same test at other SMs."""
         first = self.first
         if (block.phase, _kind(block)) != (first.phase, _kind(first)):
             return False
@@ -53,7 +53,7 @@ class _Sweep:
 
 
 def _kind(block: Block) -> tuple[object, ...]:
-    """What the blocks of one sweep share: the file they came from, and the columns they fill."""
+    """Return what the blocks of one sweep share: the file they came from, and the columns they fill."""
     name = _FILE_NAME.match(block.source)
     return name and name[0], *(value is None for value in block.first)
 
@@ -93,7 +93,7 @@ def read_log(path: str | os.PathLike[str]) -> Imported:
 
 
 def _read_blocks(text: str) -> tuple[list[Block], list[int], list[int]]:
-    """The blocks, the lines of Best lines that ended none, and the lines that could not be read."""
+    """Return the blocks, the lines of Best lines that ended none, and the lines that could not be read."""
     blocks: list[Block] = []
     lone_bests, unreadable = [], []
     sources: dict[str, Source] = {}
@@ -119,7 +119,7 @@ def _read_blocks(text: str) -> tuple[list[Block], list[int], list[int]]:
 
 
 def _gather(blocks: list[Block]) -> tuple[list[_Sweep], list[Block]]:
-    """The sweeps, and the blocks beyond the limit."""
+    """Return the sweeps, and the blocks beyond the limit."""
     sweeps: list[_Sweep] = []
     seen = set()
     # Named phases go first, so that scraps cannot use up the limit.

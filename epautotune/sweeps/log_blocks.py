@@ -22,18 +22,15 @@ def key_of(row: Row) -> Key:
 
 
 def slower(a: Row, b: Row) -> Row:
-    """A call ends when its slowest node does."""
-    if a.time_us and b.time_us:
-        return a if a.time_us >= b.time_us else b
-    if a.nvl_gbps and b.nvl_gbps:
-        return a if a.nvl_gbps <= b.nvl_gbps else b
-    if a.rdma_gbps and b.rdma_gbps:
-        return a if a.rdma_gbps <= b.rdma_gbps else b
+    """Return the slower row, by the most exact figure that both have. A call ends when its slowest node does."""
+    for figure, slowest in (("time_us", max), ("nvl_gbps", min), ("rdma_gbps", min)):
+        if getattr(a, figure) and getattr(b, figure):
+            return slowest(a, b, key=lambda row: getattr(row, figure))
     return min(a, b, key=lambda row: row.count(None))
 
 
 def size_ratio(a: Row, b: Row) -> float | None:
-    """How many times a's bytes b moved, where both give a time and a bandwidth."""
+    """Return how many times a's bytes b moved, where both give a time and a bandwidth."""
     a_size, b_size = ((row.time_us or 0) * (row.nvl_gbps or row.rdma_gbps or 0) for row in (a, b))
     return b_size / a_size if a_size and b_size else None
 
@@ -113,7 +110,7 @@ class Source:
         self._open, self._after, self._bests_due = None, "", 0
 
     def default(self, row: Row) -> None:
-        """DeepEP's default is timed last and its chunk is not printed, so it only ends the rise."""
+        """End the rise of chunks: DeepEP's default is timed last, and its chunk is not printed."""
         if self._open:
             self._open.reached[row.num_sms] = (math.inf,)
 
@@ -131,7 +128,7 @@ class Source:
         self._open.add(line, row)
 
     def best(self, event: Event) -> bool:
-        """Whether the line ended any trials."""
+        """Take a Best line, and say whether it ended any trials."""
         if self._closed and self._bests_due and self._closed.phase == event.text:
             self._bests_due -= 1
             return True
@@ -147,13 +144,13 @@ class Source:
         return used
 
     def _next_phase(self, row: Row) -> str | None:
-        """The phase that begins right after a Best line, if this is the trial that it begins with."""
+        """Return the phase that begins right after a Best line, if this is the trial that it begins with."""
         if self._after == FP8 and self._closed and key_of(self._closed.first) == key_of(row):
             return BF16
         return COMBINE if self._after == BF16 and row.nvl_chunk == 1 else None
 
     def _claim_cut(self, best: Event) -> bool:
-        """No phase comes before FP8 dispatch, so trials before a gap are its own if they moved the same bytes."""
+        """Give FP8 dispatch the trials before a gap that moved the same bytes: no phase comes before it."""
         claimed = [
             block
             for block in self._cut

@@ -1,11 +1,11 @@
 """Finds the tuning lines of DeepEP's own tests in a log, whatever launchers and Markdown did to them."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain, islice, pairwise
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
 from epautotune.sweeps.sweep import Row
 
@@ -58,25 +58,12 @@ def events(text: str) -> Iterator[Event]:
 
 
 def _scan(text: str) -> Iterator[Event]:
-    for number, line in enumerate(_lines(text), 1):
+    for number, match in enumerate(re.finditer("(?m)^.*", text), 1):  # lazily, so that a large log is not held twice
+        line = match[0].lower()
         if "chunk" in line or "tuning]" in line or "[config" in line:
-            yield from _parse(number, _MARKUP.sub("", _plain(line)))
-        elif line and _GAP.match(_plain(line[:40])):
+            yield from _parse(number, _MARKUP.sub("", normalize("NFKC", line)))
+        elif line and _GAP.match(normalize("NFKC", line[:40])):
             yield Event("gap", number)
-
-
-def _lines(text: str) -> Iterator[str]:
-    """In lower case, a piece at a time, so that a large log is not held twice."""
-    start = 0
-    while start < len(text):
-        end = text.find("\n", start + 2**20)
-        end = len(text) if end < 0 else end
-        yield from text[start:end].lower().split("\n")
-        start = end + 1
-
-
-def _plain(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFKC", text)
 
 
 def _parse(number: int, line: str) -> Iterator[Event]:
@@ -114,5 +101,5 @@ def _row(entry: re.Match[str]) -> Row:
 
 @lru_cache(maxsize=1024)
 def _source(prefix: str) -> str:
-    """What is left of a line's prefix without its clock and punctuation."""
+    """Return what is left of a line's prefix without its clock and punctuation."""
     return " ".join(re.findall(r"\w+", _CLOCK.sub(" ", prefix)))

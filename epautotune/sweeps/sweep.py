@@ -59,7 +59,7 @@ def read_sweep(path: str | os.PathLike[str]) -> Recording:
 
 
 def _cells(text: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each data row's line number, and its cells that are not blank by column name."""
+    """Yield each data row's line number, and its cells that are not blank by column name."""
     lines = text.split("\n")
     start, delimiter, names = _header(lines)
     reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
@@ -80,7 +80,7 @@ def _cells(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _header(lines: Sequence[str]) -> tuple[int, str, list[str | None]]:
-    """The header's line number, delimiter and columns. Titles and comments may come before it."""
+    """Return the header's line number, delimiter and columns. Titles and comments may come before it."""
     for number, line in enumerate(lines[:100], 1):
         for delimiter in ",;\t| ":
             try:
@@ -99,7 +99,7 @@ def _header(lines: Sequence[str]) -> tuple[int, str, list[str | None]]:
 
 
 def _column(cell: str) -> str | None:
-    """Whatever the case and punctuation: `Time (µs)` is time_us. None for a column of the user's own."""
+    """Name a column, whatever its case and punctuation: `Time (µs)` is time_us. None for the user's own."""
     letters = re.sub(r"[\W_]", "", re.sub("[\u00b5\u03bc]", "u", cell.lower()).replace("gb/s", "gbps"))
     return next((name for name in Row._fields if name.replace("_", "") == letters), None)
 
@@ -109,7 +109,7 @@ def _bare(name: str, cell: str) -> str:
 
 
 def _decimal_mark(rows: dict[int, dict[str, str]]) -> str:
-    """One mark for the file, from the first number that reads only one way. 1,234 and 1.234 read both ways."""
+    """Choose one mark for the file, from the first number that reads only one way. 1,234 and 1.234 read both ways."""
     unclear = None
     for line, row in rows.items():
         for name, cell in row.items():

@@ -10,14 +10,18 @@ from epautotune.space.settings import OPS, Setting
 SMS = (8, 12, 16, 20, 24, 32, 40, 48, 56, 64, 72, 96, 112, 128)
 
 
+def make_setting(op, num_sms, nvl_chunk=0, rdma_chunk=0, num_qps=0):
+    return Setting.of(op, num_sms, num_qps=num_qps, nvl_chunk=nvl_chunk, rdma_chunk=rdma_chunk)
+
+
 def make_problem(sms=(24,), nvl=range(2, 34, 2), rdma=(0,), qps=(0,), ops=OPS, **options):
     """The default is each op's first candidate."""
-    candidates = {op: [Setting(op, s, n, 0, r, 0, q) for s, n, r, q in product(sms, nvl, rdma, qps)] for op in ops}
+    candidates = {op: [make_setting(op, *knobs) for knobs in product(sms, nvl, rdma, qps)] for op in ops}
     return Problem(candidates, {op: settings[0] for op, settings in candidates.items()}, **options)
 
 
 class Machine(ReplayTimer):
-    """`fails(setting, looks)` makes holes, `burst` slows those requests fivefold, and `deadline` counts requests."""
+    """`fails(setting, samples)` says what fails, `burst` slows those requests fivefold, `deadline` counts requests."""
 
     def __init__(self, problem, time_of, seed=0, noise=0.02, fails=lambda *_: False, burst=(), deadline=None):
         super().__init__({s: time_of(s) for settings in problem.candidates.values() for s in settings}, seed, noise)
@@ -28,9 +32,9 @@ class Machine(ReplayTimer):
         if len(self.requests) == self.deadline:
             raise OutOfTime
         assert setting not in self.failed, f"{setting} was asked for after it failed"
-        looks = sum(request[0] == setting for request in self.requests)
+        samples = sum(request[0] == setting for request in self.requests)
         self.requests.append((setting, warmup, count))
-        if self.fails(setting, looks):
+        if self.fails(setting, samples):
             self.failed.add(setting)
             return []
         slowdown = 5 if len(self.requests) in self.burst else 1

@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 
 from epautotune.search.problem import Problem
-from epautotune.space.settings import OPS, Setting
-from tests.search.support import SMS, grid_calls, make_problem, regret, run
+from epautotune.space.settings import OPS
+from tests.search.support import SMS, grid_calls, make_problem, make_setting, regret, run
 
 ONE_OP = ("dispatch",)
 WIDE = {"nvl": range(4, 48, 4), "rdma": range(4, 36, 4)}
@@ -43,7 +43,7 @@ def test_finds_a_needle_on_each_axis_of_a_large_grid_in_a_tenth_of_the_calls(axe
         needle = planted(problem, seed)
 
         def time_of(setting, at=needle):
-            return 100 + 300 * sum(a != b for a, b in zip(setting, at[setting.op], strict=True))
+            return 100 + 300 * len(setting.knobs.items() - at[setting.op].knobs.items())
 
         outcome, machine = run(problem, time_of, seed=seed, noise=0.1)
         assert outcome.pick.settings == needle
@@ -102,16 +102,16 @@ def test_a_burst_anywhere_does_not_hide_the_peak():
 
 
 def test_lines_bend_around_candidates_that_rules_removed():
-    default = Setting("dispatch", 20, 5, rdma_chunk=6)
+    default = make_setting("dispatch", 20, 5, rdma_chunk=6)
     legal = [s for s in make_problem(sms=(16, 24), **WIDE).candidates["dispatch"] if s.nvl_chunk <= s.rdma_chunk + 4]
     problem = Problem({"dispatch": sorted([default, *legal])}, {"dispatch": default})
     outcome, _ = run(problem, lambda s: 2400 / s.num_sms + 50 * ratio(s.nvl_chunk, 32) + 90 * ratio(s.rdma_chunk, 28))
-    assert outcome.pick.settings["dispatch"] == Setting("dispatch", 24, 32, rdma_chunk=28)
+    assert outcome.pick.settings["dispatch"] == make_setting("dispatch", 24, 32, rdma_chunk=28)
 
 
 def test_a_winner_that_fails_late_gives_way_to_the_runner_up():
-    def fails(setting, looks):
-        return setting.nvl_chunk == 32 and looks == 2
+    def fails(setting, samples):
+        return setting.nvl_chunk == 32 and samples == 2
 
     outcome, machine = run(make_problem(ops=ONE_OP), lambda s: 100 + 10 * (32 - s.nvl_chunk), fails=fails)
     assert machine.failed
@@ -127,7 +127,7 @@ def test_costly_candidates_are_mostly_left_unvisited():
 
 def test_unchunked_competes_at_its_one_sm_count():
     chunked = make_problem(sms=(2, 4, 8), nvl=(16, 32, 64)).candidates
-    default = {op: Setting(op, 2) for op in OPS}
+    default = {op: make_setting(op, 2) for op in OPS}
     problem = Problem({op: [default[op], *chunked[op]] for op in OPS}, default)
     outcome, _ = run(problem, lambda s: 100 + (s.nvl_chunk and 2000 / s.nvl_chunk))
     assert outcome.pick.settings == default

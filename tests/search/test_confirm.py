@@ -1,6 +1,6 @@
 import pytest
 
-from epautotune.search.confirm import confirm, paired_gain, student_quantile
+from epautotune.search.confirm import Comparison, confirm, paired_gain, student_quantile
 from epautotune.space.settings import OPS
 from tests.search.support import Machine, make_problem, run
 
@@ -78,13 +78,35 @@ def test_judges_whole_rounds_when_time_runs_out(deadline, rounds, better):
     assert better or (result.low, result.high) == pytest.approx((-1, 1))
 
 
+def test_a_comparison_is_driven_from_outside():
+    comparison, asked = Comparison(WINNER, PROBLEM.default, 20), []
+    while setting := comparison.next():
+        assert comparison.next() == setting
+        assert comparison.result().rounds == len(asked) // 4
+        asked.append(setting)
+        comparison.record(80 if setting in WINNER.values() else 100)
+    winner, default = list(WINNER.values()), list(PROBLEM.default.values())
+    assert asked == (winner + default + default + winner) * 2
+    assert comparison.result().better
+    assert comparison.result().gain == pytest.approx(0.2)
+    with pytest.raises(RuntimeError, match="is done"):
+        comparison.record(100)
+
+
+def test_the_interval_matches_one_worked_by_hand():
+    # The trimmed mean is 0.02, its error sqrt(0.0004 / 6), and t is 9.925.
+    leads, high = (0, 0.01, 0.02, 0.03, 0.09), 0.02 + 9.925 * (0.0004 / 6) ** 0.5
+    gain, _, upper = paired_gain([1 - lead for lead in leads], [1 + lead for lead in leads])
+    assert (gain, upper) == pytest.approx((0.04 / 1.02, 2 * high / (1 + high)), rel=1e-3)
+
+
 def test_paired_gain_of_stored_samples():
     assert paired_gain([80, 160, 40, 900, 80], [100, 200, 50, 100, 100]) == pytest.approx((0.2, 0.2, 0.2))
     assert paired_gain([5, 6, 7], [5, 6, 7]) == (0, 0, 0)
 
 
 def test_a_failure_gives_none():
-    assert attempt(0.5, fails=lambda setting, looks: setting == WINNER["combine"] and looks == 2)[0] is None
+    assert attempt(0.5, fails=lambda setting, samples: setting == WINNER["combine"] and samples == 2)[0] is None
 
 
 @pytest.mark.parametrize(("confidence", "freedom", "t"), [(0.99, 1, 63.657), (0.998, 3, 10.215), (0.99, 30, 2.750)])

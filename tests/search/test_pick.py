@@ -3,9 +3,11 @@ import pytest
 from epautotune.search.pick import edges, pick_point
 from epautotune.search.problem import CurvePoint, Problem
 from epautotune.search.statistic import estimate
-from epautotune.space.settings import OPS, Setting
-from tests.search.support import make_problem
+from epautotune.space.settings import OPS
+from epautotune.transports.registry import transport_named
+from tests.search.support import make_problem, make_setting
 
+KEY_OF = transport_named("deepep-v1").search_key
 CURVE = [CurvePoint(sms, {}, time_us) for sms, time_us in {8: 200, 16: 102, 24: 104, 32: 100, 96: 50}.items()]
 
 
@@ -31,15 +33,15 @@ def test_no_point_under_the_cap():
 )
 def test_edges(num_sms, chunks, expected):
     problem = make_problem(sms=(2, 16, 24), nvl=(1, 2, 4), rdma=(6,))
-    settings = {op: Setting(op, num_sms, chunk, rdma_chunk=6) for op, chunk in zip(OPS, chunks, strict=True)}
-    assert [sentence.partition(" value")[0] for sentence in edges(problem, settings)] == expected
+    settings = {op: make_setting(op, num_sms, chunk, rdma_chunk=6) for op, chunk in zip(OPS, chunks, strict=True)}
+    assert [sentence.partition(" value")[0] for sentence in edges(problem, settings, KEY_OF)] == expected
 
 
 def test_a_default_beside_the_lists_extends_an_axis_but_makes_none():
-    default, listed = Setting("combine", 20, 24), [Setting("combine", 32, chunk) for chunk in (4, 8)]
+    default, listed = make_setting("combine", 20, 24), [make_setting("combine", 32, chunk) for chunk in (4, 8)]
     problem = Problem({"combine": [default, *listed]}, {"combine": default})
-    assert edges(problem, {"combine": listed[1]}) == []
-    assert "combine_nvl_chunk = 4 is the smallest" in edges(problem, {"combine": listed[0]})[0]
+    assert edges(problem, {"combine": listed[1]}, KEY_OF) == []
+    assert "combine_nvl_chunk = 4 is the smallest" in edges(problem, {"combine": listed[0]}, KEY_OF)[0]
 
 
 @pytest.mark.parametrize(

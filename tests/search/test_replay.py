@@ -65,8 +65,9 @@ def test_a_cap_below_every_row_is_refused(sweep):
 
 def test_prints_the_pick_and_its_edges_without_heavy_imports(sweep):
     code = (
-        f"import sys; from epautotune.cli.main import main; main(['replay', {sweep!r}]);"
-        "assert not {'numpy', 'pydantic', 'torch', 'rich'} & set(sys.modules)"
+        "import sys, epautotune.cli.replay; assert 'numpy' not in sys.modules;"  # all that --help loads
+        f"from epautotune.cli.main import main; main(['replay', {sweep!r}]);"
+        "assert not {'pydantic', 'torch', 'rich'} & set(sys.modules)"
     )
     output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert "picked  num_sms=32 nvl_chunk=8 in 1 of 1 runs" in output

@@ -73,7 +73,7 @@ def test_picks_the_fewest_sms_within_tolerance_and_measures_above_the_cap(strate
 
 
 @sizes
-def test_a_whole_sm_count_of_holes(strategy, axes):
+def test_a_whole_sm_count_fails(strategy, axes):
     outcome, _ = run(make_problem(**axes), bowl, strategy, fails=lambda s, _: s.num_sms == 16 and s.op == "combine")
     assert outcome.pick.num_sms in (8, 24)
     assert 16 not in [point.num_sms for point in outcome.curve]
@@ -105,7 +105,7 @@ def test_a_failed_setting_is_never_picked_whenever_it_fails(strategy):
         chance = random.Random(seed)
         problem = make_problem(**chance.choice([SMALL, LARGE]), costly=seed % 3 == 0, max_sms=24, sm_tolerance=0.03)
         lives = {s: chance.choice([0, 1, 2, 3, 99, 99]) for settings in problem.candidates.values() for s in settings}
-        outcome, machine = run(problem, bowl, strategy, seed=seed, fails=lambda s, looks, at=lives: looks >= at[s])
+        outcome, machine = run(problem, bowl, strategy, seed=seed, fails=lambda s, samples, at=lives: samples >= at[s])
         assert machine.failed
         assert not machine.failed & {*outcome.times_us, *outcome.pick.settings.values()}
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from epautotune.cli.main import main
 from epautotune.errors import InputError
-from epautotune.results import log
+from epautotune.sweeps import log
 from epautotune.sweeps.log import read_log
 from epautotune.sweeps.sweep import Row, read_sweep
 

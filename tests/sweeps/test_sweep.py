@@ -3,13 +3,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epautotune.errors import InputError
-from epautotune.results import sweep
 from epautotune.space.settings import Setting
+from epautotune.sweeps import sweep
 from epautotune.sweeps.sweep import Row, format_sweep, read_sweep
 
 HEADER = "num_sms,nvl_chunk,rdma_chunk,time_us,rdma_gbps,nvl_gbps\n"
 CLEAN = HEADER + "24,4,,1943.5,,160.25\n24,6,,924.25,,337.5\n"
-TIMES = {Setting("dispatch", 24, 4): 1943.5, Setting("dispatch", 24, 6): 924.25}
+
+
+def at(nvl_chunk, rdma_chunk=0):
+    return Setting.of("dispatch", 24, nvl_chunk=nvl_chunk, rdma_chunk=rdma_chunk)
+
+
+TIMES = {at(4): 1943.5, at(6): 924.25}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +57,7 @@ def test_files_as_people_save_them(read, content):
 def test_bandwidths_serve_where_a_time_is_missing(read):
     times_us, timed = read(HEADER + "24,4,8,,50,100\n24,4,12,700,100,200\n")
     assert not timed
-    assert times_us[Setting("dispatch", 24, 4, rdma_chunk=8)] == 2 * times_us[Setting("dispatch", 24, 4, rdma_chunk=12)]
+    assert times_us[at(4, 8)] == 2 * times_us[at(4, 12)]
 
 
 @pytest.mark.parametrize(
