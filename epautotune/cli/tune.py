@@ -42,11 +42,12 @@ def run(args: argparse.Namespace) -> int:
 def _deliver(result: "Result", path: str) -> None:
     from rich.console import Console
 
-    from epautotune.reports.terminal import print_result
+    from epautotune.reports.result import describe_result
+    from epautotune.reports.terminal import print_report
 
     try:
         result.save(path)
     except OSError as error:
         print(result.to_json())
         raise RunError(f"{path}: cannot be written ({error.strerror}), so the result is on stdout.") from None
-    print_result(result, Console(), path)
+    print_report(describe_result(result, path), Console())

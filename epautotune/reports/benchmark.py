@@ -6,8 +6,7 @@ from epautotune.reports.result import (
     caveats,
     is_inference,
     kept_default,
-    knob_labels,
-    knob_text,
+    knob_cells,
     link_labels,
     on_gpu,
     paste_lines,
@@ -30,29 +29,28 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
     if result.default:
         facts["Default"] = _settings(result, result.default)
     facts["Rounds"] = f"{benchmark.rounds}, each timing every variant once"
+    for link, (crossing_gbs, link_gbs) in _link_use(benchmark).items():
+        facts[link] = f"at best {rate(crossing_gbs)} GB/s cross the link, whose rate is {rate(link_gbs)} GB/s"
     return Report(
         title=f"Benchmark of {result.transport.title}",
         verdict=_verdict(benchmark),
         warnings=[*_losses(benchmark), *fabric_warnings(benchmark.ranks, on_gpu(result)), *result.notes],
         caveats=[*_estimate(benchmark), *caveats(result)],
         tables=[table for table in tables if table.rows],
-        facts=facts | _link_facts(benchmark),
+        facts=facts,
         paste=paste_lines(result, None),
     )
 
 
 def distinct_variants(benchmark: Benchmark) -> list[Variant]:
-    """The tuned settings may be the default, and the torch back end's default is plain all-to-all."""
+    """Return the variants that differ. The tuned settings may be the default, and that may be plain all-to-all."""
     same = {"tuned": kept_default(benchmark.result), "all-to-all": benchmark.result.transport.plain}
     return [variant for variant in VARIANTS if not same.get(variant)]
 
 
 def _settings(result: Result, choice: Choice) -> str:
-    def knobs(op: str) -> str:
-        values = ((name, label, getattr(getattr(choice, op), name)) for name, label in knob_labels(result).items())
-        return ", ".join(f"{label} {knob_text(result, name, value)}" for name, label, value in values)
-
-    return "; ".join(f"{op}: {knobs(op)}" for op in OPS)
+    cells = {op: knob_cells(result, getattr(choice, op)).items() for op in OPS}
+    return "; ".join(f"{op}: {', '.join(map(' '.join, cells[op]))}" for op in OPS)
 
 
 def _verdict(benchmark: Benchmark) -> str:
@@ -92,7 +90,7 @@ def _losses(benchmark: Benchmark) -> list[str]:
 
 
 def _link_use(benchmark: Benchmark) -> dict[str, tuple[float, float]]:
-    """The fastest tuned call's GB/s over the link that limits it, and that link's rate."""
+    """Return the fastest tuned call's GB/s over the link that limits it, and that link's rate."""
     result, links = benchmark.result, benchmark.links
     if not (links and result.workload and result.environment and result.workload.num_ranks > 1):
         return {}
@@ -103,13 +101,6 @@ def _link_use(benchmark: Benchmark) -> dict[str, tuple[float, float]]:
     link_gbs = getattr(links, name)
     # DeepEP's count includes the tokens that stay where they are, one share in `peers`.
     return {link: (best_gbs * (peers - 1) / peers, link_gbs)} if best_gbs and link_gbs else {}
-
-
-def _link_facts(benchmark: Benchmark) -> dict[str, str]:
-    return {
-        link: f"at best {rate(crossing_gbs)} GB/s cross the link, whose rate is {rate(link_gbs)} GB/s"
-        for link, (crossing_gbs, link_gbs) in _link_use(benchmark).items()
-    }
 
 
 def _estimate(benchmark: Benchmark) -> list[str]:

@@ -4,10 +4,11 @@ A collective makes fast ranks wait for slow ones, so a fault that holds everyone
 rank or node that finishes after the others, call after call.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+
+import numpy as np
 
 from epautotune.reports.report import duration, listed
 from epautotune.results.format import RankTimes
@@ -16,18 +17,9 @@ FP8_SHARE = (1 + 4 / 128) / 2  # of the BF16 bytes: one byte a value, and a floa
 MIN_SAMPLES = 3
 NOISY_SPREAD = 0.2  # interquartile range over median
 POOR_LINK_SHARE = 0.4  # DeepEP's published figures lie above 0.75 of the link rate
-
-
-@dataclass(frozen=True)
-class Margin:
-    """A lag that counts is larger than both."""
-
-    share: float
-    time_us: float
-
-
-GPU_MARGIN = Margin(0.1, 20)
-CPU_MARGIN = Margin(0.3, 3000)  # ranks that share cores leave a barrier in a fixed order, a time slice apart
+# A lag that counts is larger than both this share of the others' time and these microseconds.
+GPU_MARGIN = (0.1, 20)
+CPU_MARGIN = (0.3, 3000)  # ranks that share cores leave a barrier in a fixed order, a time slice apart
 
 
 @dataclass(frozen=True)
@@ -57,24 +49,21 @@ def gigabytes_per_s(num_bytes: float, time_us: float | None) -> float | None:
     return num_bytes / 1e3 / time_us if time_us and time_us > 0 and num_bytes > 0 else None
 
 
-def quantile(values: Sequence[float], share: float) -> float:
-    ordered = sorted(values)
-    position = share * (len(ordered) - 1)
-    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
-    return below + (above - below) * (position % 1)
+def quartiles(values: Sequence[float]) -> list[float]:
+    return np.quantile(values, (0.25, 0.5, 0.75)).tolist()
 
 
 def spread(samples: Sequence[float]) -> float:
-    """The interquartile range as a share of the median."""
-    middle = median(samples)
-    return (quantile(samples, 0.75) - quantile(samples, 0.25)) / middle if middle > 0 else 0.0
+    """Return the interquartile range as a share of the median."""
+    low, middle, high = quartiles(samples)
+    return (high - low) / middle if middle > 0 else 0.0
 
 
 def _per_sample_median(ranks: Sequence[RankTimes]) -> list[float]:
     return [median(times) for times in zip(*(rank.samples_us for rank in ranks), strict=False)]
 
 
-def _lagging(suspects: Sequence[RankTimes], others: Sequence[RankTimes], margin: Margin) -> Straggler | None:
+def _lagging(suspects: Sequence[RankTimes], others: Sequence[RankTimes], on_gpu: bool) -> Straggler | None:
     pairs = list(zip(_per_sample_median(suspects), _per_sample_median(others), strict=False))
     if len(pairs) < MIN_SAMPLES:
         return None
@@ -83,30 +72,30 @@ def _lagging(suspects: Sequence[RankTimes], others: Sequence[RankTimes], margin:
     # Healthy ranks differ too, by their place in the barrier that starts a call.
     levels = [median(rank.samples_us) for rank in others]
     middle = median(levels)
-    least = max(margin.share * middle, margin.time_us, 5 * median(abs(level - middle) for level in levels))
+    share, margin_us = GPU_MARGIN if on_gpu else CPU_MARGIN
+    least = max(share * middle, margin_us, 5 * median(abs(level - middle) for level in levels))
     late = sum(lag > least for lag in lags)
     # The fewer the samples, the further the lag must stand out of its own scatter.
-    scatter = quantile(lags, 0.75) - quantile(lags, 0.25)
-    if late <= 0.8 * len(lags) or median(lags) * len(lags) < max(20, len(lags)) * scatter:
+    low, median_lag, high = quartiles(lags)
+    if late <= 0.8 * len(lags) or median_lag * len(lags) < max(20, len(lags)) * (high - low):
         return None
     ranks = tuple(rank.rank for rank in suspects)
     return Straggler(ranks, suspects[0].host, median(own), median(usual), late, len(lags))
 
 
 def find_stragglers(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]:
-    """Slow nodes, then slow ranks on the other nodes."""
-    margin = GPU_MARGIN if on_gpu else CPU_MARGIN
+    """Return the slow nodes, then slow ranks on the other nodes."""
     ranks = [rank for rank in ranks if len(rank.samples_us) >= MIN_SAMPLES]
     found = []
     for host in dict.fromkeys(rank.host for rank in ranks):
         node, others = [rank for rank in ranks if rank.host == host], [rank for rank in ranks if rank.host != host]
         # One slow rank of two moves their median, and must not get the node blamed.
-        if (straggler := _lagging(node, others, margin)) and sum(
-            _lagging([rank], others, margin) is not None for rank in node
+        if (straggler := _lagging(node, others, on_gpu)) and sum(
+            _lagging([rank], others, on_gpu) is not None for rank in node
         ) > len(node) / 2:
             found.append(straggler)
     rest = [rank for rank in ranks if all(rank.host != straggler.host for straggler in found)]
-    singles = (_lagging([rank], [other for other in rest if other is not rank], margin) for rank in rest)
+    singles = (_lagging([rank], [other for other in rest if other is not rank], on_gpu) for rank in rest)
     return [*found, *filter(None, singles)]
 
 
@@ -122,7 +111,7 @@ def fabric_warnings(ranks: Sequence[RankTimes], on_gpu: bool) -> list[str]:
 
 
 def link_warning(link: str, crossing_gbs: float, link_gbs: float) -> str | None:
-    """`crossing_gbs` leaves out the bytes that stay on their own GPU or node."""
+    """Warn of a link far below its rate. `crossing_gbs` leaves out the bytes that stay on their own GPU or node."""
     if crossing_gbs >= POOR_LINK_SHARE * link_gbs:
         return None
     suspects = ["the NIC that each GPU uses", "congestion", "routing"] if link == "RDMA" else ["links that are down"]

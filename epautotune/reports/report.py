@@ -11,7 +11,7 @@ MAX_TEXT = 2000
 class Table:
     title: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: list[list[str]]
     caption: str = ""
     text_columns: int = 1  # the columns after these hold figures
 
@@ -34,7 +34,7 @@ class Report:
 
 
 def printable(text: str) -> str:
-    """One line of bounded length, with the characters that could steer a terminal or reorder text spelled out."""
+    """Return one line of bounded length, with the characters that could steer a terminal or reorder text spelt out."""
     text = text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
     hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)

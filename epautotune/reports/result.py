@@ -8,14 +8,13 @@ from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
 from epautotune.results.export import export
 from epautotune.results.format import Choice, Knobs, Result
-from epautotune.space.settings import OPS, Op
+from epautotune.space.settings import OPS
 
 MAX_FAILURES = 10
-FAILED = ("wrong", "hang", "trap", "killed", "error")
 
 
 def describe_result(result: Result, path: str | None = None) -> Report:
-    """`path` is where the result is saved, for the lines to paste."""
+    """Build the report. `path` is where the result is saved, for the lines to paste."""
     warnings = [*result.notes, *fabric_warnings(result.ranks, on_gpu(result))]
     if result.tuning and not result.tuning.finished:
         warnings.insert(0, "The search ended early, so better settings may exist.")
@@ -67,18 +66,9 @@ def caveats(result: Result) -> list[str]:
         lines.append("These are timings of the torch back end's all-to-all. They say nothing about DeepEP.")
     if result.environment and result.environment.device.startswith("cpu"):
         lines.append("Measured on a CPU: these are not a GPU's timings.")
-    if shared_gpu(result):
+    if result.environment and result.environment.shared_gpu:
         lines.append("The ranks shared one GPU: this checks correctness only, and the timings mean nothing.")
     return lines
-
-
-def shared_gpu(result: Result) -> bool:
-    return bool(result.environment and result.environment.shared_gpu)
-
-
-def forward_share(result: Result, op: Op) -> float:
-    """The bytes of the op's forward call, as a share of the BF16 bytes."""
-    return FP8_SHARE if op == "dispatch" and result.workload and result.workload.fp8 else 1.0
 
 
 def knob_labels(result: Result) -> dict[str, str]:
@@ -89,8 +79,8 @@ def knob_text(result: Result, name: str, value: int | None) -> str:
     return str(value or result.transport.knob(name).zero)
 
 
-def _knob_cells(result: Result, knobs: Knobs) -> list[str]:
-    return [knob_text(result, name, getattr(knobs, name)) for name in knob_labels(result)]
+def knob_cells(result: Result, knobs: Knobs) -> dict[str, str]:
+    return {label: knob_text(result, name, getattr(knobs, name)) for name, label in knob_labels(result).items()}
 
 
 def link_labels(result: Result) -> list[str]:
@@ -104,11 +94,12 @@ def winners_table(result: Result) -> Table:
     link_bytes = (result.traffic.nvl_bytes, result.traffic.rdma_bytes) if result.traffic else (0, 0)
     rows = []
     for op in OPS:
-        calls = forward_share(result, op) + (not is_inference(result))
+        fp8 = op == "dispatch" and result.workload and result.workload.fp8  # in the forward call alone
+        calls = (FP8_SHARE if fp8 else 1) + (not is_inference(result))
         for name, choice in choices.items():
             time_us = getattr(choice, f"{op}_us")
             rates = [rate(gigabytes_per_s(calls * num_bytes, time_us)) for num_bytes in link_bytes]
-            rows.append([op, name, *_knob_cells(result, getattr(choice, op)), duration(time_us), *rates])
+            rows.append([op, name, *knob_cells(result, getattr(choice, op)).values(), duration(time_us), *rates])
     covers = "forward call" if is_inference(result) else "forward and backward call together"
     timed = result.dispatch_us is not None or result.combine_us is not None
     header = ["op", "", *knob_labels(result).values(), "time", *link_labels(result)]
@@ -117,7 +108,7 @@ def winners_table(result: Result) -> Table:
 
 
 def _failures(result: Result) -> list[Table]:
-    failed = [trial for trial in result.trials if trial.status in FAILED]
+    failed = [trial for trial in result.trials if trial.status not in ("ok", "skipped")]
     if not failed:
         return []
     rows = [
@@ -129,7 +120,7 @@ def _failures(result: Result) -> list[Table]:
 
 
 def setting_facts(result: Result) -> dict[str, str]:
-    """What was measured, and on what."""
+    """Say what was measured, and on what."""
     facts = {}
     if work := result.workload:
         facts["Workload"] = (
@@ -173,7 +164,7 @@ def _tuning_facts(result: Result) -> dict[str, str]:
 
 def paste_lines(result: Result, path: str | None) -> dict[str, str]:
     lines: dict[str, str] = {}
-    if shared_gpu(result):
+    if result.environment and result.environment.shared_gpu:
         return lines
     if path is not None and printable(path) == path:
         lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"

@@ -1,24 +1,15 @@
 """Reports in the terminal."""
 
-import os
-
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from epautotune.reports.report import Report, Table, printable
-from epautotune.reports.result import describe_result
-from epautotune.results.format import Result
-
-
-def print_result(result: Result, console: Console, path: str | os.PathLike[str] | None = None) -> None:
-    """The closing summary of `tune`. `path` is where the result is saved, for the lines to paste."""
-    print_report(describe_result(result, None if path is None else os.fspath(path)), console)
 
 
 def literal(text: str, console: Console, style: str = "") -> Text:
-    """`text` with no markup or escapes, in characters that the console can write."""
+    """Return `text` with no markup or escapes, in characters that the console can write."""
     return Text(printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding), style)
 
 

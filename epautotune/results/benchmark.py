@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from epautotune.results.format import Duration, Gain, RankTimes, Record, Result, Traffic
 
@@ -14,6 +14,8 @@ CALLS: tuple[Call, ...] = get_args(Call)
 
 Rate = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
+VariantKey = Annotated[Variant, BeforeValidator(str.lower)]
+ScopeKey = Annotated[Scope, BeforeValidator(str.lower)]
 
 
 class Timing(Record):
@@ -29,8 +31,8 @@ class Timing(Record):
 class Point(Record):
     num_tokens: Count
     traffic: Traffic
-    timings: dict[Variant, dict[Scope, Timing]]
-    gains: dict[Variant, dict[Scope, Gain]]  # of the tuned settings over each other variant
+    timings: dict[VariantKey, dict[ScopeKey, Timing]]
+    gains: dict[VariantKey, dict[ScopeKey, Gain]]  # of the tuned settings over each other variant
 
     def timing(self, variant: Variant, scope: Scope) -> Timing | None:
         return self.timings.get(variant, {}).get(scope)

@@ -88,7 +88,7 @@ class Cache:
         self._fatal_folder = self._folder / "fatal" / digest_of(calls)
 
     def journal_path(self, num_tokens: int) -> Path | None:
-        """Winners carry over within a bucket of token counts, but times do not."""
+        """Name the journal by token count. Winners carry over within a bucket of token counts, but times do not."""
         return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl" if self._journaled else None
 
     def load(self, target: Target) -> Result | None:
@@ -156,7 +156,7 @@ class Cache:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Newest first."""
+    """List the records, newest first."""
     try:
         return sorted(folder.glob("*.json"), key=os.path.getmtime, reverse=True)
     except OSError:

@@ -19,7 +19,7 @@ def buffer_needs(result: Result) -> BufferSize | None:
 
 
 def scope(result: Result) -> str:
-    """What the winners were tuned for, since the exported form has no place to say so."""
+    """Say what the winners were tuned for, since the exported form has no place to say so."""
     work = result.workload
     if work is None:
         return "the result does not say which rank count, tokens and hidden size it is for"
@@ -30,7 +30,7 @@ def scope(result: Result) -> str:
 
 
 def caveats(result: Result) -> list[str]:
-    """What someone who serves with the winners should know."""
+    """Say what someone who serves with the winners should know."""
     if result.workload is None or result.workload.mode != "training":
         return []
     return ['tuned for training, so the backward calls counted too. For serving, tune with [deepep] mode = "inference"']

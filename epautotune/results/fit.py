@@ -18,7 +18,7 @@ _SURROUNDINGS = {"gpu": "GPU", "build": "DeepEP build", "torch": "torch", "cuda"
 
 
 def check_fit(result: Result, target: Target, origin: object, environment: Environment | None = None) -> list[str]:
-    """Raises InputError where the winners are unsafe or meaningless. Returns a warning for each milder difference."""
+    """Raise InputError where the winners are unsafe or meaningless. Return a warning for each milder difference."""
     if result.environment and result.environment.shared_gpu:
         raise InputError(f"{origin}: its ranks shared one GPU, so its winners mean nothing. Tune with a GPU for each.")
     misfits = _differences(result.transport, target.transport, {"name": "back end"})
@@ -34,6 +34,6 @@ def check_fit(result: Result, target: Target, origin: object, environment: Envir
 
 
 def _differences(theirs: object, ours: object, labels: dict[str, str]) -> list[str]:
-    """What either side leaves unstated is no difference."""
+    """Describe the attributes that differ. What either side leaves unstated is no difference."""
     values = ((label, getattr(theirs, name, ""), getattr(ours, name, "")) for name, label in labels.items())
     return [f"its {label} is {a}, and this job's {b}" for label, a, b in values if a != b and "" not in (a, b)]

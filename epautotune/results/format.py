@@ -3,20 +3,12 @@
 import dataclasses
 import json
 import os
+from collections import Counter
 from collections.abc import Container, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_serializer,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from epautotune.config.syntax import parse_json
 from epautotune.config.values import nearest
@@ -30,19 +22,21 @@ from epautotune.transports.registry import TRANSPORTS, transport_named
 FORMAT = 1
 MAX_FILE_MB = 64
 
-_KNOB_NAMES = {knob.name for transport in TRANSPORTS.values() for knob in transport.knobs}
+KnobValue = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Duration = Annotated[float, Field(ge=0, le=1e15)]
 Share = Annotated[float, Field(ge=-1e15, le=1)]
 Status = Literal["ok", "wrong", "hang", "trap", "killed", "error", "skipped"]
 
 
-def _spelt_as(data: dict[str, Any], known: Container[str]) -> dict[str, Any]:
-    """Put the known keys in lower case, and leave the others as they are."""
-    tidied = {key.lower() if key.lower() in known else key: value for key, value in data.items()}
-    if len(tidied) < len(data):
-        raise InputError("a key is set twice, in different spellings. Keep one of the two")
-    return tidied
+def _lower_known(data: Any, known: Container[str], where: str = "") -> Any:
+    """Put an object's known keys in lower case, and leave the others as they are."""
+    if not isinstance(data, dict) or "".join(data).islower():
+        return data
+    names = [key.lower() if key.lower() in known else key for key in data]
+    if len(set(names)) < len(names):
+        raise InputError(f"{where}{Counter(names).most_common(1)[0][0]} is set twice. Keep one of the two")
+    return dict(zip(names, data.values(), strict=True))
 
 
 class Record(BaseModel):
@@ -50,17 +44,14 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _take_any_case(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or all(map(str.islower, data)):
-            return data
-        return _spelt_as(data, cls.model_fields.keys() | _KNOB_NAMES)
+        return _lower_known(data, cls.model_fields)
 
-    @model_serializer(mode="wrap")
+    @pydantic.model_serializer(mode="wrap")
     def _keep_unknown_nulls(self, dump: Any) -> Any:
-        nulls = (key for key, value in (self.model_extra or {}).items() if value is None and key not in _KNOB_NAMES)
-        return dump(self) | dict.fromkeys(nulls)
+        return dump(self) | {key: None for key, value in (self.model_extra or {}).items() if value is None}
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude_none=True, indent=1) + "\n"
@@ -69,23 +60,14 @@ class Record(BaseModel):
         write_atomically(path, self.to_json())
 
 
-class Knobs(Record):
-    """One op's knobs. Which there are beside `num_sms` depends on the back end, so they are kept as further keys."""
+_KNOB_FIELDS: dict[str, Any] = {k.name: (KnobValue | None, None) for one in TRANSPORTS.values() for k in one.knobs}
+_EveryKnob: Any = pydantic.create_model("_EveryKnob", __base__=Record, **_KNOB_FIELDS)
+
+
+class Knobs(_EveryKnob):
+    """One op's knobs. Every transport's knob is a field, which is None where the file leaves it out."""
 
     num_sms: Annotated[int, Field(gt=0, lt=2**31, strict=True)]
-
-    @model_validator(mode="after")
-    def _check_knobs(self) -> "Knobs":
-        for name, value in (self.model_extra or {}).items():
-            if name in _KNOB_NAMES and value is not None and (type(value) is not int or not 0 <= value < 2**31):
-                raise ValueError(f"{name} must be a whole number from 0 to 2147483647")
-        return self
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """Another back end's knob reads as None."""
-            return self.model_extra.get(name) if name in _KNOB_NAMES else super().__getattr__(name)
 
     def setting(self, op: Op, transport: Transport) -> Setting:
         return transport.setting(op, **{knob.name: getattr(self, knob.name) or 0 for knob in transport.knobs})
@@ -189,12 +171,19 @@ class Tuning(Record):
     seconds: dict[str, Duration] = {}  # by phase
 
 
+_StoredWorkload = Annotated[
+    Workload,
+    BeforeValidator(lambda data: _lower_known(data, Workload.__annotations__)),
+    pydantic.PlainSerializer(lambda workload: vars(workload)),  # which has the unknown keys too
+]
+
+
 class Result(Choice):
     format: int
     backend: Annotated[str, AfterValidator(lambda name: transport_named(name).name)]
     source: Literal["tuned", "cache", "file", "default"] = "file"
     created: str | None = None
-    workload: Workload | None = None
+    workload: _StoredWorkload | None = None
     environment: Environment | None = None
     num_qps_per_rank: Whole | None = None
     default: Choice | None = None
@@ -207,26 +196,21 @@ class Result(Choice):
     trials: list[Trial] = []
     key: dict[str, Any] | None = None  # what the cache compares
 
-    @field_validator("workload", mode="before")
-    @classmethod
-    def _take_any_case_in_workload(cls, data: Any) -> Any:
-        return _spelt_as(data, Workload.__annotations__) if isinstance(data, dict) else data
-
-    @field_serializer("workload")
-    def _keep_unknown_keys_of_workload(self, workload: Workload | None) -> Any:
-        return workload and vars(workload)
-
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _check_winners(self) -> "Result":
         if self.dispatch.num_sms != self.combine.num_sms:
             raise ValueError("dispatch and combine must have the same num_sms")
         sizes = [value for value in dataclasses.astuple(self.workload) if type(value) is int] if self.workload else []
         if not all(0 < size < 2**31 for size in sizes):
             raise ValueError("the workload's sizes must be from 1 to 2147483647")
-        for op in OPS:
-            _check_names(op, getattr(self, op), self.transport)
         for choice in filter(None, (self, self.default, *self.sm_curve)):
             choice._transport = self.transport
+            for op in OPS:
+                _check_spelling(op, getattr(choice, op), self.transport)
+        required = [knob.name for knob in self.transport.knobs if not knob.zero]
+        for op in OPS:
+            if missing := [name for name in required if not getattr(getattr(self, op), name)]:
+                raise ValueError(f"{op} lacks {', '.join(missing)}")
         return self
 
     @property
@@ -234,27 +218,22 @@ class Result(Choice):
         return transport_named(self.backend)
 
 
-def _check_names(op: Op, knobs: Knobs, transport: Transport) -> None:
-    """Refuse a winner that lacks a knob, unless that one may be left out and no other number could be meant as it."""
-    unknown = [
-        name for name, value in (knobs.model_extra or {}).items() if name not in _KNOB_NAMES and type(value) is int
-    ]
-    absent = [knob.name for knob in transport.knobs if getattr(knobs, knob.name) is None]
-    if unknown and absent:
-        meant = nearest(unknown[0], absent, 0)
-        raise ValueError(f"{op} has {unknown[0][:60]}, which is no knob of {transport.title}, and lacks {meant}")
-    if missing := [knob.name for knob in transport.knobs if not knob.zero and not getattr(knobs, knob.name)]:
-        raise ValueError(f"{op} lacks {', '.join(missing)}")
+def _check_spelling(op: Op, knobs: Knobs, transport: Transport) -> None:
+    """Refuse an unknown key that may be meant as a knob that is left out, as that one would count as 0."""
+    absent = [knob.name for knob in transport.knobs if knob.label and getattr(knobs, knob.name) is None]
+    for name, value in (knobs.model_extra or {}).items():
+        # Any number may be meant as the knob. Other values are suspect only under a similar name.
+        if meant := nearest(name.lower(), absent, 0 if type(value) in (int, float) else 0.8):
+            raise ValueError(f"{op} has {name[:60]}, which is no knob of {transport.title}, and lacks {meant}")
 
 
 R = TypeVar("R", bound=Record)
 
 
 def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The JSON object of a result or benchmark file, of a format that this version reads."""
+    """Return the JSON object of a result or benchmark file, of a format that this version reads."""
     data = parse_json(read_text(path, MAX_FILE_MB), str(path), "Write it again with `epautotune tune`")
-    if isinstance(data, dict):
-        data = _spelt_as(data, ("format", "kind"))
+    data = _lower_known(data, ("format", "kind"), f"{path}: ")
     if not isinstance(data, dict) or "format" not in data:
         raise InputError(f'{path}: not an epautotune file, as it has no "format". Write one with `epautotune tune`.')
     if type(data["format"]) is not int:

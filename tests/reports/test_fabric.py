@@ -1,6 +1,6 @@
 import pytest
 
-from epautotune.reports.fabric import fabric_warnings, find_stragglers, gigabytes_per_s, link_warning, quantile
+from epautotune.reports.fabric import fabric_warnings, find_stragglers, gigabytes_per_s, link_warning, quartiles
 from epautotune.results.format import RankTimes
 from tests.reports.examples import rank_times
 
@@ -70,4 +70,4 @@ def test_bandwidth_is_compared_with_the_link_rate():
 def test_arithmetic():
     assert gigabytes_per_s(50_000_000, 1000) == 50
     assert gigabytes_per_s(1, 0) is None
-    assert [quantile([4, 1, 2, 3], share) for share in (0, 0.25, 0.5, 1)] == [1, 1.75, 2.5, 4]
+    assert quartiles([4, 1, 2, 3]) == [1.75, 2.5, 3.25]

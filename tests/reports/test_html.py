@@ -6,10 +6,14 @@ import os
 import subprocess
 import sys
 from html.parser import HTMLParser
+from itertools import product
 
 import pytest
 
 from epautotune.cli.main import main
+from epautotune.results.format import Result
+from epautotune.transports.base import NUM_SMS, Knob
+from epautotune.transports.registry import PLAIN, TRANSPORTS
 from tests.reports.examples import HOSTILE, benchmark, full_result, minimal_result, rank_times, workload
 
 
@@ -115,8 +119,38 @@ def test_the_page_may_not_replace_the_file_or_a_folder(tmp_path, page):
     assert json.loads((tmp_path / "file.json").read_text())["format"] == 1
 
 
-def test_report_needs_no_torch(tmp_path):
+def test_only_the_page_needs_jinja_and_nothing_needs_torch(tmp_path):
     benchmark().save(tmp_path / "file.json")
-    code = "import sys; from epautotune.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
-    command = [sys.executable, "-c", code, "report", "file.json", "--html", "page.html"]
-    assert subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60).returncode == 0
+    code = """if True:
+        import sys
+        import epautotune.cli.export, epautotune.cli.plan
+        from epautotune.cli.main import main
+        assert "numpy" not in sys.modules
+        assert main(["report", "file.json"]) == 0 and "jinja2" not in sys.modules
+        assert main(["report", "file.json", "--html", "page.html"]) == 0 and "torch" not in sys.modules
+    """
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("count", "corner", "panels"),
+    [(0, "SMs", 0), (1, "SMs \\ LANES", 0), (2, "DEPTH \\ LANES", 2), (3, "DEPTH \\ LANES", 4)],
+)
+def test_a_transport_may_have_any_knobs(page_of, monkeypatch, capsys, count, corner, panels):
+    names = ["lanes", "depth", "burst"][:count]
+
+    class Other(type(PLAIN)):
+        name, knobs = "other", (NUM_SMS, *(Knob(name, name.upper()) for name in names))
+
+    monkeypatch.setitem(TRANSPORTS, "other", Other())
+    grid = [dict(zip(["num_sms", *names], values, strict=True)) for values in product((2, 10), repeat=count + 1)]
+    trials = [dict(knobs, op="dispatch", status="ok", time_us=100 + index) for index, knobs in enumerate(grid)]
+    result = Result(format=1, backend="other", dispatch=grid[0], combine=grid[0], trials=trials)
+    page = page_of(benchmark(result=result))
+    assert sorted(page.cells("heat")) == [*(f"{100 + index} us" for index in range(1, len(grid))), "winner, 100 us"]
+    assert page.source.count(f'"corner">{corner}<') == max(panels, 1)
+    assert page.source.count("<details") == panels
+    assert ("10 SMs, BURST 2" in page.text) == (count == 3)
+    assert ", ".join(["dispatch: SMs 2", *(f"{name.upper()} 2" for name in names)]) in capsys.readouterr().out
+    assert all(f">{name.upper()}</th>" in page_of(result).source for name in names)

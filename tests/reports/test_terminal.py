@@ -1,10 +1,12 @@
 import io
+import textwrap
 
 import pytest
 from rich.console import Console
 
 from epautotune.reports.result import describe_result, winners_table
-from epautotune.reports.terminal import print_result
+from epautotune.reports.terminal import print_report
+from epautotune.results.export import export
 from tests.reports.examples import HOSTILE, full_result, minimal_result, rank_times, shown, workload
 
 
@@ -23,7 +25,8 @@ def test_a_full_result():
         "Something to know.",
         'result = "my runs/tuned.json"',
         "--result 'my runs/tuned.json'",
-        "dispatch_config = deep_ep.Config(32, 16, 288, 12, 128)",
+        textwrap.indent(export(full_result(), "python"), "  ", lambda _: True),
+        "num_max_nvl_chunked_send_tokens=16,",
         "num_qps_per_rank = 32",
     ]:
         assert expected in text
@@ -79,7 +82,7 @@ def test_text_from_files_stays_text(encoding):
     failure = {"op": "combine", "num_sms": 8, "status": "error", "cause": "[/bold]\x1b[2J"}
     result = full_result(notes=[HOSTILE + "é"], environment={"gpu": HOSTILE}, trials=[failure])
     file = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
-    print_result(result, Console(file=file, width=200))
+    print_report(describe_result(result), Console(file=file, width=200))
     text = file.buffer.getvalue().decode(encoding)
     assert text.count("[red]<script>alert(1)</script>\\x1b]0;title\\x07 $\\frac$ :smile: \\u202e") == 2
     assert "[/bold]\\x1b[2J" in text

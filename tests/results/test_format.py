@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epautotune import InputError, Result, load_result
+from epautotune.results.benchmark import Benchmark
+from tests.reports.examples import benchmark, full_result
 
 WINNER = {"num_sms": 32, "nvl_chunk": 16, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 128}
 LEAST = {"format": 1, "backend": "deepep-v1", "dispatch": WINNER, "combine": WINNER}
@@ -34,7 +36,7 @@ def test_other_encodings_read_the_same(tmp_path, encoding):
     ("text", "message"),
     [
         (json.dumps(LEAST) + "}garbage", "not valid JSON"),
-        ("[" * 100_000, "not valid JSON"),
+        ("[" * 100_000, "nested deeper"),
         (json.dumps({"format": 1, "kind": "benchmark"}), "is a benchmark"),
         ("[]", "not an epautotune file"),
         (json.dumps({**LEAST, "format": 2}), "Upgrade epautotune"),
@@ -43,7 +45,10 @@ def test_other_encodings_read_the_same(tmp_path, encoding):
         (json.dumps({**LEAST, "combine": {"num_sms": 32}}), "combine lacks nvl_chunk"),
         (json.dumps({**LEAST, "combine": {**WINNER, "nvl_chunk": True}}), "combine.nvl_chunk"),
         (json.dumps({**LEAST, "time_us": 10**400}), "time_us"),
-        (json.dumps(LEAST)[:-1] + ', "backend": "torch"}', '"backend" twice'),
+        (json.dumps(LEAST)[:-1] + ', "backend": "torch"}', "backend is set twice"),
+        (json.dumps({**LEAST, "Backend": "torch"}), "backend is set twice"),
+        (json.dumps({**LEAST, "FORMAT": 2}), "format is set twice"),
+        ('{\n"format": 1,\nbackend}', "line 3, 'backend}': not valid JSON.*epautotune tune"),
     ],
     ids=lambda value: value[:20],
 )
@@ -53,6 +58,45 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, text, message):
         load_result(tmp_path / "r.json")
 
 
-def test_the_letter_case_of_keys_makes_no_difference(tmp_path):
-    (tmp_path / "r.json").write_text(json.dumps(LEAST).upper().replace("DEEPEP-V1", "deepep-v1"))
-    assert load_result(tmp_path / "r.json") == Result.model_validate(LEAST)
+@pytest.fixture
+def load(tmp_path):
+    def load(document):
+        (tmp_path / "r.json").write_text(json.dumps(document))
+        return load_result(tmp_path / "r.json")
+
+    return load
+
+
+def in_capitals(value):
+    if isinstance(value, dict):
+        return {key.upper(): item if key == "seconds" else in_capitals(item) for key, item in value.items()}
+    return [in_capitals(item) for item in value] if isinstance(value, list) else value
+
+
+def test_known_keys_may_have_any_case(load):
+    document = in_capitals(json.loads(benchmark().to_json()))
+    assert load(document["RESULT"]) == full_result()
+    assert Benchmark.model_validate(document) == benchmark()
+
+
+def test_unknown_keys_are_kept_as_written(load):
+    unknown = {"Owner": "Team A", "owner": None, "Tags": {"Format": None, "NUM_SMS": [{"Deep": None}]}}
+    document = json.loads(full_result().to_json())
+    nested = [document[name] for name in ("dispatch", "workload", "environment", "default")]
+    for place in (document, *nested, document["trials"][0], document["default"]["combine"]):
+        place.update(unknown)
+    result = load(document)
+    assert json.loads(result.to_json()) == document
+    assert json.loads(benchmark(result=result).to_json())["result"] == document
+    assert result.workload == full_result().workload
+
+
+@pytest.mark.parametrize("typed", [{"num_qp": 17}, {"Num_QP": "17"}, {"queues": 17}, {"queues": 17.0}], ids=str)
+def test_a_misspelt_knob_is_refused_and_does_not_count_as_zero(load, typed):
+    pair = {"dispatch": {"num_sms": 8}, "combine": {"num_sms": 8}}
+    right, wrong = {**LEAST, "backend": "deepep-v2", **pair}, {**pair, "combine": {"num_sms": 8, **typed}}
+    for document in (right | wrong, right | {"default": wrong}):
+        with pytest.raises(InputError, match=f"combine has {next(iter(typed))}, which is no knob .* lacks num_qps"):
+            load(document)
+    assert load(right | {"combine": {"num_sms": 8, "note": "mine"}}).pair.combine.num_qps == 0
+    assert load(right | {"combine": {"num_sms": 8, "num_qps": 65, **typed}}).pair.combine.num_qps == 65
