@@ -21,10 +21,10 @@ from epautotune.doctor.check_devices import check_gpus, check_nvlink, check_rdma
 from epautotune.doctor.check_software import check_software
 from epautotune.doctor.check_variables import check_variables
 from epautotune.doctor.devices import read_devices
-from epautotune.doctor.finding import Finding
 from epautotune.doctor.software import read_software
 from epautotune.errors import InputError
 from epautotune.reports.terminal import literal
+from epautotune.transports.checks import Finding
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
@@ -78,7 +78,7 @@ def _check_job(config: Config, job: "Job") -> int:
 
 
 def _show(heading: str, findings: Iterable[Finding]) -> int:
-    """Prints in one piece, so that nodes do not interleave, and returns the exit code."""
+    """Print in one piece, so that nodes do not interleave, and return the exit code."""
     console, code = Console(), 0
     lines = [literal(heading, console, "bold")] if heading else []
     for finding in findings:

@@ -4,20 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 
 from epautotune.doctor.devices import Devices
-from epautotune.doctor.finding import Finding, error, ok, warning
+from epautotune.doctor.software import CHECKS
 from epautotune.reports.report import counted, listed
+from epautotune.transports.checks import Finding, error, ok, warning
 
 MIN_MEMLOCK_BYTES = 2**30
 
 
 def check_gpus(devices: Devices, visible_gpus: int) -> Iterator[Finding]:
     gpus = devices.gpus
-    if devices.smi_failure:
+    if devices.nvml_failure:
         remedy = "Ask for GPUs in the allocation. If it has them, have the driver checked."
-        yield warning("GPUs", f"nvidia-smi fails ({devices.smi_failure})", remedy)
+        yield warning("GPUs", f"the driver's NVML fails ({devices.nvml_failure})", remedy)
     elif not gpus and visible_gpus:
-        remedy = "Put nvidia-smi on PATH to have compute mode and NVLink checked."
-        yield warning("GPUs", f"torch sees {visible_gpus}, but nvidia-smi shows none or is missing", remedy)
+        remedy = "Add libnvidia-ml.so.1's folder to LD_LIBRARY_PATH to have compute mode and NVLink checked."
+        yield warning("GPUs", f"torch sees {visible_gpus}, but NVML shows none or is missing", remedy)
     elif not gpus:
         yield warning("GPUs", "none found", "Run doctor on a GPU node. Here, only the torch back end works.")
     if not gpus:
@@ -25,10 +26,10 @@ def check_gpus(devices: Devices, visible_gpus: int) -> Iterator[Finding]:
     models = Counter(gpu.name for gpu in gpus)
     found = f"{listed(f'{count} x {name}' for name, count in models.items())}, driver {gpus[0].driver}"
     yield ok("GPUs", found) if len(models) == 1 else warning("GPUs", found, "Keep each group on one model of GPU.")
-    if restricted := [gpu for gpu in gpus if gpu.compute_mode in ("Exclusive_Process", "Prohibited")]:
+    if restricted := [gpu for gpu in gpus if gpu.restriction]:
         yield warning(
             "Compute mode",
-            f"{restricted[0].compute_mode} on GPU {listed(gpu.index for gpu in restricted)}, where a trial cannot "
+            f"{restricted[0].restriction} on GPU {listed(gpu.index for gpu in restricted)}, where a trial cannot "
             "run in a child process beside its rank",
             "Have it set with `nvidia-smi -c DEFAULT`, or set [deepep] isolate = false.",
         )
@@ -47,7 +48,7 @@ def check_gpus(devices: Devices, visible_gpus: int) -> Iterator[Finding]:
 def check_nvlink(devices: Devices) -> Iterator[Finding]:
     if len(devices.gpus) < 2:
         return
-    apart = [f"{one}-{other}" for (one, other), link in devices.peers.items() if not link.startswith("NV")]
+    apart = [f"{one}-{other}" for (one, other), joined in devices.peers.items() if not joined]
     if not devices.peers:
         yield warning("NVLink", "the topology cannot be read", "Look for NV in every cell of `nvidia-smi topo -m`.")
     elif apart:
@@ -59,21 +60,19 @@ def check_nvlink(devices: Devices) -> Iterator[Finding]:
     else:
         gbs = devices.links().nvl_gbs
         yield ok("NVLink", f"joins all {len(devices.gpus)} GPUs{f', {gbs:.0f} GB/s each way per GPU' if gbs else ''}")
-    most = max(map(len, devices.nvlinks_gbs), default=0)
-    if short := [index for index, links in enumerate(devices.nvlinks_gbs) if len(links) < most]:
+    most = max(len(gpu.nvlinks_gbs) for gpu in devices.gpus)
+    if short := [gpu.index for gpu in devices.gpus if len(gpu.nvlinks_gbs) < most]:
         remedy = "See `nvidia-smi nvlink -s`, and have the node checked or leave it out."
         yield warning("NVLink", f"GPU {listed(short)}: fewer active links than the others' {most}", remedy)
 
 
 def check_rdma(devices: Devices, memlock_bytes: int | None) -> Iterator[Finding]:
-    """`memlock_bytes` is None when unlimited."""
+    """Check the NICs and what opening them needs. `memlock_bytes` is None when unlimited."""
     active = devices.active_ports
     if not active:
         text = f"none of {counted(len(devices.ports), 'port')} is active" if devices.ports else "no devices"
-        remedy = (
-            "One node needs none, though V2 then needs EP_DISABLE_GIN=1. For more, use nodes with InfiniBand, RoCE "
-            "or EFA, and check `ibstat`."
-        )
+        needs = "".join(checks.without_rdma for checks in CHECKS.values())
+        remedy = f"One node needs none.{needs} For more, use nodes with InfiniBand, RoCE or EFA, and check `ibstat`."
         yield warning("RDMA", text, remedy)
         return
     kinds = Counter((port.gbits, port.link_layer) for port in active)
@@ -81,7 +80,8 @@ def check_rdma(devices: Devices, memlock_bytes: int | None) -> Iterator[Finding]
     found = listed(f"{count} x {gbits:g} Gb/s {layer}" for (gbits, layer), count in kinds.items())
     found += f"; down: {listed(down)}" if down else ""
     if len(kinds) > 1:
-        remedy = "Name the NICs of the GPU fabric in NVSHMEM_HCA_LIST and NCCL_IB_HCA, so that the others go unused."
+        names = listed(["NCCL_IB_HCA", *(checks.nic_list for checks in CHECKS.values() if checks.nic_list)])
+        remedy = f"Name the NICs of the GPU fabric in {names}, so that the others go unused."
         yield warning("RDMA", f"ports differ: {found}", remedy)
     else:
         yield ok("RDMA", found)

@@ -1,23 +1,33 @@
-"""A node's GPUs and NICs, read from nvidia-smi and sysfs. What cannot be read is empty."""
+"""A node's GPUs and NICs, read from NVML and sysfs. What cannot be read is empty."""
 
+import contextlib
+import itertools
 import re
-import subprocess
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Any
+
+import pynvml
 
 from epautotune.results.benchmark import Links
 
-SMI_TIMEOUT_S = 20
+NVML_TIMEOUT_S = 20
+_RESTRICTIONS = {
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "Exclusive_Process",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "Prohibited",
+}
 
 
 @dataclass(frozen=True)
 class GpuState:
-    index: str
+    index: int
     name: str
-    compute_mode: str
+    restriction: str  # its compute mode, if that keeps a second process out
     mig: bool
     driver: str
+    nvlinks_gbs: list[float]  # its active links
 
 
 @dataclass(frozen=True)
@@ -31,9 +41,8 @@ class Port:
 @dataclass(frozen=True)
 class Devices:
     gpus: list[GpuState] = field(default_factory=list)
-    smi_failure: str = ""  # what nvidia-smi said, where it exists and fails
-    peers: dict[tuple[int, int], str] = field(default_factory=dict)  # "NV18", "PIX", "SYS" and so on
-    nvlinks_gbs: list[list[float]] = field(default_factory=list)  # each GPU's active links
+    nvml_failure: str = ""  # what NVML said, where it exists and fails
+    peers: dict[tuple[int, int], bool] = field(default_factory=dict)  # whether NVLink joins them
     ports: list[Port] = field(default_factory=list)
     interfaces: list[str] = field(default_factory=list)
     verbs: bool = False  # the RDMA device files exist
@@ -44,28 +53,17 @@ class Devices:
     def active_ports(self) -> list[Port]:
         return [port for port in self.ports if port.active]
 
+    @property
+    def only_infiniband(self) -> bool:
+        return {port.link_layer for port in self.active_ports} == {"InfiniBand"}
+
     def links(self) -> Links:
-        """Slower ports are taken to serve storage or management. Each GPU uses at most one NIC."""
-        nvl_gbs = median(map(sum, self.nvlinks_gbs)) if self.nvlinks_gbs else 0
+        """Return one GPU's link rates. It uses at most one NIC, and slower ports serve storage or management."""
+        nvl_gbs = median(sum(gpu.nvlinks_gbs) for gpu in self.gpus) if self.gpus else 0
         gbits = max((port.gbits for port in self.active_ports), default=0)
         fastest = sum(port.gbits == gbits for port in self.active_ports)
         rdma_gbs = gbits / 8 * min(fastest / max(len(self.gpus), 1), 1)
         return Links(nvl_gbs=nvl_gbs or None, rdma_gbs=rdma_gbs or None)
-
-
-def _smi(*arguments: str) -> tuple[str, str]:
-    """The output, or else why there is none."""
-    try:
-        done = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, text=True, errors="replace", timeout=SMI_TIMEOUT_S
-        )
-    except FileNotFoundError:
-        return "", ""
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return "", str(error)
-    if done.returncode:
-        return "", " ".join((done.stdout + done.stderr).split()) or f"exit code {done.returncode}"
-    return done.stdout, ""
 
 
 def _read(path: Path) -> str:
@@ -75,24 +73,38 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _gpus(table: str) -> list[GpuState]:
-    rows = ([cell.strip() for cell in line.split(",")] for line in table.splitlines())
-    return [GpuState(row[0], row[1], row[2], row[3] == "Enabled", row[4]) for row in rows if len(row) == 5]
+def _gpu(index: int, handle: Any) -> GpuState:
+    mig, links = False, []
+    with contextlib.suppress(pynvml.NVMLError):  # a GPU without MIG
+        mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(pynvml.NVMLError):  # a link that this GPU lacks
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link):
+                # Which of the two a GPU answers depends on its generation.
+                fields = [(pynvml.NVML_FI_DEV_NVLINK_GET_SPEED, link), pynvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON]
+                speeds = pynvml.nvmlDeviceGetFieldValues(handle, fields)
+                links.append(next((mbs.value.uiVal / 1e3 for mbs in speeds if not mbs.nvmlReturn), 0.0))
+    restriction = _RESTRICTIONS.get(pynvml.nvmlDeviceGetComputeMode(handle), "")
+    name, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
+    return GpuState(index, name, restriction, mig, driver, links)
 
 
-def _peers(matrix: str) -> dict[tuple[int, int], str]:
-    rows = re.findall(r"^GPU(\d+)[ \t]+(.*)", matrix, re.MULTILINE)
-    return {
-        (int(one), int(other)): link
-        for one, cells in rows
-        for (other, _), link in zip(rows, cells.split(), strict=False)
-        if int(one) < int(other)
-    }
-
-
-def _nvlinks(status: str) -> list[list[float]]:
-    blocks = re.split(r"^GPU \d+:", status, flags=re.MULTILINE)[1:]
-    return [[float(gbs) for gbs in re.findall(r"Link \d+:\s*(\d+(?:\.\d+)?) GB/s", block)] for block in blocks]
+def _ask_nvml(answers: dict[str, Any]) -> None:
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        answers["gpus"] = [_gpu(index, handle) for index, handle in enumerate(handles)]
+        with contextlib.suppress(pynvml.NVMLError):
+            answers["peers"] = {
+                (one, other): pynvml.nvmlDeviceGetP2PStatus(
+                    handles[one], handles[other], pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+                )
+                == pynvml.NVML_P2P_STATUS_OK
+                for one, other in itertools.combinations(range(len(handles)), 2)
+            }
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        answers["nvml_failure"] = "" if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
 
 
 def _port(folder: Path) -> Port:
@@ -102,14 +114,12 @@ def _port(folder: Path) -> Port:
 
 
 def read_devices(root: Path = Path("/")) -> Devices:
-    fields = "index,name,compute_mode,mig.mode.current,driver_version"
-    table, failure = _smi(f"--query-gpu={fields}", "--format=csv,noheader")
-    gpus = _gpus(table)
+    answers: dict[str, Any] = {}
+    asking = threading.Thread(target=_ask_nvml, args=[answers], daemon=True)  # a wedged driver never answers
+    asking.start()
+    asking.join(NVML_TIMEOUT_S)
     return Devices(
-        gpus=gpus,
-        smi_failure=failure,
-        peers=_peers(_smi("topo", "-m")[0]) if gpus else {},
-        nvlinks_gbs=_nvlinks(_smi("nvlink", "-s")[0]) if gpus else [],
+        **({"nvml_failure": f"no answer in {NVML_TIMEOUT_S} s"} if asking.is_alive() else answers),
         ports=[_port(folder) for folder in sorted(root.glob("sys/class/infiniband/*/ports/*"))],
         interfaces=sorted(path.name for path in root.glob("sys/class/net/*")),
         verbs=any(root.glob("dev/infiniband/uverbs*")),

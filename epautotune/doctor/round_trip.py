@@ -1,13 +1,13 @@
 """`doctor`'s checks of a running job: where its ranks are, and one verified round trip."""
 
 import contextlib
-import dataclasses
 import math
 import operator
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +16,11 @@ from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
 from epautotune.cluster.job import Job, expert_group
 from epautotune.cluster.placement import node_name, sharing_gpus
 from epautotune.config.schema import Config
-from epautotune.doctor.finding import Finding, error, ok, warning
 from epautotune.reports.fabric import find_stragglers, gigabytes_per_s
 from epautotune.reports.report import counted, duration, listed, rate
 from epautotune.results.format import RankTimes, Result
 from epautotune.space.grid import untuned_pair
+from epautotune.transports.checks import Finding, error, ok, warning
 from epautotune.tuning.decide import look_up, open_cache
 from epautotune.tuning.group import TuningGroup, form_group
 from epautotune.workers.messages import Failure
@@ -35,11 +35,16 @@ _REMEDIES = {  # by whether the settings were tuned
 _SOURCES = {"file": "the given result", "cache": "the cached winners", "default": "untuned settings"}
 
 
-def check_placement(infos: Sequence[dict[str, str]]) -> Iterator[Finding]:
-    """`infos` are by rank, each with its host, the id of its GPU, and its software."""
+class RankInfo(NamedTuple):
+    host: str
+    gpu: str  # its id, or nothing where ranks may share one
+    software: str
+
+
+def check_placement(infos: Sequence[RankInfo]) -> Iterator[Finding]:
     hosts: dict[str, list[int]] = defaultdict(list)
     for rank, info in enumerate(infos):
-        hosts[info["host"]].append(rank)
+        hosts[info.host].append(rank)
     if scattered := [host for host, ranks in hosts.items() if ranks[-1] - ranks[0] >= len(ranks)]:
         remedy = "Start with torchrun, or with srun --distribution=block, so that groups stay on their nodes."
         yield warning("Placement", f"the ranks on {scattered[0]} are not consecutive", remedy)
@@ -50,31 +55,26 @@ def check_placement(infos: Sequence[dict[str, str]]) -> Iterator[Finding]:
         )
     else:
         yield ok("Placement", f"{counted(len(hosts), 'node')} x {counted(len(infos) // len(hosts), 'rank')}")
-    if shared := sharing_gpus(
-        {rank: info["gpu"] and f"{info['host']} {info['gpu']}" for rank, info in enumerate(infos)}
-    ):
+    if shared := sharing_gpus({rank: info.gpu and f"{info.host} {info.gpu}" for rank, info in enumerate(infos)}):
         yield error("Placement", f"ranks {listed(shared)} share GPUs", "Start one rank for each GPU of a node.")
-    if odd := next((info for info in infos if info["software"] != infos[0]["software"]), None):
-        text = f"{infos[0]['host']} has {infos[0]['software']}, but {odd['host']} has {odd['software']}"
+    if odd := next((info for info in infos if info.software != infos[0].software), None):
+        text = f"{infos[0].host} has {infos[0].software}, but {odd.host} has {odd.software}"
         yield warning("Placement", text, "Use the same GPUs and software on every node.")
 
 
 def placement_findings(config: Config, job: Job) -> list[Finding]:
-    """On rank 0."""
+    """Check where the ranks are. The findings are on rank 0."""
     software = [gpu_of(job.device).name, f"torch {torch.__version__}", driver_version(job.device)]
-    info = {
-        "host": node_name(),
-        "gpu": "" if config.deepep.share_gpu else gpu_id(job.device),
-        "software": ", ".join(filter(None, software)),
-    }
+    gpu = "" if config.deepep.share_gpu else gpu_id(job.device)
+    info = RankInfo(node_name(), gpu, ", ".join(filter(None, software)))
     with open_channel() as channel:
         infos = channel.all_gather(info)  # holds the others back, whose failure could end rank 0 before it has printed
-    return list(check_placement(infos)) if channel.leads else []
+    return list(check_placement([RankInfo(*theirs) for theirs in infos])) if channel.leads else []
 
 
 @contextlib.contextmanager
 def _killed_after(limit_s: float) -> Iterator[None]:
-    """NVSHMEM's start-up can hang while holding the GIL, so only the kernel can end it."""
+    """Have the kernel end this process at the limit, as a transport's start-up can hang while holding the GIL."""
     handler = signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(min(math.ceil(limit_s), 2**31 - 1))
     try:
@@ -100,8 +100,8 @@ def round_trip_findings(config: Config, job: Job) -> list[Finding]:
                 pool.dismiss()
             else:
                 pool.follow()
-        gathered = channel.gather([dataclasses.asdict(finding) for finding in findings])
-    return [Finding(**finding) for theirs in gathered for finding in theirs]
+        gathered = channel.gather(findings)
+    return [Finding(*finding) for theirs in gathered for finding in theirs]
 
 
 def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Result | None) -> list[Finding]:

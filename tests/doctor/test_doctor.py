@@ -1,19 +1,29 @@
-"""`doctor` on made-up machines: a script plays nvidia-smi, and a folder plays sysfs."""
+"""`doctor` on made-up machines: NVML's calls are replaced, and a folder plays sysfs."""
 
 import dataclasses
+import threading
 
+import pynvml
 import pytest
 
 from epautotune.doctor.check_devices import check_gpus, check_nvlink, check_rdma
 from epautotune.doctor.check_software import check_software
 from epautotune.doctor.check_variables import check_variables
 from epautotune.doctor.devices import Devices, read_devices
-from epautotune.doctor.round_trip import check_placement
+from epautotune.doctor.round_trip import RankInfo, check_placement
 from epautotune.doctor.software import Software, read_software
-from tests.support.command import epautotune
+from tests.support.command import epautotune, finish, start_python
 from tests.support.deep_ep_env import ROOT, double_env
+from tests.support.nvml import Nvml
 
-HEALTHY = Software("2.10.0", "12.8", "2.30.4", 2, [10, 0], "2.1", "abc", "/lib", True, True, True, "3.4.5", True)
+V1, V2 = {"internode": True, "nvshmem": "3.4.5"}, {"nvcc": True}
+
+
+def both(v1=None, v2=None):
+    return {"transports": {"deepep-v1": V1 | (v1 or {}), "deepep-v2": V2 | (v2 or {})}}
+
+
+HEALTHY = Software("2.10.0", "12.8", "2.30.4", 2, [10, 0], "2.1", "abc", "/lib", **both())
 FILES = {
     "sys/class/net/eth0/mtu": "1500",
     "dev/infiniband/uverbs0": "",
@@ -28,25 +38,23 @@ FILES = {
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def build(mode="Default", mig="Disabled", link="NV2", second="50 GB/s", files=None, script=None):
-        answers = {
-            "--query-gpu*": f"0, NVIDIA B200, Default, Disabled, 580.65\n1, NVIDIA B200, {mode}, {mig}, 580.65",
-            "topo": f"\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\x1b[0m\nGPU0\t X \t{link}\tPIX\t0-55\n"
-            f"GPU1\t{link}\t X \tSYS\t0-55\nNIC0\tPIX\tSYS\t X \n\nLegend:\n  X = Self",
-            "nvlink": "GPU 0: NVIDIA B200 (UUID: GPU-a)\n\t Link 0: 50 GB/s\n\t Link 1: 50 GB/s\n"
-            f"GPU 1: NVIDIA B200 (UUID: GPU-b)\n\t Link 0: 50 GB/s\n\t Link 1: {second}",
-        }
-        cases = "".join(f"{pattern}) echo '{text}';;\n" for pattern, text in answers.items())
-        smi = {"nvidia-smi": "#!/bin/sh\n" + (script or f"case $1 in\n{cases}esac\n")}
-        for name, text in (FILES | smi | (files or {})).items():
+    def build(files=None, failing=None, **faults):
+        for name, function in (Nvml(pynvml, **faults).functions() | (failing or {})).items():
+            monkeypatch.setattr(pynvml, name, function)
+        for name, text in (FILES | (files or {})).items():
             if text is not None:
                 (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / name).write_text(text + "\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-        monkeypatch.setenv("PATH", str(tmp_path))
         return read_devices(tmp_path)
 
     return build
+
+
+def raising(code):
+    def call(*arguments):
+        raise pynvml.NVMLError(code)
+
+    return call
 
 
 def complaints(devices, software=HEALTHY, env=None, memlock_bytes=None):
@@ -68,6 +76,22 @@ def test_a_healthy_node(machine):
     assert (devices.links().nvl_gbs, devices.links().rdma_gbs) == (100, 50)
 
 
+def test_an_older_gpu_has_one_link_speed_and_no_mig(machine):
+    failing = {"nvmlDeviceGetMigMode": raising(pynvml.NVML_ERROR_NOT_SUPPORTED)}
+    devices = machine(speed_field="NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON", failing=failing)
+    assert (complaints(devices), devices.links().nvl_gbs) == ([], 100)
+
+
+def test_a_driver_that_never_answers(machine, monkeypatch):
+    monkeypatch.setattr("epautotune.doctor.devices.NVML_TIMEOUT_S", 0.01)
+    (found,) = complaints(machine(failing={"nvmlInit": threading.Event().wait}))
+    assert "no answer in 0.01 s" in found
+
+
+def test_a_vendors_prerelease_counts_as_its_release(machine):
+    assert complaints(machine(), dataclasses.replace(HEALTHY, torch="2.10.0a0+b558c986e8.nv25.11")) == []
+
+
 def test_gpus_that_share_a_nic_share_its_rate(machine):
     assert machine(files={"sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN"}).links().rdma_gbs == 25
 
@@ -75,12 +99,13 @@ def test_gpus_that_share_a_nic_share_its_rate(machine):
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        ({"mode": "Exclusive_Process"}, "Exclusive_Process on GPU 1"),
-        ({"mig": "Enabled"}, "error GPUs: MIG is on for GPU 1"),
-        ({"link": "SYS"}, "1 of 1 GPU pairs have none, such as 0-1"),
-        ({"second": "<inactive>"}, "GPU 1: fewer active links"),
-        ({"script": "echo Driver/library version mismatch; exit 18"}, "fails (Driver/library version mismatch)"),
-        ({"script": "printf '\\377 nonsense'"}, "torch sees 2, but nvidia-smi"),
+        ({"mode": "NVML_COMPUTEMODE_EXCLUSIVE_PROCESS"}, "Exclusive_Process on GPU 1"),
+        ({"mig": True}, "error GPUs: MIG is on for GPU 1"),
+        ({"p2p": "NVML_P2P_STATUS_NOT_SUPPORTED"}, "1 of 1 GPU pairs have none, such as 0-1"),
+        ({"links_down": 1}, "GPU 1: fewer active links"),
+        ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)}}, "version mismatch"),
+        ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)}}, "torch sees 2, but NVML"),
+        ({"failing": {"nvmlDeviceGetP2PStatus": raising(pynvml.NVML_ERROR_UNKNOWN)}}, "topology cannot be read"),
         ({"files": {"sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN"}}, "2 GPUs share 1 active port"),
         ({"files": {"sys/class/infiniband/mlx5_1/ports/1/rate": "100 Gb/sec"}}, "ports differ"),
         ({"files": {"dev/infiniband/uverbs0": None}}, "mount /dev/infiniband"),
@@ -97,13 +122,13 @@ def test_a_fault_of_the_node_gives_one_finding(machine, fault, expected):
     [
         ({"visible_gpus": 0}, "error torch: 2.10.0, for CUDA 12.8, sees none of the 2 GPUs"),
         ({"visible_gpus": 1}, "not --gpus-per-task"),
-        ({"nvshmem": "3.2.5"}, "3.2.5 is older"),
-        ({"nvshmem": "3.5.19"}, "hang across nodes"),
-        ({"internode_v1": False}, "built without it"),
+        (both({"nvshmem": "3.2.5"}), "3.2.5 is older"),
+        (both({"nvshmem": "3.5.19"}), "hang across nodes"),
+        (both({"internode": False}), "built without it"),
         ({"nccl": "2.9.9"}, "warning NCCL: 2.9.9 is too old"),
-        ({"nccl": "2.28.9", "has_v1": False}, "error NCCL"),
+        ({"nccl": "2.28.9", "transports": {"deepep-v2": V2}}, "error NCCL"),
         ({"torch": "2.9.1+cu128"}, "too old for V2"),
-        ({"nvcc": False}, "CUDA_HOME"),
+        (both(v2={"nvcc": False}), "CUDA_HOME"),
         ({"release": "", "failure": "ImportError: libnvshmem_host.so.3: cannot open"}, "LD_LIBRARY_PATH"),
         ({"release": "", "failure": "ImportError: deep_ep_cpp.so: undefined symbol: _ZN3c10"}, "another torch"),
         ({"release": "", "failure": "AssertionError: Invalid NCCL versions: a v.s. b"}, "the same NCCL"),
@@ -119,6 +144,8 @@ def test_a_fault_of_the_software_gives_one_finding(machine, changes, expected):
     [
         ("CUDA_LAUNCH_BLOCKING", "1", "ruins timings"),
         ("NVSHMEM_IBGDA_NUM_RC_PER_PE", "64", "overwrites"),
+        ("EP_DISABLE_GIN", "1", "off RDMA"),
+        ("NVSHMEM_DISABLE_P2P", "0", "overwrites"),
         ("NVSHMEM_IB_TRAFFIC_CLASS", "106", "is for RoCE"),
         ("NVSHMEM_HCA_LIST", "mlx5_0:1,mlx5_7:1", "names mlx5_7,"),
         ("NCCL_SOCKET_IFNAME", "=eth", "Choose from eth0"),
@@ -145,10 +172,8 @@ def test_little_locked_memory(machine):
     ],
 )
 def test_placement(hosts, gpus, software, expected):
-    seats = [
-        dict(zip(("host", "gpu", "software"), seat, strict=True)) for seat in zip(hosts, gpus, software, strict=True)
-    ]
-    found = [finding.text for finding in check_placement(seats) if finding.level != "ok"]
+    infos = list(map(RankInfo, hosts, gpus, software))
+    found = [finding.text for finding in check_placement(infos) if finding.level != "ok"]
     assert [expected in text for text in found] == ([True] if expected else [])
 
 
@@ -156,7 +181,7 @@ def test_a_machine_with_nothing(tmp_path):
     assert len(complaints(Devices(), Software(failure="no torch"))) == 3
     done = epautotune("doctor", env={**double_env("2.5"), "PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""})
     assert "none found" in done.stdout
-    assert "release 2.5 with V2" in done.stdout
+    assert "release 2.5 with DeepEP V2" in done.stdout
     assert not done.stderr
 
 
@@ -164,7 +189,7 @@ def test_a_machine_with_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("import os; os.kill(os.getpid(), 9)", "ended the process with signal 9"),
+        ("import os; os.kill(os.getpid(), 9)", "was killed by SIGKILL"),
         ("assert False, 'Duplicate NCCL runtime'", "AssertionError: Duplicate NCCL runtime"),
         ("print('not the real one')", "not DeepSeek's"),
     ],
@@ -175,6 +200,18 @@ def test_a_broken_deep_ep_is_explained(tmp_path, monkeypatch, source, expected):
     software = read_software()
     assert software.torch and not software.release
     assert expected in software.failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_module", [False, True])
+def test_doctor_inspects_the_deep_ep_that_the_job_imports(tmp_path, as_module):
+    """`python -m` imports from the working directory, here a clone that was never built. A console script does not."""
+    (tmp_path / "clone" / "deep_ep").mkdir(parents=True)
+    (tmp_path / "clone" / "deep_ep" / "__init__.py").write_text("import deep_ep_cpp")
+    (tmp_path / "script").write_text("from epautotune.cli.main import program\nprogram()")
+    start = ["-m", "epautotune"] if as_module else [tmp_path / "script"]
+    done = finish(start_python(*start, "doctor", env=double_env("1"), cwd=tmp_path / "clone"), code=None)
+    assert ("Leave the source folder" if as_module else "release 1 with DeepEP V1") in done.stdout
 
 
 @pytest.mark.slow

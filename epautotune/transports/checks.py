@@ -1,0 +1,55 @@
+"""`doctor`'s findings, and what a transport's folder adds to them in a `checks.py` of its own, as `CHECKS`."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from packaging.version import Version
+
+from epautotune.transports.installed import Installed
+
+if TYPE_CHECKING:
+    from epautotune.doctor.devices import Devices
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    topic: str
+    text: str
+    remedy: str = ""
+
+
+ok, warning, error = (functools.partial(Finding, level) for level in ("ok", "warning", "error"))
+UNSET = "Unset it, unless you need exactly that."
+ROCE_ONLY = ("is for RoCE, and has crashed the start-up on InfiniBand", "Unset it.")
+
+
+class Checks(NamedTuple):
+    inspect: Callable[[Installed], dict[str, Any] | None]  # in a child process. None if this DeepEP lacks the transport
+    findings: "Callable[..., Iterator[Finding]]"  # from the software and devices, with `inspect`'s facts as keywords
+    variables: "Callable[[Devices], dict[str, tuple[str, str]]]"  # what each does if it is set here, and the remedy
+    import_remedies: dict[str, str]  # by a pattern of the error
+    nic_variables: tuple[str, ...] = ()
+    interface_variables: tuple[str, ...] = ()
+    nic_list: str = ""  # the one of `nic_variables` that limits it to some NICs
+    without_rdma: str = ""  # what to do on a node that has none
+
+
+def older(version: str, least: str) -> bool:
+    """Compare release numbers alone, so that a vendor's 2.10.0a0 counts as 2.10. An unknown version is not older."""
+    return bool(version) and Version(version).release < Version(least).release
+
+
+def library_version(library: str, distribution: str) -> str:
+    """Read a version off the name of the loaded file, or else off the wheel."""
+    with contextlib.suppress(OSError):
+        if loaded := re.search(rf"{library}\.so\.(\d+\.\d+\.\d+)", Path("/proc/self/maps").read_text(errors="replace")):
+            return loaded[1]
+    for cuda in ("cu13", "cu12"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(f"{distribution}-{cuda}")
+    return ""
