@@ -34,3 +34,24 @@ def test_an_output_below_a_file_is_refused(tmp_path):
 def test_an_endless_file_is_refused_at_the_limit():
     with pytest.raises(InputError, match="limit of 1 MB"):
         read_text("/dev/zero", 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_unicode_reads_the_same_however_it_is_saved(tmp_path, encoding):
+    (tmp_path / "file").write_bytes("# 配置\r\ndonnées\r".encode(encoding))
+    assert read_text(tmp_path / "file", 1) == "# 配置\ndonnées\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "données\n".encode() + b"caf\xe9 noir\n",
+        "données\n".encode("utf-8-sig") + b"\xe9 noir\n",
+        "data\r\ncafé noir\r\n".encode("cp1252"),
+        "données\ncafé".encode("utf-16")[:-1],
+    ],
+)
+def test_bytes_that_would_need_a_guess_are_refused_with_their_line(tmp_path, data):
+    (tmp_path / "file").write_bytes(data)
+    with pytest.raises(InputError, match=r"line 2 is not valid UTF-.* Save the file as UTF-8"):
+        read_text(tmp_path / "file", 1)

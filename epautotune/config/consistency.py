@@ -7,7 +7,7 @@ from epautotune.config.schema import Config
 
 
 def conflicts(config: Config) -> Iterator[str]:
-    """Each is a message without the file's name."""
+    """Describe the keys that contradict each other, without the file's name."""
     yield from _routing(config.model)
     parallelism, batch = config.parallelism, config.training.local_batch_size
     if parallelism.data_parallel_shard_degree == 0 or parallelism.data_parallel_shard_degree < -1:

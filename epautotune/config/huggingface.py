@@ -49,7 +49,7 @@ _FAMILIES: dict[tuple[str, ...], dict[str, Any]] = {
 
 
 def hf_shape(path: Path, given: Collection[str]) -> dict[str, Any]:
-    """`path` is the file or its folder. The keys in `given` are set elsewhere, so the file need not settle them."""
+    """Read the shape from a file or its folder. It need not settle the keys in `given`, which are set elsewhere."""
     path = path / "config.json" if _is_folder(path) else path
     data = parse_json(read_text(path, MAX_HF_CONFIG_MB), str(path))
     if not isinstance(data, dict):
@@ -87,7 +87,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _text_model(data: dict[str, Any]) -> dict[str, Any]:
-    """The language model's keys. A multimodal file nests them, and may give the top level another hidden_size."""
+    """Return the language model's keys. A multimodal file nests them, and may have another hidden_size on top."""
     keys = {key.strip().lower(): value for key, value in data.items()}
     nested: dict[str, Any] = next((keys[name] for name in _NESTS if isinstance(keys.get(name), dict)), {})
     inner = {key: value for key, value in _text_model(nested).items() if value is not None} if nested else {}
@@ -95,7 +95,7 @@ def _text_model(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Whole numbers as ints, however they are written, and one value where a family repeats it for each layer."""
+    """Turn a whole number, however written, into an int, and a value repeated for each layer into one."""
     if isinstance(value, list) and value and value.count(value[0]) == len(value):
         value = value[0]
     whole = isinstance(value, str | float) and re.fullmatch(r"\s*(\d{1,18})(\.0)?\s*", str(value))

@@ -35,7 +35,7 @@ _GENERIC = ("name", "enable", "mode", "backend", "seed", "steps", "cache", "cach
 
 @functools.cache
 def schema() -> dict[str, dict[str, Any]]:
-    """Each table's keys and their types. Nested tables have dotted names."""
+    """List each table's keys and their types. Nested tables have dotted names."""
     return dict(_tables(Config, ""))
 
 
@@ -49,7 +49,7 @@ def _tables(model: type[Table], name: str) -> Iterator[tuple[str, dict[str, Any]
 
 
 def sort_keys(data: Mapping[Any, Any], origin: str, strict: bool = False) -> tuple[dict[str, Any], list[str]]:
-    """Our tables by dotted name, and the keys inside them that no known program reads. `strict` refuses those too."""
+    """Return our tables by dotted name, and their keys that no known program reads, which `strict` refuses."""
     tables: dict[str, dict[str, Any]] = {}
     others = []
     for table, key, value in _entries(data, "", origin):
@@ -103,7 +103,7 @@ def _label(table: str, key: str) -> str:
 
 
 def _meant_key(table: str, key: str, tables: dict[str, dict[str, Any]], exact: bool) -> str | None:
-    """With `exact` the key is refused in any case, so a looser match is still a help."""
+    """Look for the key that was meant. With `exact` it is refused anyway, so a looser match still helps."""
     ours = schema().get(table, {})
     synonym = _SYNONYMS.get(table, {}).get(key)
     if synonym and (exact or synonym not in tables.get(table, ())):
@@ -126,13 +126,13 @@ def _meant_key(table: str, key: str, tables: dict[str, dict[str, Any]], exact: b
 
 
 def _one_slip(typed: str, name: str) -> bool:
-    """Two letters swapped, or one wrong."""
+    """Tell whether two letters are swapped, or one is wrong."""
     wrong = sum(a != b for a, b in zip(typed, name, strict=False))
     return len(typed) == len(name) and (wrong == 1 or (wrong == 2 and sorted(typed) == sorted(name)))
 
 
 def _meant_table(name: str, content: Mapping[Any, Any], tables: dict[str, dict[str, Any]], exact: bool) -> str | None:
-    """A table is ours if its name is close and its keys fit, or if nothing but our tuning keys is in it."""
+    """Recognise a table of ours: its name is close and its keys fit, or it holds only our tuning keys."""
     keys = [spelling(str(key)) for key in itertools.islice(content, 50)]
     by_last_part = {table.rpartition(".")[2]: table for table in schema()}
     if match := nearest(name, by_last_part):

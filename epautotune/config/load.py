@@ -24,7 +24,7 @@ _SHAPE = ("dim", "num_experts", "top_k")
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """`overrides` are `table.key=value` texts, as given to --set."""
+    """Read and check a config. `overrides` are `table.key=value` texts, as given to --set."""
     if isinstance(source, Config) and not overrides:
         return source
     data, origin, folder = _open(source)
@@ -41,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 
 def _open(source: ConfigSource) -> tuple[Mapping[str, Any], str, Path]:
-    """The data, its name in messages, and the folder that its relative paths count from."""
+    """Return the data, its name in messages, and the folder that its relative paths count from."""
     if isinstance(source, Config):
         return source.model_dump(exclude_unset=True), source.origin, Path.cwd()
     if isinstance(source, Mapping):

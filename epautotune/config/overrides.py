@@ -10,7 +10,7 @@ from epautotune.log import logger
 
 
 def read_override(override: str) -> dict[str, dict[str, Any]]:
-    """`table.key=value` as tables. A value needs no quotes, a list no brackets, and `null` or nothing unsets."""
+    """Parse `table.key=value`. A value needs no quotes, a list no brackets, and `null` or nothing unsets."""
     origin = f"--set {override[:80]}"
     name, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not name:

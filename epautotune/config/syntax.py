@@ -30,7 +30,7 @@ _YAML_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "b
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's tables. Its suffix picks the format; without a known one, its first statement does."""
+    """Return the file's tables. Its suffix picks the format; without a known one, its first statement does."""
     text = _NO_BREAK_SPACE.sub(lambda found: found[1] or " ", read_text(path, MAX_CONFIG_MB))
     parsers = {".toml": parse_toml, ".yaml": parse_yaml, ".yml": parse_yaml, ".json": parse_json}
     data = (parsers.get(Path(path).suffix.lower()) or _guess_parser(text))(text, str(path))
@@ -87,7 +87,7 @@ def parse_json(text: str, origin: str, remedy: str = "Correct it, or fetch the f
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    """Scalars stay text for the schema to convert: YAML 1.1 would read 1e-3 as text, `no` as false and 010 as 8."""
+    """Parse YAML, leaving scalars to the schema: YAML 1.1 would read 1e-3 as text, `no` as false and 010 as 8."""
     import yaml  # a tenth of the start-up time, which TOML users need not pay
 
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

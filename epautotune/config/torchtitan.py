@@ -64,7 +64,7 @@ _OWN_KEYS = {
 
 
 def own_keys(table: str) -> list[str]:
-    """What torchtitan reads in a table, or at the top level, and we leave alone."""
+    """List what torchtitan reads in a table, or at the top level, and we leave alone."""
     return _OWN_KEYS.get(table, "").split()
 
 
@@ -74,7 +74,7 @@ def flavor_shape(name: str, flavor: str) -> dict[str, Any] | None:
 
 
 def why_no_shape(name: str, flavor: str) -> str:
-    """The cause and a remedy, for a name and flavor that `flavor_shape` does not know."""
+    """Give the cause and a remedy, for a name and flavor that `flavor_shape` does not know."""
     family = _family(name)
     if _DENSE.fullmatch(f"{family} {_plain(flavor)}"):
         return f"{name} {flavor} is a dense model, which has no experts to send tokens to. Name an MoE model"
@@ -85,7 +85,7 @@ def why_no_shape(name: str, flavor: str) -> str:
 
 
 def _family(name: str) -> str:
-    """Experiments put their own name first, as in simple_fsdp.deepseek_v3."""
+    """Drop the name that an experiment puts first, as in simple_fsdp.deepseek_v3."""
     return name.strip().lower().replace("-", "_").rpartition(".")[2]
 
 

@@ -26,7 +26,7 @@ class Unusable(Exception):
 
 
 def tidy(annotation: Any, value: Any, folder: Path) -> Any:
-    """`value` in the form that the schema takes. Relative paths count from `folder`."""
+    """Return `value` in the form that the schema takes. Relative paths count from `folder`."""
     kind = _bare(annotation)
     if isinstance(value, str):
         value = value.strip()
@@ -61,7 +61,7 @@ def is_list(annotation: Any) -> bool:
 
 
 def _bare(annotation: Any) -> Any:
-    """The type without its limits and its `| None`."""
+    """Return the type without its limits and its `| None`."""
     while get_origin(annotation) in (Annotated, Union, types.UnionType):
         annotation = next(part for part in get_args(annotation) if part is not type(None))
     return annotation
@@ -84,7 +84,7 @@ def _path(value: str | os.PathLike[str], folder: Path) -> Path:
 
 
 def spelling(name: str) -> str:
-    """One form for names that differ in letter case, or in hyphens, spaces and underscores."""
+    """Return one form for names that differ in letter case, or in hyphens, spaces and underscores."""
     return name.strip().lower().replace("-", "_").replace(" ", "_")
 
 
@@ -98,7 +98,7 @@ def suggestion(name: str, names: Iterable[str]) -> str:
 
 
 def show(value: Any) -> str:
-    """A value as a config would spell it, cut to fit a message."""
+    """Spell a value as a config would, cut to fit a message."""
     try:
         text = json.dumps(value, default=str, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
@@ -107,7 +107,7 @@ def show(value: Any) -> str:
 
 
 def explain(error: Mapping[str, Any]) -> str:
-    """One of pydantic's errors as the rest of a sentence that starts with `key = value`, and the remedy."""
+    """Word a pydantic error as the rest of a sentence that starts with `key = value`, and the remedy."""
     kind, context = error["type"], error.get("ctx", {})
     verb = f"holds {show(error['input'])}, which is" if isinstance(error["loc"][-1], int) else "is"
     if kind in _LIMITS:

@@ -6,7 +6,7 @@ from epautotune.transports.base import Transport
 
 
 def tokens_per_call(config: Config) -> int:
-    """Tokens that one rank hands to one dispatch of the job that [training] and [parallelism] describe."""
+    """Count the tokens that one rank hands to one dispatch of the job that [training] and [parallelism] describe."""
     training, parallelism = config.training, config.parallelism
     pipelined = parallelism.pipeline_parallel_degree > 1
     sequences = parallelism.pipeline_parallel_microbatch_size if pipelined else training.local_batch_size
@@ -17,7 +17,7 @@ def tokens_per_call(config: Config) -> int:
 
 
 def token_capacity(config: Config) -> int:
-    """The most tokens a call may carry, which some transports must know when they allocate."""
+    """Return the most tokens a call may carry, which some transports must know when they allocate."""
     stated = config.deepep.num_tokens
     described = {"local_batch_size", "seq_len"} & config.training.model_fields_set
     return stated if stated and not described else max(stated or 0, tokens_per_call(config))

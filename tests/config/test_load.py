@@ -166,8 +166,7 @@ def test_a_misspelt_shape_is_not_reported_as_a_missing_one(refusal):
     assert "to put it under [model]" in refusal(SHAPE.replace("[model]", ""))
 
 
-def test_other_programs_tables_and_keys_are_left_alone(load, caplog, monkeypatch):
-    monkeypatch.setattr("epautotune.log.logger.propagate", True)
+def test_other_programs_tables_and_keys_are_left_alone(load, caplog):
     text = (
         f"title = 'run 3'\norigin = 'x'\n{SHAPE}hidden_size = 7168\n"
         "[training]\ndataset_type = 'sft'\nbackend = 'nccl'\n"

@@ -1,7 +1,9 @@
 import pytest
 
 from epautotune.config.load import load_config
-from epautotune.config.workload import token_capacity, workload_of
+from epautotune.config.workload import target_of, token_capacity
+from epautotune.space.target import Gpu
+from epautotune.transports.registry import transport_named
 
 JOB = """
 [job]
@@ -48,8 +50,11 @@ fused_silu_gate_prob = true
 """
 
 
-def test_a_torchtitan_job_loads_as_it_is(load, caplog, monkeypatch):
-    monkeypatch.setattr("epautotune.log.logger.propagate", True)
+def workload_of(config, num_ranks, backend):
+    return target_of(config, transport_named(backend), "", Gpu("H100", 132), num_ranks).workload
+
+
+def test_a_torchtitan_job_loads_as_it_is(load, caplog):
     config = load(JOB)
     model = config.model
     assert (model.num_expert_groups, model.num_limited_groups, model.score_func) == (8, 4, "sigmoid")
