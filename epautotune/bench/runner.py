@@ -37,7 +37,7 @@ class Contender(NamedTuple):
 
 
 def time_calls(probe: Probe, settings: Pair) -> tuple[dict[Scope, float], str | None]:
-    """One checked round of the calls that a layer makes: this rank's times, and what came out wrong."""
+    """Run one checked round of a layer's calls. Return this rank's times, and what came out wrong."""
     times_us: dict[Scope, float] = {}
     wrong = None
     for setting in settings:
@@ -51,7 +51,7 @@ def time_calls(probe: Probe, settings: Pair) -> tuple[dict[Scope, float], str | 
 
 @contextlib.contextmanager
 def reported_as(activity: str, rank: int, remedy: str) -> Iterator[None]:
-    """A trap, a timeout or a lost peer is a failed run, not a bug to trace."""
+    """Report a trap, a timeout or a lost peer as a failed run, not as a bug to trace."""
     try:
         yield
     except EpautotuneError:
@@ -69,7 +69,7 @@ class _LayerTimer:
             self._layer = MoE().to(self._dtype)
 
     def load(self, routing: np.ndarray) -> None:
-        """The router still runs, but its choice is replaced, so that the layer moves what the bare calls move."""
+        """Replace the choice of the router, which still runs, so that the layer moves what the bare calls move."""
         self._layer.router.frozen_idx = torch.from_numpy(routing).to(self._device)
         self._x, self._grad = torch.randn(2, len(routing), self._work.hidden, dtype=self._dtype, device=self._device)
 
@@ -87,7 +87,7 @@ class _LayerTimer:
 
 
 class Bench:
-    """Needs `hook.start(..., cover_default=True)`. Every rank of the job makes the same calls."""
+    """Times the variants after `hook.start(..., cover_default=True)`. Every rank makes the same calls."""
 
     def __init__(self, config: Config, channel: Channel, with_layer: bool) -> None:
         self._config, self._channel = config, channel
@@ -106,7 +106,7 @@ class Bench:
         self._layer = _LayerTimer(backend) if with_layer else None
 
     def in_this_job(self, result: Result) -> Result:
-        """A result may come from another machine or shape, or state neither; the figures are from here."""
+        """Return the result with this job's shape and machine, as it may state others or none."""
         backend, default = self.contenders["default"]
         target, device = backend.target, backend.device
         here: dict[str, object] = {
@@ -118,7 +118,7 @@ class Bench:
         return result.model_copy(update=here)
 
     def measure(self, num_tokens: int, warmup: int, rounds: int) -> tuple[Point, list[RankTimes]] | None:
-        """The figures for one token count, on the lead."""
+        """Time one token count. The figures are on the lead."""
         backend = self._backend
         workload = dataclasses.replace(backend.target.workload, num_tokens=num_tokens)
         routing = make_routing(workload, self._config.deepep.search, backend.group.rank() if backend.group else 0)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from statistics import median
+
+import numpy as np
 
 from epautotune.config.schema import Config
-from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s, quantile
+from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s
 from epautotune.results.benchmark import CALLS, Estimate, Point, Scope, Timing, Variant
 from epautotune.results.format import Gain, Result, Traffic
 from epautotune.search.confirm import paired_gain
@@ -16,7 +17,7 @@ Samples = dict[Variant, Rounds]
 
 
 def token_counts(num_tokens: int) -> list[int]:
-    """From a sixteenth to twice."""
+    """Return the counts from a sixteenth of `num_tokens` to twice it."""
     return sorted({max(2 * num_tokens >> halvings, 1) for halvings in range(6)})
 
 
@@ -27,19 +28,16 @@ def transfer_us(rounds: Rounds) -> list[float]:
 def point_of(workload: Workload, traffic: Traffic, ranks: Sequence[Samples]) -> Point:
     slowest: Samples = {}
     for variant, scopes in ranks[0].items():
-        rounds = {
-            scope: [max(times) for times in zip(*(rank[variant][scope] for rank in ranks), strict=True)]
-            for scope in scopes
-        }
+        rounds = {scope: np.max([rank[variant][scope] for rank in ranks], axis=0).tolist() for scope in scopes}
         slowest[variant] = {**rounds, "transfer": transfer_us(rounds)}
 
     def timing(scope: Scope, samples: list[float]) -> Timing:
-        time_us = median(samples)
+        p25_us, time_us, p75_us = np.quantile(samples, (0.25, 0.5, 0.75)).tolist()
         share = 0 if scope not in CALLS else FP8_SHARE if scope == "dispatch" and workload.fp8 else 1
         return Timing(
             time_us=time_us,
-            p25_us=quantile(samples, 0.25),
-            p75_us=quantile(samples, 0.75),
+            p25_us=p25_us,
+            p75_us=p75_us,
             nvl_gbs=gigabytes_per_s(share * traffic.nvl_bytes, time_us),
             rdma_gbs=gigabytes_per_s(share * traffic.rdma_bytes, time_us),
         )
@@ -61,7 +59,7 @@ def point_of(workload: Workload, traffic: Traffic, ranks: Sequence[Samples]) -> 
 
 
 def estimate_of(config: Config, result: Result, point: Point) -> Estimate:
-    """Every layer of [model] n_layers is taken to be a MoE layer."""
+    """Estimate what a step saves, taking every layer of [model] n_layers for a MoE layer."""
     stages, passes = config.parallelism.pipeline_parallel_degree, config.model.n_layers
     if stages > 1:
         microbatches = config.training.local_batch_size / config.parallelism.pipeline_parallel_microbatch_size

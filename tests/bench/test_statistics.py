@@ -2,9 +2,9 @@ import pytest
 
 from epautotune.bench.statistics import estimate_of, point_of, token_counts
 from epautotune.config.load import load_config
-from epautotune.config.workload import Workload
 from epautotune.results.benchmark import CALLS
 from epautotune.results.format import Traffic
+from epautotune.space.target import Workload
 from tests.reports.examples import full_result, workload
 
 TRAFFIC = Traffic(nvl_bytes=64_000_000, rdma_bytes=16_000_000)
