@@ -9,10 +9,10 @@ from epautotune.errors import InputError
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result, load_result
+from epautotune.space.settings import Pair
 from epautotune.state import STATE
-from epautotune.transports.installed import Installed, find_deep_ep
-from epautotune.transports.patch import Patch, Site
-from epautotune.transports.registry import transport_named
+from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.patch import BufferInfo
 
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
 _SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
@@ -24,38 +24,36 @@ class Applied:
     def __init__(self, result: Result, origin: str, warn_unused: bool) -> None:
         check_winners(result, origin)
         installed = find_deep_ep(result.backend)
-        check_winners(result, origin, release=installed.release)
+        check_winners(result, origin, installed.release)
+        if installed.release not in result.transport.releases:
+            raise InputError(
+                f"{origin}: is for {result.transport.buffer_title}, which the installed DeepEP ({installed.release}) "
+                "lacks. Tune again with this installation."
+            )
         self.result, self._warn_unused = result, warn_unused
-        self._usage = _Usage(result, origin, installed.release)
-        self._patch = _patch_for(result, origin, installed, self._usage)
+        self._policy = _FixedPolicy(result, origin, installed.release)
+        hidden = result.workload.hidden if result.workload else 0
+        self._patch = result.transport.patch(result.transport, installed, self._policy, hidden)
         for earlier in _stack()[-1:]:
-            earlier._lift()
-        self._install()
+            earlier._patch.remove()
+        self._patch.install()
         STATE.on_shutdown.append(self)
         atexit.register(self._report)
 
-    def _install(self) -> None:
-        self._patch.install()
-        self._in_force = True
-
-    def _lift(self) -> None:
-        self._patch.remove()
-        self._in_force = False
-
     def _report(self) -> None:
-        if self._in_force and self._warn_unused:
-            self._usage.warn_if_unused()
+        if self._patch.in_force and self._warn_unused:
+            self._policy.warn_if_unused()
 
     def undo(self) -> None:
-        """A handle that awaits its backward pass keeps its settings. Undoing twice does nothing."""
+        """Lift the winners, if not done yet. A handle that awaits its backward pass keeps its settings."""
         atexit.unregister(self._report)
         if self in STATE.on_shutdown:
             STATE.on_shutdown.remove(self)
-        if self._in_force:
+        if self._patch.in_force:
             self._report()
-            self._lift()
+            self._patch.remove()
             for earlier in _stack()[-1:]:
-                earlier._install()
+                earlier._patch.install()
 
     __call__ = undo
 
@@ -70,55 +68,54 @@ def _stack() -> list[Applied]:
     return [callback for callback in STATE.on_shutdown if isinstance(callback, Applied)]
 
 
-class _Usage:
-    """Judges each buffer that the patch meets, and tells the user what became of the winners."""
+class _FixedPolicy:
+    """Always gives a result's winners, refuses what they do not fit, and tells the user what became of them."""
 
     def __init__(self, result: Result, origin: str, release: str) -> None:
-        self._result, self._origin, self._release = result, origin, release
+        self._result, self._pair, self._origin, self._release = result, result.pair, origin, release
         self._used = self._refused = False
 
-    def admit(self, site: Site) -> None:
-        try:
-            if site.backend != self._result.backend:
-                raise InputError(
-                    f"{self._origin}: is for {self._result.transport.buffer_title}, and the framework builds "
-                    f'{transport_named(site.backend).buffer_title}. Tune again with [deepep] backend = "{site.backend}".'
-                )
-            check_winners(
-                self._result,
-                self._origin,
-                release=self._release,
-                gpu=gpu_of(device_of(None)),
-                num_ranks=site.num_ranks,
-                num_nodes=site.num_nodes,
-                hidden=site.hidden,
-            )
-        except InputError:
-            self._refused = True
-            raise
+    def settings(self, info: BufferInfo) -> Pair:
+        return self._pair
 
-    def make_room(self) -> None:
-        """After `apply(setup(...))` the hook's Buffer is still alive, and a second one is unsafe across nodes."""
-        backend = STATE.backend
-        if backend is not None and not backend.target.transport.plain:
+    def room_for(self, info: BufferInfo) -> list[Pair]:
+        return [self._pair]
+
+    def before_build(self, info: BufferInfo) -> None:
+        try:
+            self.admit(info, self._pair)
+        except InputError as error:
+            self.passed_over(info, error, prepared=True)
+        # After `apply(setup(...))` the hook's Buffer is still alive, and a second one is unsafe across nodes.
+        if (backend := STATE.backend) is not None and not backend.target.transport.plain:
             STATE.backend = STATE.settings = None
             backend.close()
 
-    def took_effect(self, site: Site, rank: int) -> None:
+    def admit(self, info: BufferInfo, pair: Pair) -> None:
+        if info.transport != self._result.transport:
+            raise InputError(
+                f"{self._origin}: is for {self._result.transport.buffer_title}, and the framework builds "
+                f'{info.transport.buffer_title}. Tune again with [deepep] backend = "{info.transport.name}".'
+            )
+        check_winners(self._result, self._origin, self._release, gpu_of(device_of(None)), info)
+
+    def took_effect(self, info: BufferInfo) -> None:
         first, self._used = not self._used, True
-        if not first or rank != 0:
+        if not first or info.rank != 0:
             return
-        logger.info("the winners took effect on %d ranks: %s", site.num_ranks, self._result.pair)
+        logger.info("the winners took effect on %d ranks: %s", info.num_ranks, self._pair)
         tuned_on = self._result.environment
         if tuned_on and tuned_on.gpu and tuned_on.gpu != (gpu := gpu_of(device_of(None)).name):
             logger.warning(
                 "%s was tuned on %s and not on %s, so other settings may be faster", self._origin, tuned_on.gpu, gpu
             )
 
-    def passed_over(self, reason: str, rank: int) -> None:
+    def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
         self._refused = True
-        if rank == 0:
-            logger.warning("a buffer built before apply() keeps its own settings: %s", reason)
+        if prepared:
+            raise error
+        if info.rank == 0:
+            logger.warning("a buffer built before apply() keeps its own settings: %s", error)
 
     def warn_if_unused(self) -> None:
         if self._used:
@@ -126,21 +123,10 @@ class _Usage:
         cause = (
             "they did not fit the framework's buffer"
             if self._refused
-            else f"it made no normal-mode dispatch on {self._result.transport.buffer_title}. Check that the framework has "
-            "DeepEP switched on, and that it runs the model in this process and not in one that it starts"
+            else f"it made no normal-mode dispatch on {self._result.transport.buffer_title}. Check that the "
+            "framework has DeepEP switched on, and that it runs the model in this process and not in one that it starts"
         )
         logger.warning("the winners of %s never took effect in this process: %s.", self._origin, cause)
-
-
-def _patch_for(result: Result, origin: str, installed: Installed, usage: _Usage) -> Patch:
-    if installed.release in result.transport.releases:
-        return result.transport.patch(
-            installed, result.pair, usage, result.workload.hidden if result.workload else None
-        )
-    raise InputError(
-        f"{origin}: is for {result.transport.buffer_title}, which the installed DeepEP ({installed.release}) lacks. "
-        "Tune again with this installation."
-    )
 
 
 def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) -> Applied:

@@ -21,7 +21,7 @@ class Script:
 
     @property
     def _is_archive(self) -> bool:
-        """A folder or zip file with a `__main__.py`."""
+        """Tell whether it is a folder or zip file, whose `__main__.py` is run."""
         return pkgutil.get_importer(os.path.abspath(self.name)) is not None
 
     def enter(self) -> None:
@@ -41,7 +41,7 @@ class Script:
             raise InputError(f"-m {self.name}: no such module. Check the name and PYTHONPATH.")
 
     def run(self) -> int:
-        """The exit code. SystemExit passes through, and so does a refusal of the winners."""
+        """Run it and return the exit code. SystemExit passes through, and so does a refusal of the winners."""
         # Not runpy's public functions: they put the old __main__ back, which breaks pickling in threads and at exit.
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main)["__builtins__"] = builtins

@@ -1,4 +1,4 @@
-"""Whether a result's winners may be handed to DeepEP. The file may be hand-written, so nothing is taken on trust."""
+"""Checking a result's winners before DeepEP gets them. The file may be hand-written, so nothing is taken on trust."""
 
 import dataclasses
 
@@ -7,26 +7,21 @@ from epautotune.results.fit import check_fit
 from epautotune.results.format import Result
 from epautotune.space.rules import INT_MAX
 from epautotune.space.target import Gpu, Target, Workload
+from epautotune.transports.patch import BufferInfo
 
 _ANY_GPU = Gpu("", INT_MAX)
 
 
 def check_winners(
-    result: Result,
-    origin: str,
-    *,
-    release: str = "",
-    gpu: Gpu = _ANY_GPU,
-    num_ranks: int = 0,
-    num_nodes: int = 1,
-    hidden: int = 0,
+    result: Result, origin: str, release: str = "", gpu: Gpu = _ANY_GPU, info: BufferInfo | None = None
 ) -> None:
-    """What neither the caller nor the result states is taken at its most permissive."""
+    """Raise InputError if they cannot run. What neither the caller nor the result states is taken at its mildest."""
     if result.transport.plain:
         raise InputError(
             f"{origin}: was tuned on the torch back end, whose settings say nothing about DeepEP. "
             'Tune again on the GPUs with [deepep] backend = "deepep".'
         )
+    _, num_ranks, num_nodes, hidden, _ = info or BufferInfo(result.transport, num_ranks=0)
     work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
     check_fit(result, Target(result.transport, release, gpu, work, num_nodes), origin)

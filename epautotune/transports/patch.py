@@ -1,4 +1,4 @@
-"""Replacing methods of deep_ep's buffer classes, so that another framework's calls use the winners."""
+"""Replacing methods of deep_ep's buffer classes, so that another framework's calls use a policy's settings."""
 
 import contextlib
 import functools
@@ -6,229 +6,216 @@ import importlib
 import inspect
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
+from unittest import mock
 
 from epautotune.errors import InputError
-from epautotune.space.settings import OPS, Op, Pair
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.transports.base import Transport
 from epautotune.transports.installed import Installed
+from epautotune.transports.registry import TRANSPORTS
 from epautotune.transports.unpatched import ORIGINAL
 
-_SETTINGS = "_epautotune_settings"  # on a handle: the arguments that its later calls need, by op
+_SETTINGS = "_epautotune_settings"  # on a handle: its later calls' arguments by op, empty for the framework's own
 
-Arguments = dict[Op, dict[str, Any]]
+Call = dict[str, Any]  # a method's arguments by name, however the caller passed them
+Arguments = dict[Op, Call]
 
 
-class Site(NamedTuple):
+class BufferInfo(NamedTuple):
     """What is known of a framework's buffer. Before its first call that may be the rank count alone."""
 
-    backend: str
+    transport: Transport
     num_ranks: int
     num_nodes: int = 1
     hidden: int = 0
+    rank: int = 0
 
 
-class Owner(Protocol):
-    def admit(self, site: Site) -> None:
-        """Raise InputError if the winners cannot run there."""
+class PatchPolicy(Protocol):
+    """Decides for a patch. All ranks of a group must get the same answers."""
 
-    def make_room(self) -> None:
-        """The framework is about to build its buffer."""
+    def settings(self, info: BufferInfo) -> Pair | None:
+        """Return the pair for a fresh dispatch, or None for the framework's own. Asked often, also between calls."""
 
-    def took_effect(self, site: Site, rank: int) -> None: ...
+    def room_for(self, info: BufferInfo) -> Sequence[Pair]:
+        """Return every pair that a new buffer must have the bytes and queue pairs for."""
 
-    def passed_over(self, reason: str, rank: int) -> None: ...
+    def before_build(self, info: BufferInfo) -> None:
+        """Prepare for a new buffer, which may be another transport's, or refuse it with InputError."""
 
+    def admit(self, info: BufferInfo, pair: Pair) -> None:
+        """Raise InputError if the pair cannot run there."""
 
-@contextlib.contextmanager
-def replaced(owner: type, name: str, function: Callable[..., Any], static: bool = False) -> Iterator[None]:
-    original, inherited = inspect.getattr_static(owner, name), name not in vars(owner)
-    functools.update_wrapper(function, getattr(owner, name))
-    setattr(function, ORIGINAL, original)
-    setattr(owner, name, staticmethod(function) if static else function)
-    try:
-        yield
-    finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+    def took_effect(self, info: BufferInfo) -> None: ...
+
+    def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
+        """Report or raise a misfit, once for a buffer and a pair. `prepared` says that the patch sized the buffer."""
 
 
-class Call:
-    """A method's arguments by name, however the caller passed them. Cheaper than binding a signature each time."""
-
-    def __init__(self, places: dict[str, int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._places, self.args, self.kwargs = places, list(args), kwargs
-
-    def get(self, name: str, default: Any = None) -> Any:
-        place = self._places.get(name, len(self.args))
-        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
-
-    def set(self, **values: Any) -> None:
-        for name, value in values.items():
-            if (place := self._places.get(name, len(self.args))) < len(self.args):
-                self.args[place] = value
-            else:
-                self.kwargs[name] = value
+def replaced(kind: type, name: str, function: Callable[..., Any], static: bool = False) -> Any:
+    functools.update_wrapper(function, getattr(kind, name))
+    setattr(function, ORIGINAL, inspect.getattr_static(kind, name))
+    return mock.patch.object(kind, name, staticmethod(function) if static else function)
 
 
-def _places(method: Callable[..., Any]) -> dict[str, int]:
-    return {name: place for place, name in enumerate(list(inspect.signature(method).parameters)[1:])}
+def _parameters(method: Callable[..., Any]) -> list[str]:
+    return inspect.getfullargspec(inspect.unwrap(method)).args[1:]
 
 
 def intercepted(kind: type, name: str, around: Callable[[Any, Call, Callable[[], Any]], Any]) -> Any:
-    """While this context is open, `around(buffer, call, proceed)` stands in for the method."""
+    """Return a context in which `around(buffer, call, proceed)` stands in for the method."""
     original = getattr(kind, name)
-    places = _places(original)
+    names = _parameters(original)
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(places, args, kwargs)
-        return around(self, call, lambda: original(self, *call.args, **call.kwargs))
+        call = dict(zip(names, args, strict=False), **kwargs)  # cheaper than binding a signature each time
+        return around(self, call, lambda: original(self, *args[len(names) :], **call))
 
     return replaced(kind, name, method)
 
 
 class Patch(ABC):
-    """Gives the winners to every fresh dispatch, and to each later call the settings of its handle."""
+    """Gives the policy's settings to every fresh dispatch, and to each later call the settings of its handle.
 
-    arguments: Arguments
+    `hidden` sizes a buffer whose builder does not tell the row width. Here as everywhere, a width of 0 is unknown.
+    """
 
-    def __init__(self, installed: Installed, kind: type, winners: Pair, owner: Owner) -> None:
-        self.installed, self.kind, self.winners, self.owner = installed, kind, winners, owner
-        self.built: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._used: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._verdicts: weakref.WeakKeyDictionary[Any, dict[int, bool]] = weakref.WeakKeyDictionary()
-        self._open = contextlib.ExitStack()
+    def __init__(self, transport: Transport, installed: Installed, policy: PatchPolicy, hidden: int = 0) -> None:
+        self.transport, self.installed, self.policy, self.hidden = transport, installed, policy, hidden
+        self.kind = self.buffer_class(installed)
+        self.arguments = functools.cache(lambda pair: {setting.op: self.keywords(setting) for setting in pair})
+        self.built: weakref.WeakKeyDictionary[Any, Sequence[Pair]] = weakref.WeakKeyDictionary()
+        self._by_sms: weakref.WeakKeyDictionary[Any, dict[int, Arguments]] = weakref.WeakKeyDictionary()
+        self._verdicts: weakref.WeakKeyDictionary[Any, dict[Pair, dict[int, bool]]] = weakref.WeakKeyDictionary()
+        self._open, self.in_force = contextlib.ExitStack(), False
 
     def install(self) -> None:
+        self.in_force = True
         self._open.callback(mend_imports(self.installed))
         for replacement in self.replacements():
             self._open.enter_context(replacement)
 
     def remove(self) -> None:
+        self.in_force = False
         self._open.close()
-        for buffer in self._used:
+        for buffer in self._by_sms:
             for op in OPS:
                 setattr(buffer, op, _keeping_handles(buffer, op))
 
     def replacements(self) -> Iterator[Any]:
         for op in OPS:
             yield intercepted(self.kind, op, functools.partial(self._call, op))
-        if self.installed.has_v1:
-            yield intercepted(self.installed.module.Buffer, "__init__", functools.partial(self._build, "deepep-v1"))
-        if self.installed.v2_class:
-            yield intercepted(self.installed.v2_class, "__init__", functools.partial(self._build, "deepep-v2"))
+        for transport in TRANSPORTS.values():
+            if transport.releases and (kind := transport.patch.buffer_class(self.installed)):
+                yield intercepted(kind, "__init__", functools.partial(self._build, transport))
 
-    def _build(self, backend: str, buffer: Any, call: Call, proceed: Callable[[], None]) -> None:
+    def _build(self, transport: Transport, buffer: Any, call: Call, proceed: Callable[[], None]) -> None:
+        num_ranks = call["comm"].Get_size() if (group := call.get("group")) is None else group.size()
+        info = BufferInfo(transport, num_ranks, hidden=call.get("hidden", 0))
         if call.get("low_latency_mode"):
-            self.spare_low_latency(call)
+            self.spare_low_latency(call, num_ranks)
         else:
-            self.owner.admit(Site(backend, group_size(call), hidden=call.get("hidden", 0)))
-            self.owner.make_room()
-            self.provide(call)
-            self.built.add(buffer)
+            self.policy.before_build(info)
+            if transport == self.transport and (pairs := self.policy.room_for(info)):
+                self.provide(buffer, call, num_ranks, pairs)
+                self.built[buffer] = pairs
         proceed()
 
     def _call(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
-        handle = call.get("handle")
-        if handle is None:
-            if not self._takes_winners(buffer, call):
-                self.leave(op, buffer, call, None)
-                return proceed()
-            call.set(**self.arguments[op])
-            outputs = proceed()
-            if isinstance(outputs, tuple):  # 2.5's deferred dispatch returns an event alone
-                setattr(_bearer(outputs[-2]), _SETTINGS, self.arguments)
-            return outputs
-        if arguments := getattr(_bearer(handle), _SETTINGS, None):
-            call.set(**arguments[op])
-        elif (num_sms := self.handle_sms(handle)) == self.winners.num_sms and self._takes_winners(buffer, call):
-            call.set(**self.arguments[op])
+        if (handle := call.get("handle")) is None:
+            arguments = self._choose(buffer, call["x"])
+        elif (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
+            # A copied or deferred handle tells only its SM count.
+            arguments = self._by_sms.get(buffer, {}).get(self.handle_sms(handle))
+        if arguments:
+            call.update(arguments[op])
         else:
-            self.leave(op, buffer, call, num_sms)
-        return proceed()
+            self.leave(op, buffer, call, 0 if handle is None else self.handle_sms(handle))
+        outputs = proceed()
+        if handle is None and isinstance(outputs, tuple):  # a deferred dispatch returns an event alone
+            setattr(_bearer(outputs[-2]), _SETTINGS, arguments or {})
+        return outputs
 
-    def _takes_winners(self, buffer: Any, call: Call) -> bool:
-        rows = call.get("x")
-        hidden = (rows[0] if isinstance(rows, tuple) else rows).shape[-1]
-        if getattr(buffer, "low_latency_mode", False) or not self.fits(buffer, hidden):
-            return False
-        if buffer not in self._used:
-            self._used.add(buffer)
-            self.owner.took_effect(self.site(buffer, hidden), self.rank(buffer))
-        return True
+    def _choose(self, buffer: Any, rows: Any) -> Arguments | None:
+        info = self.info(buffer, (rows[0] if isinstance(rows, tuple) else rows).shape[-1])
+        if (pair := self.current(buffer, info)) is None:
+            return None
+        if buffer not in self._by_sms:
+            self._by_sms[buffer] = {}
+            self.policy.took_effect(info)
+        arguments = self._by_sms[buffer][pair.num_sms] = self.arguments(pair)
+        return arguments
 
-    def fits(self, buffer: Any, hidden: int) -> bool:
-        """Decided once for a buffer and a row width, from values that all ranks share. A width of 0 is unknown."""
-        verdicts = self._verdicts.setdefault(buffer, {})
-        if hidden not in verdicts:
+    def current(self, buffer: Any, info: BufferInfo) -> Pair | None:
+        """Return the policy's pair if it fits, as decided once for a row width from values that all ranks share."""
+        if getattr(buffer, "low_latency_mode", False) or (pair := self.policy.settings(info)) is None:
+            return None
+        verdicts = self._verdicts.setdefault(buffer, {}).setdefault(pair, {})
+        if info.hidden not in verdicts:
             try:
-                self.owner.admit(self.site(buffer, hidden))
-                self.check_room(buffer, hidden)
-                verdicts[hidden] = True
+                self.policy.admit(info, pair)
+                self.check_room(buffer, info.hidden, pair)
+                verdicts[info.hidden] = True
             except InputError as error:
-                if buffer in self.built:
-                    raise
                 if all(verdicts.values()):
-                    self.owner.passed_over(str(error), self.rank(buffer))
-                verdicts[hidden] = False
-        return all(verdicts.values())
+                    self.policy.passed_over(info, error, buffer in self.built)
+                verdicts[info.hidden] = False
+        return pair if all(verdicts.values()) else None
 
-    def spare_low_latency(self, call: Call) -> None:  # noqa: B027
+    def spare_low_latency(self, call: Call, num_ranks: int) -> None:  # noqa: B027
         """Undo whatever the patch did to the arguments of a low-latency Buffer."""
 
+    @staticmethod
     @abstractmethod
-    def provide(self, call: Call) -> None:
-        """Raise the constructor's arguments to what the winners need."""
+    def buffer_class(installed: Installed) -> Any:
+        """Return the class that this patch is for, or None if the installation lacks it."""
 
     @abstractmethod
-    def check_room(self, buffer: Any, hidden: int) -> None:
-        """Raise InputError if the buffer lacks bytes or queue pairs for the winners."""
+    def keywords(self, setting: Setting) -> Call:
+        """Return the arguments that make a call use a setting."""
 
     @abstractmethod
-    def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int | None) -> None:
-        """Set up a call that must not use the winners."""
+    def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:
+        """Raise the constructor's arguments to what the pairs need."""
+
+    @abstractmethod
+    def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:
+        """Raise InputError if the buffer lacks bytes or queue pairs for the pair."""
+
+    @abstractmethod
+    def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:
+        """Give a call the framework's own settings. `handle_sms` is 0 for a fresh dispatch."""
 
     @abstractmethod
     def handle_sms(self, handle: Any) -> int: ...
 
     @abstractmethod
-    def site(self, buffer: Any, hidden: int) -> Site: ...
-
-    @abstractmethod
-    def rank(self, buffer: Any) -> int: ...
-
-
-def group_size(call: Call) -> int:
-    group = call.get("group")
-    return int(call.get("comm").Get_size() if group is None else group.size())
+    def info(self, buffer: Any, hidden: int) -> BufferInfo: ...
 
 
 def _bearer(handle: Any) -> Any:
-    """V1's handle is a tuple, which takes no attribute. Its tensors do."""
+    """Return the part of a handle that takes an attribute. A tuple does not, but its tensors do."""
     return handle[1] if isinstance(handle, tuple | list) else handle
 
 
 def _keeping_handles(buffer: Any, op: Op) -> Callable[..., Any]:
-    """What stays on a buffer once the class is restored, since a handle may still await its backward pass."""
+    """Return what stays on a buffer once the class is restored, since a handle may still await its backward pass."""
     # Weak, as a cycle would leave the buffer's collective destructor to the garbage collector.
-    reference, places = weakref.ref(buffer), _places(getattr(type(buffer), op))
+    reference, names = weakref.ref(buffer), _parameters(getattr(type(buffer), op))
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        call, this = Call(places, args, kwargs), reference()
+        call, this = dict(zip(names, args, strict=False), **kwargs), reference()
         if arguments := getattr(_bearer(call.get("handle")), _SETTINGS, None):
-            call.set(**arguments[op])
-        return getattr(type(this), op)(this, *call.args, **call.kwargs)
+            call.update(arguments[op])
+        return getattr(type(this), op)(this, *args[len(names) :], **call)
 
     return method
 
 
 def mend_imports(installed: Installed) -> Callable[[], object]:
-    """Put back `deep_ep.utils.EventOverlap`, whose loss in 2.x older frameworks take for a missing DeepEP.
-
-    Returns what undoes that.
-    """
+    """Put back `deep_ep.utils.EventOverlap`, whose loss frameworks take for a missing DeepEP. Return the undo."""
     with contextlib.suppress(ImportError):
         utils: Any = importlib.import_module(f"{installed.module.__name__}.utils")
         if not hasattr(utils, "EventOverlap"):

@@ -15,7 +15,7 @@ _REPLACEABLE = (
 
 
 def unpatched(kind: type) -> Any:
-    """A subclass that keeps DeepEP's own methods, whatever is patched before or after."""
+    """Return a subclass that keeps DeepEP's own methods, whatever is patched before or after."""
     names = [name for name in _REPLACEABLE if hasattr(kind, name)]
     kept = {name: getattr(getattr(kind, name), ORIGINAL, inspect.getattr_static(kind, name)) for name in names}
     return type(kind.__name__, (kind,), {**kept, "__module__": kind.__module__})

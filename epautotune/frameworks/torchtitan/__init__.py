@@ -1,6 +1,6 @@
 """torchtitan with no fork.
 
-0.2.x: set `custom_config_module = "epautotune.frameworks.torchtitan"` under [job], and add a [deepep] table.
+0.2: set `custom_config_module = "epautotune.frameworks.torchtitan"` under [job], and add a [deepep] table.
 0.3: return `with_deepep(config, autotune=True)` from the config function.
 """
 

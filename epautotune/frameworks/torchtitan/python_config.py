@@ -10,7 +10,7 @@ from epautotune.frameworks.torchtitan.table import DeepEP, Search
 
 
 def with_deepep(config: Any, **keys: Any) -> Any:
-    """`config` with a `deepep` section, which the command line can override. `keys` are those of [deepep]."""
+    """Return `config` with a `deepep` section, which flags can override. `keys` are those of [deepep]."""
     if not hasattr(config, "model_spec"):
         raise InputError(
             "with_deepep() takes a Trainer.Config of torchtitan 0.3. On 0.2.x, set [job] custom_config_module = "
@@ -25,7 +25,7 @@ def with_deepep(config: Any, **keys: Any) -> Any:
 
 
 def _tuning_config(base: Any) -> Any:
-    """A config builds the class that it is nested in, so the trainer is subclassed with it."""
+    """Subclass the trainer along with its config, which builds the class that it is nested in."""
 
     class Trainer(base._owner):
         @dataclasses.dataclass(kw_only=True, slots=True)
@@ -41,7 +41,7 @@ def _tuning_config(base: Any) -> Any:
 
 
 def _start_before_parallelizing(config: Any) -> None:
-    """The ranks are up and the overrides applied by then, and parallelizing is what builds the buffer."""
+    """Start when the ranks are up and the overrides applied, just before parallelizing builds the buffer."""
     parallelize, entered = config.model_spec.parallelize_fn, False
 
     @functools.wraps(parallelize)

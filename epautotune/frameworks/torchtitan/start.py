@@ -1,4 +1,4 @@
-"""What both generations of torchtitan do once their ranks are up: find the winners and apply them."""
+"""What every torchtitan release does once its ranks are up: find the winners and apply them."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _FIXING = ("result", "num_sms", "nvl_buffer_size", "rdma_buffer_size")
 
 
 def is_asked_for(job: Any) -> bool:
-    """False also for torchtitan's dry runs, whose ranks are not real."""
+    """Tell whether the job wants winners. A dry run does not, as its ranks are not real."""
     table = getattr(job, "deepep", None)
     dry_run = getattr(job.comm, "mode", None) in ("fake_backend", "local_tensor")
     asked = getattr(table, "autotune", False) or any(getattr(table, key, None) is not None for key in _FIXING)
@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 
 
 def router_shape(router: Any, dim: int) -> dict[str, int]:
-    """The [model] table, from a router or its config."""
+    """Build the [model] table from a router or its config."""
     keys = ("num_experts", "top_k", "num_expert_groups", "num_limited_groups")
     return {"dim": dim, **{key: value for key in keys if (value := getattr(router, key, None))}}
 
@@ -43,7 +43,7 @@ def start(
     tensor_shards: int,
     warn_unused: bool,
 ) -> None:
-    """Collective over the job. `tensor_shards` is how many tensor-parallel ranks share out a batch's tokens."""
+    """Find and apply the winners, on all ranks. `tensor_shards` tensor-parallel ranks share out a batch's tokens."""
     table, parallelism = changed_keys(job.deepep), job.parallelism
     if table.get("backend", "deepep") not in ("deepep", backend):
         raise InputError(

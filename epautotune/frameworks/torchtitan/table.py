@@ -11,7 +11,7 @@ from epautotune.config.table import Table
 
 
 def _plain(kind: Any) -> Any:
-    """The type without bounds, which loading the config checks later, and in terms that TOML and JSON have."""
+    """Return the type in TOML's and JSON's terms and without bounds, which loading the config checks later."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         return _plain(parts[0])
@@ -39,7 +39,7 @@ DeepEP = _dataclass_of(deepep.DeepEP, search=Search)
 
 
 def changed_keys(values: Any, kind: Any = DeepEP) -> dict[str, Any]:
-    """What differs from the defaults. A fork may have merged keys of its own into `values`; those are left out."""
+    """Return what differs from the defaults, without the keys that a fork has merged into `values`."""
     defaults, changed = kind(), {}
     for field in dataclasses.fields(kind):
         value, default = getattr(values, field.name), getattr(defaults, field.name)

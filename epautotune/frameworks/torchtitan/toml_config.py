@@ -25,7 +25,7 @@ class JobConfig:
 
 
 def watch_train_specs() -> None:
-    """Every trainer gets its model's functions from `get_train_spec`, and hands them the job's config and meshes."""
+    """Wrap `get_train_spec`, whose functions every trainer hands the job's config and meshes."""
     try:
         specs: Any = importlib.import_module("torchtitan.protocols.train_spec")
     except ModuleNotFoundError as error:
@@ -44,7 +44,7 @@ def watch_train_specs() -> None:
 
 
 def _with_start(spec: Any) -> Any:
-    """The weights are not allocated until these functions return, and the Buffer not until the first forward pass."""
+    """Make a spec's functions start tuning as they return, before the weights and the Buffer are allocated."""
     entered = False
 
     def wrap(function: Callable[..., Any], parts_of: Callable[[Any], list[nn.Module]]) -> Callable[..., Any]:
@@ -77,7 +77,7 @@ def _moe_layers(parts: Iterable[nn.Module]) -> Iterator[Any]:
 
 
 def _shape(model: nn.Module, parallel_dims: Any, job_config: Any) -> dict[str, int] | None:
-    """None, with a warning, where the job will make no DeepEP call."""
+    """Return the [model] table, or warn and return None where the job will make no DeepEP call."""
     name, layer = job_config.model.name, next(_moe_layers([model]), None)
     if layer is None:
         warn(f"[deepep] is ignored, as {name} has no MoE layer")

@@ -1,21 +1,26 @@
 """The patch for DeepEP 2.x: `ElasticBuffer` (2.1) or `EPBuffer` (2.5)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.space.settings import Op, Pair
+from epautotune.space.settings import Op, Pair, Setting
 from epautotune.transports.deepep_v2.spec import allocated_qps
 from epautotune.transports.installed import Installed
-from epautotune.transports.patch import Call, Owner, Patch, Site, intercepted
+from epautotune.transports.patch import BufferInfo, Call, Patch, intercepted
 
 
 class PatchV2(Patch):
-    def __init__(self, installed: Installed, winners: Pair, owner: Owner, tuned_hidden: int | None) -> None:
-        assert installed.v2_class is not None
-        super().__init__(installed, installed.v2_class, winners, owner)
-        self.arguments = {s.op: {"num_sms": s.num_sms, "num_qps": s.num_qps} for s in winners}
-        self._num_qps = max(setting.num_qps for setting in winners)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._answers: set[int] = set()  # given in the formula's place
+
+    @staticmethod
+    def buffer_class(installed: Installed) -> Any:
+        return installed.v2_class
+
+    def keywords(self, setting: Setting) -> Call:
+        return setting.knobs
 
     def replacements(self) -> Iterator[Any]:
         yield from super().replacements()
@@ -23,32 +28,33 @@ class PatchV2(Patch):
         yield intercepted(self.kind, "get_theoretical_num_sms", self._formula)
 
     def _formula(self, buffer: Any, call: Call, proceed: Callable[[], int]) -> int:
-        return self.winners.num_sms if self.fits(buffer, 0) else proceed()
+        if (pair := self.current(buffer, self.info(buffer, 0))) is None:
+            return proceed()
+        self._answers.add(pair.num_sms)
+        return pair.num_sms
 
-    def provide(self, call: Call) -> None:
-        asked = call.get("num_allocated_qps", 0)
-        if (needed := allocated_qps(self.winners, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
-            call.set(num_allocated_qps=needed)
+    def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:
+        asked, settings = call.get("num_allocated_qps", 0), [setting for pair in pairs for setting in pair]
+        if (needed := allocated_qps(settings, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
+            call.update(num_allocated_qps=needed)
 
-    def check_room(self, buffer: Any, hidden: int) -> None:
-        if buffer.num_allocated_qps < self._num_qps:
+    def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:
+        if buffer.num_allocated_qps < (needed := max(setting.num_qps for setting in pair)):
             raise InputError(
-                f"the winners need {self._num_qps} queue pairs, and the buffer has {buffer.num_allocated_qps}. "
+                f"the winners need {needed} queue pairs, and the buffer has {buffer.num_allocated_qps}. "
                 "Call epautotune.apply() before the framework builds its buffer."
             )
 
-    def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int | None) -> None:
-        if handle_sms:
-            call.set(num_sms=handle_sms)
+    def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:
+        # A framework may have kept an earlier answer. With 0, DeepEP asks its formula again.
+        if handle_sms or call.get("num_sms") in self._answers:
+            call.update(num_sms=handle_sms)
 
     def handle_sms(self, handle: Any) -> int:
         return int(handle.num_sms)
 
-    def site(self, buffer: Any, hidden: int) -> Site:
-        return Site("deepep-v2", buffer.num_ranks, buffer.num_scaleout_ranks, hidden)
-
-    def rank(self, buffer: Any) -> int:
-        return int(buffer.rank_idx)
+    def info(self, buffer: Any, hidden: int) -> BufferInfo:
+        return BufferInfo(self.transport, buffer.num_ranks, buffer.num_scaleout_ranks, hidden, buffer.rank_idx)
 
 
 PATCH = PatchV2
