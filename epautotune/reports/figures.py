@@ -24,8 +24,8 @@ def sm_figure(result: Result) -> Figure | None:
 
 def rank_figure(result: Result) -> Figure | None:
     slow = {rank for straggler in find_stragglers(result.ranks, on_gpu(result)) for rank in straggler.ranks}
-    timed = [(rank, *quartiles(rank.samples_us)) for rank in result.ranks if rank.samples_us]
-    marks = [Mark(rank.rank, mid, (low, high), f"rank {rank.rank}, {rank.host}") for rank, low, mid, high in timed]
+    timed = [(rank, quartiles(rank.samples_us)) for rank in result.ranks if rank.samples_us]
+    marks = [Mark(rank.rank, mid, (low, high), f"rank {rank.rank}, {rank.host}") for rank, (low, mid, high) in timed]
     if not marks:
         return None
     series = [
