@@ -102,7 +102,7 @@ REFUSED = [
     ("a.toml", "[model]\ndim = " + "9" * 5000, "not valid TOML"),
     ("a.toml", bytes(range(128)), "not valid TOML"),
     ("a.yaml", bytes(range(128)), "not valid YAML"),
-    ("a.toml", bytes(range(256)), "is not valid UTF-8"),
+    ("a.toml", bytes(range(1, 256)), "is not valid UTF-8"),
     ("a.yaml", "model:\n  dim: 1\n  dim: 2\n", "line 3: dim is set twice"),
     ("a.yaml", "model:\n\tdim: 1\n", "line 2"),
     ("a.yaml", f"{SHAPE}---\n{SHAPE}", "second document"),
