@@ -192,7 +192,8 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
     payload = f"{work['dtype']}{' with FP8 dispatch' if work['fp8'] else ''}"
     yield "Workload", f"{shape}, {work['num_tokens']} tokens a rank and call, {payload}, {work['mode']}"
     yield "Start-up", plan["start_up"]
-    yield "Default", str(space.default)
+    formula = " (DeepEP's formula replaces this SM count on the machine)" if target.transport.default_is_formula else ""
+    yield "Default", f"{space.default}{formula}"
     for op in OPS:
         values = _listed(_values(space.candidates[op], list(space.axes[op])))
         yield from _block(op.capitalize(), [counted(plan["num_candidates"][op], "candidate"), *values])

@@ -75,10 +75,11 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
     legal = [s for start in default for s in _legal(target, config, start, axes[start.op], excluded)]
     kept, over_limit = _within(target, legal, default, _config_limit(target, config, default), excluded)
     fitting, over_memory = _within(target, kept, default, _memory_limit(target, default, free_bytes), excluded)
-    candidates = _paired({*fitting, *default}, excluded)
+    candidates = _paired([*fitting, *(setting for setting in default if setting not in fitting)], excluded)
     size = target.size(alike[0] for alike in _size_classes(target, itertools.chain(*candidates.values())))
     max_sms = _max_sms(target, config, candidates["dispatch"][0].num_sms)
-    short_of_memory = any(s.num_sms <= (max_sms or s.num_sms) for s in set(kept).difference(fitting))
+    dropped = set(kept).difference(fitting) if over_memory else ()
+    short_of_memory = any(setting.num_sms <= (max_sms or setting.num_sms) for setting in dropped)
     return Space(axes, candidates, dict(excluded), default, size, max_sms, short_of_memory, over_memory + over_limit)
 
 
@@ -159,7 +160,7 @@ def _within(
     return kept, [f"{len(settings) - len(kept)} candidates do not fit. For the smallest, {why}." for why in reasons[:1]]
 
 
-def _paired(settings: set[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
+def _paired(settings: list[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
     """Keep the SM counts that have candidates for both ops, since dispatch and combine share num_sms."""
     shared = set.intersection(*({s.num_sms for s in settings if s.op == op} for op in OPS))
     candidates: dict[Op, list[Setting]] = {op: [] for op in OPS}

@@ -13,7 +13,10 @@ from tests.support.deep_ep_env import ROOT
 from tests.tuning import planted
 
 pytestmark = pytest.mark.gpu
-TRAP = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("trap")), str(ROOT)])}
+# DeepEP may be on the caller's PYTHONPATH alone.
+PATH = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+PLAIN = {"PYTHONPATH": os.pathsep.join(PATH)}
+TRAP = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("trap")), *PATH])}
 
 
 @pytest.fixture(params=["torch", "deepep-v1"])
@@ -37,14 +40,14 @@ def test_a_device_trap_costs_only_a_child(job, tmp_path):
 
 
 def test_children_tune_beside_the_trainer(job):
-    done = epautotune("train", job)
+    done = epautotune("train", job, env=PLAIN)
     assert "source=tuned" in done.stderr
     assert done.stdout.count("loss") == 2
 
 
 def test_gradients_match_the_reference(job):
-    assert "DIFFERS" not in epautotune("verify", job).stdout
+    assert "DIFFERS" not in epautotune("verify", job, env=PLAIN).stdout
 
 
 def test_doctor(job):
-    assert "correctly" in epautotune("doctor", job).stdout
+    assert "correctly" in epautotune("doctor", job, env=PLAIN).stdout

@@ -87,7 +87,6 @@ class DeepEPV2Transport(Transport):
             f"{size.num_qps} queue pairs"
             if size.num_qps
             else "DeepEP's own count of queue pairs, which the NIC decides",
-            "once it exists, DeepEP's formula replaces the default's SM count",
         ]
         return lines, {"token_capacity": target.token_capacity, "num_allocated_qps": size.num_qps}
 
