@@ -1,5 +1,6 @@
 """Reading text as people save it, and writing files that are never seen half written."""
 
+import codecs
 import json
 import os
 import uuid
@@ -8,10 +9,12 @@ from pathlib import Path
 from epautotune.errors import InputError
 
 MB = 2**20
+# Bytes that are not Unicode come from Windows. Libraries that guess one encoding for the whole file garble the rest.
+codecs.register_error("epautotune.cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
 
 
 def read_text(path: str | os.PathLike[str], limit_mb: int) -> str:
-    """Return the text of a UTF-8, UTF-16 or UTF-32 file, with or without a mark, with `\\n` line ends."""
+    """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with `\\n` line ends."""
     try:
         with open(path, "rb") as file:
             data = file.read(limit_mb * MB + 1)
@@ -19,13 +22,7 @@ def read_text(path: str | os.PathLike[str], limit_mb: int) -> str:
         raise InputError(f"{path}: cannot be read ({_reason(error)}). Check the path.") from None
     if len(data) > limit_mb * MB:
         raise InputError(f"{path}: larger than the limit of {limit_mb} MB for this kind of file. Check the path.")
-    try:
-        text = data.decode(json.detect_encoding(data))  # strictly: a guess at a code page can change a path unseen
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
-        raise InputError(
-            f"{path}: line {line} is not valid {error.encoding.upper()}. Save the file as UTF-8."
-        ) from None
+    text = data.decode(json.detect_encoding(data), "epautotune.cp1252")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -45,13 +45,11 @@ def test_unicode_reads_the_same_however_it_is_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     "data",
     [
-        "données\n".encode() + b"caf\xe9 noir\n",
-        "données\n".encode("utf-8-sig") + b"\xe9 noir\n",
-        "data\r\ncafé noir\r\n".encode("cp1252"),
-        "données\ncafé".encode("utf-16")[:-1],
+        "données\n".encode() + b"caf\xe9 \x93noir\x94\n",
+        "données\n".encode("utf-8-sig") + b"caf\xe9 \x93noir\x94\n",
+        "données\r\ncafé “noir”\r\n".encode("cp1252"),
     ],
 )
-def test_bytes_that_would_need_a_guess_are_refused_with_their_line(tmp_path, data):
+def test_a_windows_byte_is_read_as_such_and_spoils_nothing_else(tmp_path, data):
     (tmp_path / "file").write_bytes(data)
-    with pytest.raises(InputError, match=r"line 2 is not valid UTF-.* Save the file as UTF-8"):
-        read_text(tmp_path / "file", 1)
+    assert read_text(tmp_path / "file", 1) == "données\ncafé “noir”\n"
