@@ -15,6 +15,7 @@ __all__ = [
     "combine",
     "dispatch",
     "load_result",
+    "metrics",
     "record_routing",
     "selective_contexts",
     "setup",
@@ -35,6 +36,7 @@ _HOMES = {
     "record_routing": "recording",
     "SAVED_OPS": "moe.checkpointing",
     "selective_contexts": "moe.checkpointing",
+    "metrics": "summary",
     "setup": "hook",
     "shutdown": "hook",
 }
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from epautotune.moe.layer import MoE
     from epautotune.recording import record_routing
     from epautotune.results.format import Result, load_result
+    from epautotune.summary import metrics
 
 
 def __getattr__(name: str) -> Any:

@@ -1,16 +1,24 @@
 """Reading text as people save it, and writing files that are never seen half written."""
 
 import codecs
+import fcntl
 import json
 import os
 import uuid
 from pathlib import Path
+from typing import IO, Any
 
 from epautotune.errors import InputError
 
 MB = 2**20
+
+
+def _as_windows_text(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
 # Bytes that are not Unicode come from Windows. Libraries that guess one encoding for the whole file garble the rest.
-codecs.register_error("epautotune.cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore[attr-defined]
+codecs.register_error("epautotune.cp1252", _as_windows_text)
 
 
 def read_text(path: str | os.PathLike[str], limit_mb: int) -> str:
@@ -69,3 +77,14 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     except OSError as error:
         reason = _reason(error)
     raise InputError(f"{path}: cannot be written ({reason}). Choose another path.")
+
+
+def try_lock(file: IO[str]) -> bool:
+    """Take the kernel's lock, which ends with its process as a lock file would not. False if another holds it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # a file system without locks
+    return True

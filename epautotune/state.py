@@ -24,6 +24,11 @@ class _State:
     recorder: Callable[[Tensor], None] | None = None  # is shown the topk_idx of every forward dispatch
     on_shutdown: list[Callable[[], None]] = field(default_factory=list)
 
+    @property
+    def shown(self) -> Result | None:
+        """The result in force: that of the last `apply`, or else of `setup`."""
+        return next((held.result for held in reversed(self.on_shutdown) if hasattr(held, "result")), self.result)
+
     def active(self) -> tuple[Backend, Pair]:
         if self.backend is None or self.settings is None:
             raise RunError(

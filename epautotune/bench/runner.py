@@ -87,7 +87,7 @@ class _LayerTimer:
 
 
 class Bench:
-    """Times the variants after `hook.start(..., cover_default=True)`. Every rank makes the same calls."""
+    """Times the variants after `hook.start(..., compares=True)`. Every rank makes the same calls."""
 
     def __init__(self, config: Config, channel: Channel, with_layer: bool) -> None:
         self._config, self._channel = config, channel

@@ -71,7 +71,7 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     rounds = args.rounds or max(config.deepep.autotune_repeat, MIN_ROUNDS)
     config = config.with_deepep(autotune=True, result=args.result or config.deepep.result)
     with reported_as("the benchmark", job.rank, _REMEDY):
-        result = hook.start(config, cover_default=True, capacity=counts[-1])
+        result = hook.start(config, compares=True, capacity=counts[-1])
         if result.source == "default":
             raise RunError(" ".join(["tuning gave no winner to time.", *result.notes]))
         with open_channel() as channel:

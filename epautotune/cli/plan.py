@@ -16,9 +16,10 @@ from epautotune.config.workload import target_of
 from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import counted
+from epautotune.results.baseline import with_baseline
 from epautotune.results.fit import check_fit
 from epautotune.results.format import load_result
-from epautotune.space.grid import Space, build_space, untuned_pair
+from epautotune.space.grid import Space, build_space
 from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     assumed: list[str] = []
-    target = _target(args, config, assumed)
+    target = with_baseline(_target(args, config, assumed), config)
     space = build_space(target, config)
     for warning in target.transport.remarks(target, config.deepep):
         logger.warning("%s: %s", config.origin, warning)
@@ -152,7 +153,7 @@ def _start_up(config: Config, target: Target) -> str:
     if deepep.autotune:
         cached = "uses the cache, or else " if deepep.cache else ""
         return f"{cached}tunes with the {deepep.search.strategy} strategy"
-    return f"autotune is off, so it uses {untuned_pair(target, config)}"
+    return f"autotune is off, so it uses {target.untuned(config.deepep)}"
 
 
 def _knobs(setting: Setting) -> dict[str, int]:

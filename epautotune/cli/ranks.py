@@ -14,6 +14,7 @@ from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import check_writable
+from epautotune.results.format import refuse_newer
 from epautotune.transports.registry import PLAIN, choose_transport, releases_for
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def check_outputs(*paths: str | None) -> None:
         for path in paths:
             if path is not None and channel.leads:
                 check_writable(path)
+                refuse_newer(path)
         channel.all_gather(None)
 
 

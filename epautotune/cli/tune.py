@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc
 from epautotune.cli.ranks import check_outputs, on_ranks
+from epautotune.config.deepep import is_disabled
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 
@@ -24,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.path.realpath(args.output) == os.path.realpath(args.config):
         raise InputError(f"-o {args.output} would overwrite the config. Name another file.")
+
+    if is_disabled():
+        raise InputError("EPAUTOTUNE_DISABLE is set, which forbids tuning. Unset it for this command.")
 
     def body(config: Config, job: "Job") -> int:
         from epautotune.hook import resolve

@@ -48,7 +48,7 @@ def _verify(args: argparse.Namespace, config: Config, job: "Job") -> int:
         check_verify_fits(shallow, job.device)
         tokens = Text(config).batch(1, job.rank, job.world_size)
         channel.all_gather(None)
-    start(config, cover_default=True)
+    start(config, compares=True)
     with explaining_exhaustion():
         for check in verify(shallow, tokens.to(job.device), args.loss_scale):
             if job.rank == 0:

@@ -1,5 +1,6 @@
 """The [deepep] and [deepep.search] tables."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -22,7 +23,7 @@ class _Search(Table):
     routing: str = "round-robin"  # or "skewed", or the path of a recording
     routing_seed: Whole = 0
     max_buffer_mb: Amount | None = None
-    max_restarts: Whole = 12
+    max_restarts: Whole = 24
 
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class DeepEP(Table):
     mode: Literal["training", "inference"] = "training"
     fp8: bool = False
     result: Path | None = None
+    baseline: Path | None = None
     save_to: Path | None = None
     cache: bool = True
     cache_dir: Path | None = None
@@ -60,3 +62,8 @@ class DeepEP(Table):
     compile_timeout_s: Amount = 120
     on_failure: Literal["warn", "raise"] = "warn"
     search: Search = Field(default_factory=Search)
+
+
+def is_disabled() -> bool:
+    """Tell whether the environment switches tuning and patching off, whatever a config says."""
+    return os.environ.get("EPAUTOTUNE_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")

@@ -19,9 +19,8 @@ from epautotune.config.schema import Config
 from epautotune.reports.fabric import find_stragglers, gigabytes_per_s
 from epautotune.reports.report import counted, duration, listed, rate
 from epautotune.results.format import RankTimes, Result
-from epautotune.space.grid import untuned_pair
 from epautotune.transports.checks import Finding, error, ok, warning
-from epautotune.tuning.decide import look_up, open_cache
+from epautotune.tuning.decide import agree_on_baseline, look_up, open_cache
 from epautotune.tuning.group import TuningGroup, form_group
 from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
@@ -90,6 +89,7 @@ def round_trip_findings(config: Config, job: Job) -> list[Finding]:
     with open_channel() as channel:
         group = form_group(channel, config, expert_group(config), job.device)
         assert group is not None
+        group = agree_on_baseline(group, config)
         stored = look_up(group, config, open_cache(group, config))[0] if group.channel.leads else None
         with group.open_pool(config) as pool, contextlib.ExitStack() as stack:
             if not pool.isolated:
@@ -107,8 +107,8 @@ def round_trip_findings(config: Config, job: Job) -> list[Finding]:
 def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Result | None) -> list[Finding]:
     pool.start()
     chosen = stored.pair if stored and stored.source != "default" else None
-    pool.open(pool.target.size(chosen or untuned_pair(pool.target, config)))
-    pair = chosen or untuned_pair(pool.target, config)  # a default may depend on the live buffer
+    pool.open(pool.target.size(chosen or pool.target.untuned(config.deepep)))
+    pair = chosen or pool.target.untuned(config.deepep)  # a default may depend on the live buffer
     which = _SOURCES[stored.source if stored else "default"]
     rounds = []
     for setting in pair:

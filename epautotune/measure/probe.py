@@ -46,12 +46,12 @@ def working_bytes(workload: Workload) -> int:
 class Probe:
     """Building one and every `run` are collective over the back end's group."""
 
-    def __init__(self, backend: Backend, routing: np.ndarray, expert_width: int = 0) -> None:
+    def __init__(self, backend: Backend, routing: np.ndarray, expert_width: int = 0, timed: bool = True) -> None:
         """`routing` is this rank's topk_idx, with as many tokens as every other rank's."""
         self._backend, self._work, device = backend, backend.target.workload, backend.device
         self._rank = backend.group.rank() if backend.group else 0
         self._dtype = backend.wire_dtype(getattr(torch, self._work.dtype))
-        self._clock = Clock(backend.group, device)
+        self._clock = Clock(backend.group, device) if timed else Clock(None, torch.device("cpu"))
         self._payloads = Payloads(self._work, self._dtype, device)
         self._expert_width = expert_width
         self._gemm: tuple[Tensor, Tensor] | None = None

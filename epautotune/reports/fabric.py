@@ -100,14 +100,17 @@ def find_stragglers(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]
 
 
 def fabric_warnings(ranks: Sequence[RankTimes], on_gpu: bool) -> list[str]:
-    warnings = [f"{slow.symptom}. {slow.remedy}" for slow in find_stragglers(ranks, on_gpu)]
+    return [*(f"{slow.symptom}. {slow.remedy}" for slow in find_stragglers(ranks, on_gpu)), *noise_warnings(ranks)]
+
+
+def noise_warnings(ranks: Sequence[RankTimes]) -> list[str]:
     slowest = [max(times) for times in zip(*(rank.samples_us for rank in ranks), strict=False)]
-    if len(slowest) >= MIN_SAMPLES and (share := spread(slowest)) > NOISY_SPREAD:
-        warnings.append(
-            f"The run was noisy: the middle half of the samples spans {share:.0%} of their median. Use the nodes "
-            "exclusively, or take more samples."
-        )
-    return warnings
+    if len(slowest) < MIN_SAMPLES or (share := spread(slowest)) <= NOISY_SPREAD:
+        return []
+    return [
+        f"The run was noisy: the middle half of the samples spans {share:.0%} of their median. Use the nodes "
+        "exclusively, or take more samples."
+    ]
 
 
 def link_warning(link: str, crossing_gbs: float, link_gbs: float) -> str | None:

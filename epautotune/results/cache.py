@@ -1,4 +1,4 @@
-"""The folder that remembers finished tunes, fatal candidates, journals and each start's result.
+"""The folder that remembers finished tunes, banned candidates, journals and each start's result.
 
 Many jobs may share it. Every file is replaced whole, and a file that cannot be read or written is only a warning.
 """
@@ -9,35 +9,45 @@ import hashlib
 import json
 import os
 import tempfile
+import time
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from epautotune.config.deepep import DeepEP
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
+from epautotune.files import try_lock
 from epautotune.log import logger
 from epautotune.results.format import (
     FORMAT,
     Environment,
+    NewerFormat,
     Record,
     Result,
     Trial,
     load_result,
     parse_record,
     read_document,
+    refuse_newer,
 )
 from epautotune.space.rules import why_illegal
 from epautotune.space.settings import Setting
 from epautotune.space.target import Target
 from epautotune.transports.base import ALWAYS_IN_CACHE_KEY, Transport
 
+BAN_DAYS = 7
 _ENTRIES_COMPARED = 10  # to explain a miss
 _PATIENCE_KEYS = {"budget_s", "max_restarts"}  # they decide whether a tune finishes, not what it finds
 _SEARCH_PREFIX = "search."
 
 
-class _Fatal(Trial):
+class Ban(Trial):
+    """A candidate that failed twice in a row. It counts for `BAN_DAYS` after its file was written."""
+
     format: int
+    key: dict[str, Any] | None = None  # of the calls that it failed in
 
 
 def digest_of(value: object) -> str:
@@ -48,13 +58,15 @@ def cache_key(
     target: Target, environment: Environment, config: Config, topology: dict[str, Any], routing: str
 ) -> dict[str, Any]:
     """List all that changes the answer, and no host name. Keys that steer only the search have a prefix."""
-    deepep, default = config.deepep, target.default(config.deepep).dispatch
+    deepep, default, baseline = config.deepep, target.default(config.deepep), target.baseline
+    is_default = baseline is None or (baseline == default and not target.transport.default_is_formula)
     search = deepep.search.model_dump(exclude=_PATIENCE_KEYS) | {
         "routing": routing,
         "warmup": deepep.autotune_warmup,
         "repeat": deepep.autotune_repeat,
         "expert_width": config.model.expert_width if deepep.search.objective == "overlap" else None,
         "one_sm_count": len(target.transport.axes(target, deepep, "dispatch")["num_sms"]) == 1,
+        "baseline": [setting.knobs for setting in baseline] if baseline and not is_default else None,
     }
     key = {
         "backend": target.transport.name,
@@ -63,11 +75,16 @@ def cache_key(
         **dataclasses.asdict(target.workload),
         "num_tokens": 1 << (target.workload.num_tokens - 1).bit_length(),
         **ALWAYS_IN_CACHE_KEY,
-        **{name: value for name, value in default.pinned if value},
+        **{name: value for name, value in default.dispatch.pinned if value},
         # Unset keys are left out, so that a later version's new ones do not turn every entry into a miss.
         **{_SEARCH_PREFIX + name: value for name, value in search.items() if value is not None},
     }
     return dict(json.loads(json.dumps(key)))
+
+
+def calls_key(key: dict[str, Any]) -> dict[str, Any]:
+    """Cut a key down to what bans go by: what kills a context does not depend on how it was searched for."""
+    return {name: value for name, value in key.items() if not name.startswith(_SEARCH_PREFIX)}
 
 
 def cache_folder(deepep: DeepEP) -> Path:
@@ -76,19 +93,34 @@ def cache_folder(deepep: DeepEP) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "epautotune")
 
 
+def withdraw(deepep: DeepEP, result: Result, reason: str) -> None:
+    """Remove the entry that holds this result's winners, once they are proved wrong or slower."""
+    if not result.key:
+        return
+    path = Cache(deepep, result.key).entry_path
+    try:
+        if load_result(path).pair == result.pair:
+            path.unlink()
+            logger.warning("withdrew the cache entry %s: %s. The next start tunes again", path, reason)
+    except InputError:
+        pass  # there is none that a start would use
+    except OSError as error:
+        logger.warning("%s cannot be withdrawn (%s), though %s. Remove it", path, error.strerror, reason)
+
+
 class Cache:
+    """The files of one key."""
+
     def __init__(self, deepep: DeepEP, key: dict[str, Any], forced: bool = False) -> None:
         self.key, self.forced = key, forced
         self._folder, self._enabled = cache_folder(deepep), deepep.cache and not deepep.share_gpu
         self._journaled = not deepep.share_gpu
         self._name = digest_of(key)
         self.entry_path = self._folder / "entries" / f"{self._name}.json"
-        # What kills a context does not depend on how it was searched for.
-        calls = {name: value for name, value in key.items() if not name.startswith(_SEARCH_PREFIX)}
-        self._fatal_folder = self._folder / "fatal" / digest_of(calls)
+        self._ban_folder = self._folder / "fatal" / digest_of(calls_key(key))
 
     def journal_path(self, num_tokens: int) -> Path | None:
-        """Name the journal by token count. Winners carry over within a bucket of token counts, but times do not."""
+        """Name the journal. Winners carry over within a bucket of token counts, but times do not."""
         return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl" if self._journaled else None
 
     def load(self, target: Target) -> Result | None:
@@ -103,11 +135,14 @@ class Cache:
             result = load_result(self.entry_path)
             if result.key != self.key or any(why_illegal(target, setting) for setting in result.pair):
                 raise InputError(f"{self.entry_path}: its content does not fit its name")
+        except NewerFormat as error:
+            logger.warning("cache miss, as a newer version wrote the entry, which is left as it is: %s", error)
+            return None
         except InputError as error:
             logger.warning("cache miss, as the entry is corrupt and will be replaced: %s", error)
             return None
-        if fatal := self.known_fatal(target.transport).keys() & set(result.pair):
-            logger.warning("cache miss, as the entry's winner has since failed in another tune: %s", min(fatal))
+        if banned := self.bans(target.transport).keys() & set(result.pair):
+            logger.warning("cache miss, as the entry's winner has since failed in another tune: %s", min(banned))
             return None
         return result
 
@@ -122,27 +157,50 @@ class Cache:
         spare = Path(tempfile.gettempdir(), f"epautotune-{os.getuid()}-{self._name}.json")
         return next((place for place in filter(None, (path, self._folder / name, spare)) if _save(result, place)), None)
 
-    def known_fatal(self, transport: Transport) -> dict[Setting, Trial]:
+    def bans(self, transport: Transport) -> dict[Setting, Trial]:
+        """Read the bans that have not expired. `forced` lifts them."""
         trials = {}
-        for path in _files(self._fatal_folder) if self._enabled else []:
+        for path in _files(self._ban_folder) if self._enabled else []:
             try:
+                ban = parse_record(Ban, read_document(path), path)
                 if self.forced:
                     path.unlink(missing_ok=True)
-                    continue
-                fatal = parse_record(_Fatal, read_document(path), path)
-                cause = f"in an earlier tune: {fatal.cause}"
-                trials[fatal.setting(fatal.op, transport)] = Trial(
-                    **fatal.model_dump(exclude={"format", "cause"}), cause=cause
-                )
+                elif not has_expired(path):
+                    setting, cause = ban.setting(ban.op, transport), f"in an earlier tune: {ban.cause}"
+                    trials[setting] = Trial.of(setting, transport, status=ban.status, cause=cause)
             except (InputError, OSError) as error:
-                logger.warning("ignoring a record of a fatal candidate: %s", error)
+                logger.warning("ignoring a record of a banned candidate: %s", error)
         return trials
 
-    def remember_fatal(self, setting: Setting, trial: Trial) -> None:
+    def ban(self, setting: Setting, trial: Trial) -> None:
         """Store a failed candidate in a file of its own, so that jobs need no lock."""
         if self._enabled:
-            path = self._fatal_folder / f"{digest_of(setting)}.json"
-            _save(_Fatal(**trial.model_dump(), format=FORMAT), path)
+            ban = Ban(**trial.model_dump(), format=FORMAT, key=calls_key(self.key))
+            _save(ban, self._ban_folder / f"{digest_of(setting)}.json")
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Leave a mark if the job dies or fails in the block. Its lock tells other jobs that this one still lives."""
+        mark = self._folder / "checks" / f"{self._name}-{uuid.uuid4().hex}"
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # a cache that is only read still serves
+                mark.parent.mkdir(exist_ok=True)
+                draft = mark.with_name(f".{mark.name}")
+                try_lock(stack.enter_context(draft.open("w")))
+                draft.rename(mark)
+            yield
+            with contextlib.suppress(OSError):
+                mark.unlink()
+
+    def take_marks(self) -> bool:
+        """Remove the marks of jobs that died while they checked this key's entry, and say whether there were any."""
+        found = False
+        for mark in (self._folder / "checks").glob(f"{self._name}-*"):
+            with contextlib.suppress(OSError), mark.open("r+") as file:
+                if try_lock(file):
+                    mark.unlink()  # fails if its job has just finished the check
+                    found = True
+        return found
 
     def _why_absent(self) -> str:
         nearest: list[str] | None = None
@@ -155,8 +213,12 @@ class Cache:
         return f"the nearest entry differs: {'; '.join(nearest[:4])}" if nearest else "it has no entries yet"
 
 
+def has_expired(ban: Path) -> bool:
+    return time.time() - ban.stat().st_mtime > BAN_DAYS * 86400
+
+
 def _files(folder: Path) -> list[Path]:
-    """List the records, newest first."""
+    """List a folder's records, the newest first."""
     try:
         return sorted(folder.glob("*.json"), key=os.path.getmtime, reverse=True)
     except OSError:
@@ -165,8 +227,12 @@ def _files(folder: Path) -> list[Path]:
 
 def _save(record: Record, path: Path) -> bool:
     try:
+        refuse_newer(path)
         record.save(path)
+    except NewerFormat as error:
+        logger.warning("not overwritten: %s", error)
     except OSError as error:
         logger.warning("%s cannot be written (%s). Set [deepep] cache_dir to a writable folder", path, error.strerror)
-        return False
-    return True
+    else:
+        return True
+    return False

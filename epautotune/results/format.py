@@ -29,6 +29,10 @@ Share = Annotated[float, Field(ge=-1e15, le=1)]
 Status = Literal["ok", "wrong", "hang", "trap", "killed", "error", "skipped"]
 
 
+class NewerFormat(InputError):
+    """A file that a later version wrote."""
+
+
 def _lower_known(data: Any, known: Container[str], where: str = "") -> Any:
     """Put an object's known keys in lower case, and leave the others as they are."""
     if not isinstance(data, dict) or "".join(data).islower():
@@ -122,7 +126,7 @@ class Trial(Knobs):
 
 
 class Gain(Record):
-    """Transfer time saved against the default, as a share of the default's time, with its interval."""
+    """Transfer time saved against the baseline, as a share of the baseline's time, with its interval."""
 
     value: Share
     low: Share
@@ -187,10 +191,13 @@ class Result(Choice):
     environment: Environment | None = None
     num_qps_per_rank: Whole | None = None
     default: Choice | None = None
+    baseline: Choice | None = None
+    baseline_source: Literal["default", "config", "framework"] | None = None
     gain: Gain | None = None
     traffic: Traffic | None = None
     tuning: Tuning | None = None
     notes: list[str] = []
+    warnings: list[str] = []  # the notes that every start on this result logs
     sm_curve: list[Choice] = []
     ranks: list[RankTimes] = []
     trials: list[Trial] = []
@@ -203,7 +210,7 @@ class Result(Choice):
         sizes = [value for value in dataclasses.astuple(self.workload) if type(value) is int] if self.workload else []
         if not all(0 < size < 2**31 for size in sizes):
             raise ValueError("the workload's sizes must be from 1 to 2147483647")
-        for choice in filter(None, (self, self.default, *self.sm_curve)):
+        for choice in filter(None, (self, self.default, self.baseline, *self.sm_curve)):
             choice._transport = self.transport
             for op in OPS:
                 _check_spelling(op, getattr(choice, op), self.transport)
@@ -216,6 +223,20 @@ class Result(Choice):
     @property
     def transport(self) -> Transport:
         return transport_named(self.backend)
+
+    @property
+    def reference(self) -> Choice | None:
+        """What the gain was measured against. A file with no baseline was compared with the default."""
+        return self.baseline or self.default
+
+    @property
+    def kept_baseline(self) -> bool:
+        return self.source == "default" or bool(self.reference and self.reference.pair == self.pair)
+
+    @property
+    def overrides_framework(self) -> bool:
+        """True for a winner, and for settings that the user stated. Otherwise a framework keeps its own."""
+        return not self.kept_baseline or self.baseline_source == "config"
 
 
 def _check_spelling(op: Op, knobs: Knobs, transport: Transport) -> None:
@@ -239,8 +260,19 @@ def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     if type(data["format"]) is not int:
         raise InputError(f'{path}: "format" is {json.dumps(data["format"])[:40]}, not a whole number. Write {FORMAT}.')
     if data["format"] != FORMAT:
-        raise InputError(f"{path}: has format {data['format']!r}, and this version reads {FORMAT}. Upgrade epautotune.")
+        kind = NewerFormat if data["format"] > FORMAT else InputError
+        raise kind(f"{path}: has format {data['format']!r}, and this version reads {FORMAT}. Upgrade epautotune.")
     return data
+
+
+def refuse_newer(path: str | os.PathLike[str]) -> None:
+    """Raise NewerFormat for a file that must not be overwritten, as a later version wrote it."""
+    try:
+        if os.path.isfile(path):
+            read_document(path)
+    except InputError as error:
+        if isinstance(error, NewerFormat):
+            raise
 
 
 def parse_record(kind: type[R], data: object, origin: object) -> R:

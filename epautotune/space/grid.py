@@ -28,9 +28,10 @@ MAX_GRID_POINTS = 1_000_000
 @dataclass(frozen=True)
 class Space:
     axes: dict[Op, Axes]
-    candidates: dict[Op, list[Setting]]  # sorted, the default among them
+    candidates: dict[Op, list[Setting]]  # sorted, the baseline among them
     excluded: dict[str, list[Setting]]  # by reason
     default: Pair
+    baseline: Pair
     size: BufferSize  # fits every candidate
     max_sms: int | None  # the most that a winner may use
     short_of_memory: bool  # free memory, not the config, cost it candidates that could have won
@@ -42,27 +43,10 @@ class _Limit(NamedTuple):
     described: str
 
 
-def untuned_pair(target: Target, config: Config) -> Pair:
-    """Return the transport's default, at [deepep] num_sms where that is set."""
-    check_shape(target, config.origin)
-    pair, num_sms = target.default(config.deepep), config.deepep.num_sms
-    if num_sms:
-        pair = pair.at(num_sms)
-    _check_legal(target, pair, config, "num_sms, nvl_buffer_size or rdma_buffer_size")
-    return pair
-
-
-def _check_legal(target: Target, pair: Pair, config: Config, keys: str) -> None:
-    for setting in pair:
-        if reason := why_illegal(target, setting):
-            raise InputError(f"{config.origin}: {setting} cannot run: {reason}. Change [deepep] {keys}.")
-
-
 def build_space(target: Target, config: Config, free_bytes: int | None = None) -> Space:
     """List the candidates. `free_bytes` is what the Buffer may take of the GPU's memory, where that is known."""
     check_shape(target, config.origin)
-    default = target.default(config.deepep)
-    _check_legal(target, default, config, "nvl_buffer_size or rdma_buffer_size")
+    default, baseline = target.default(config.deepep), target.untuned(config.deepep)
     axes = {op: target.transport.axes(target, config.deepep, op) for op in OPS}
     points = sum(math.prod(map(len, axes[op].values())) for op in OPS)
     if points > MAX_GRID_POINTS:
@@ -73,14 +57,17 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
 
     excluded: dict[str, list[Setting]] = defaultdict(list)
     legal = [s for start in default for s in _legal(target, config, start, axes[start.op], excluded)]
-    kept, over_limit = _within(target, legal, default, _config_limit(target, config, default), excluded)
-    fitting, over_memory = _within(target, kept, default, _memory_limit(target, default, free_bytes), excluded)
-    candidates = _paired([*fitting, *(setting for setting in default if setting not in fitting)], excluded)
+    legal += [s for s in default if s not in baseline and s not in legal and not why_illegal(target, s)]
+    kept, over_limit = _within(target, legal, baseline, _config_limit(target, config, baseline), excluded)
+    fitting, over_memory = _within(target, kept, baseline, _memory_limit(target, baseline, free_bytes), excluded)
+    candidates = _paired([*fitting, *(setting for setting in baseline if setting not in fitting)], excluded)
     size = target.size(alike[0] for alike in _size_classes(target, itertools.chain(*candidates.values())))
     max_sms = _max_sms(target, config, candidates["dispatch"][0].num_sms)
     dropped = set(kept).difference(fitting) if over_memory else ()
     short_of_memory = any(setting.num_sms <= (max_sms or setting.num_sms) for setting in dropped)
-    return Space(axes, candidates, dict(excluded), default, size, max_sms, short_of_memory, over_memory + over_limit)
+    return Space(
+        axes, candidates, dict(excluded), default, baseline, size, max_sms, short_of_memory, over_memory + over_limit
+    )
 
 
 def _legal(
@@ -112,24 +99,24 @@ def _legal(
     return legal
 
 
-def _config_limit(target: Target, config: Config, default: Pair) -> _Limit | None:
+def _config_limit(target: Target, config: Config, baseline: Pair) -> _Limit | None:
     limit_mb = config.deepep.search.max_buffer_mb
     if limit_mb is None or target.transport.fixed_bytes:
         return None
-    if (needed := target.size(default).total_bytes) > limit_mb * MB:
+    if (needed := target.size(baseline).total_bytes) > limit_mb * MB:
         raise InputError(
-            f"{config.origin}: [deepep.search] max_buffer_mb = {limit_mb:g} is too little for DeepEP's default, which "
+            f"{config.origin}: [deepep.search] max_buffer_mb = {limit_mb:g} is too little for the baseline, which "
             f"every candidate is compared with. Raise it to {math.ceil(needed / MB)} or more."
         )
     return _Limit(int(limit_mb * MB), f"max_buffer_mb = {limit_mb:g} allows {int(limit_mb * MB):,}")
 
 
-def _memory_limit(target: Target, default: Pair, free_bytes: int | None) -> _Limit | None:
+def _memory_limit(target: Target, baseline: Pair, free_bytes: int | None) -> _Limit | None:
     if free_bytes is None:
         return None
-    if (needed := target.size(default).total_bytes) > max(free_bytes, 0):
+    if (needed := target.size(baseline).total_bytes) > max(free_bytes, 0):
         raise RunError(
-            f"even DeepEP's default needs {needed:,} bytes, and {max(free_bytes, 0):,} are free on the fullest GPU. "
+            f"even the baseline needs {needed:,} bytes, and {max(free_bytes, 0):,} are free on the fullest GPU. "
             "Tune before the model is loaded"
         )
     return _Limit(max(free_bytes, 0), f"{max(free_bytes, 0):,} are free on the fullest GPU")
@@ -139,17 +126,17 @@ def _size_classes(target: Target, settings: Iterable[Setting]) -> list[list[Sett
     """Group settings by the knobs that decide the buffer's size."""
     classes, knobs = defaultdict[object, list[Setting]](list), operator.attrgetter(*target.transport.sized_by)
     for setting in settings:
-        classes[knobs(setting)].append(setting)
+        classes[knobs(setting), setting.pinned].append(setting)
     return list(classes.values())
 
 
 def _within(
-    target: Target, settings: list[Setting], default: Pair, limit: _Limit | None, excluded: dict[str, list[Setting]]
+    target: Target, settings: list[Setting], baseline: Pair, limit: _Limit | None, excluded: dict[str, list[Setting]]
 ) -> tuple[list[Setting], list[str]]:
-    """Grow one Buffer from the default's size while it stays within the limit. Also returns a note on the rest."""
+    """Grow one Buffer from the baseline's size while it stays within the limit. Also returns a note on the rest."""
     if limit is None:
         return settings, []
-    size, kept, reasons = target.size(default), list[Setting](), []
+    size, kept, reasons = target.size(baseline), list[Setting](), []
     for alike in sorted(_size_classes(target, settings), key=lambda alike: target.size(alike[:1]).total_bytes):
         grown = size.covering(target.size(alike[:1]))
         if grown.total_bytes <= limit.bytes:
@@ -176,7 +163,11 @@ def _max_sms(target: Target, config: Config, fewest: int) -> int | None:
     search = config.deepep.search
     if search.max_sms is None:
         uncapped = search.num_sms or target.transport.plain
-        return None if uncapped else max(target.gpu.num_sms // 2, fewest)
+        return (
+            None
+            if uncapped
+            else max(target.gpu.num_sms // 2, fewest, target.baseline.num_sms if target.baseline else 0)
+        )
     if search.max_sms < fewest:
         raise InputError(
             f"{config.origin}: [deepep.search] max_sms = {search.max_sms} leaves nothing to pick: "

@@ -50,6 +50,7 @@ class Target:
     num_nodes: int = 1
     token_capacity: int = 0  # the most that a call may carry; at least the workload's
     facts: Mapping[str, int] = field(default_factory=dict, hash=False)  # what the transport has read off the machine
+    baseline: Pair | None = None  # the job's own settings, where it has any
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "num_nodes", self.transport.count_nodes(self.workload.num_ranks, self.num_nodes))
@@ -57,6 +58,10 @@ class Target:
 
     def default(self, deepep: "DeepEP | None" = None) -> Pair:
         return self.transport.default(self, deepep)
+
+    def untuned(self, deepep: "DeepEP") -> Pair:
+        """Return what the job runs without tuning."""
+        return self.baseline or self.default(deepep)
 
     def size(self, settings: Iterable[Setting]) -> BufferSize:
         return self.transport.size(self, settings)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class DeepEPBackend(Backend):
-    buffer: Any
+    buffer: Any = None
 
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
         super().__init__(target, group, device, size)

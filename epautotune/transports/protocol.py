@@ -60,6 +60,9 @@ class Backend(ABC):
         """Find out what the buffer's size depends on, before one is built."""
         return {}
 
+    def build(self) -> None:  # noqa: B027
+        """Build the buffer now, if that was left for later."""
+
     def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
@@ -86,8 +89,14 @@ class Backend(ABC):
         """Free the buffer."""
 
 
-def open_backend(target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize) -> Backend:
-    return target.transport.backend(target, group, device, size)
+def open_backend(
+    target: Target, group: dist.ProcessGroup | None, device: torch.device, size: BufferSize, defer: bool = False
+) -> Backend:
+    """Make the target's back end. With `defer` it may leave its buffer to `build`, or to its first call."""
+    backend = target.transport.backend(target, group, device, size)
+    if not defer:
+        backend.build()
+    return backend
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,5 +1,6 @@
-"""Deciding a tuning group's settings: a given result, then the cache, then tuning, then DeepEP's default."""
+"""Deciding a tuning group's settings: a given result, then the cache, then tuning, then the baseline."""
 
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,51 +10,71 @@ from epautotune.config.values import ROUTINGS
 from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.measure.recorded import Recording
-from epautotune.results.cache import Cache, cache_key, digest_of
+from epautotune.results.baseline import with_baseline
+from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
 from epautotune.results.fit import check_fit
 from epautotune.results.format import Result, load_result
-from epautotune.space.grid import build_space, untuned_pair
+from epautotune.space.grid import build_space
+from epautotune.space.settings import OPS, Pair
 from epautotune.transports.protocol import Backend
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
 from epautotune.tuning.progress import open_progress
 from epautotune.tuning.result import build_result
-from epautotune.tuning.supervisor import DefaultFailed, Supervisor
-from epautotune.tuning.tuner import Tuner
+from epautotune.tuning.supervisor import BaselineFailed, Supervisor
+from epautotune.tuning.tuner import Findings, Tuner
+from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
 
 HOOK_BUDGET_S = 300
 
 
 class Purpose(NamedTuple):
-    standalone: bool = False  # `epautotune tune`: no training follows, so there is no default to fall back on
+    standalone: bool = False  # `epautotune tune`: no training follows, so there is no baseline to fall back on
     force: bool = False
+    builds: bool = False  # this process builds a buffer next, on which cached winners can be checked
+    compares: bool = False  # that buffer must also fit the baseline and the default
 
 
 class Decision(NamedTuple):
     result: Result
     path: Path | None  # on the lead: the file that the result came from
     cache: Cache | None  # on the lead
-    backend: Backend | None = None  # left by tuning in this process
+    backend: Backend | None = None  # left by tuning or by the check in this process
+
+
+class _Doubt(NamedTuple):
+    """What a tune knows from an entry that cannot be used as it is."""
+
+    entry: Result | None = None  # to be confirmed before anything is searched
+    avoided: Pair | None = None
+
+
+def agree_on_baseline(group: TuningGroup, config: Config) -> TuningGroup:
+    """Give the group's target its baseline. Collective over the group."""
+    target = group.target
+    if config.deepep.baseline:
+        stated = with_baseline(target, config).baseline if group.channel.leads else None
+        knobs = group.channel.broadcast(stated and [setting.knobs for setting in stated])
+        pair = Pair(*(target.transport.setting(op, **values) for op, values in zip(OPS, knobs, strict=True)))
+        target = dataclasses.replace(target, baseline=pair)
+    return dataclasses.replace(group, target=with_baseline(target, config))
 
 
 def decide(group: TuningGroup, config: Config, purpose: Purpose) -> Decision:
     """Find the settings. Collective over the group. The lead alone reads files, so nodes with different disks agree."""
-    cache, result, path = None, None, None
+    cache, result, path, doubt = None, None, None, _Doubt()
     if group.channel.leads:
         cache = open_cache(group, config, purpose.force)
         result, path = look_up(group, config, cache)
-    if result := _share(group, result):
-        return Decision(result, path, cache)
-    budget_s = config.deepep.search.budget_s or (None if purpose.standalone else HOOK_BUDGET_S)
-    with group.open_pool(config, budget_s) as pool:
-        if cache:
-            result = _tune(pool, group, config, cache, purpose)
-        else:
-            pool.follow()
+        if result and result.source == "cache" and any(doubt := _doubt(group, config, cache, result)):
+            result = None
     result = _share(group, result)
-    assert result is not None
-    return Decision(result, None, cache, pool.backend)
+    if result is None:
+        return _tune(group, config, cache, purpose, doubt)
+    if result.source == "cache" and purpose.builds and not result.kept_baseline:
+        return _check(group, config, Decision(result, path, cache), purpose)
+    return Decision(result, path, cache)
 
 
 def _share(group: TuningGroup, result: Result | None) -> Result | None:
@@ -84,35 +105,108 @@ def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | 
             logger.warning("%s", warning)
         return result.model_copy(update={"source": "file"}), deepep.result
     if not deepep.autotune:
-        return build_result(group, target, untuned_pair(target, config)), None
+        return build_result(group, target, config), None
+    for setting, trial in {} if cache.forced else cache.bans(target.transport).items():
+        logger.warning(
+            "%s is banned for up to %d days (%s %s). `epautotune cache list` shows the bans",
+            *(setting, BAN_DAYS, trial.status, trial.cause),
+        )
     if entry := cache.load(target):
         return entry.model_copy(update={"source": "cache"}), cache.entry_path
     build_space(target, config)  # refuses a search that leaves nothing to try, before any child starts
     return None, None
 
 
-def _tune(pool: WorkerPool, group: TuningGroup, config: Config, cache: Cache, purpose: Purpose) -> Result:
+def _doubt(group: TuningGroup, config: Config, cache: Cache, entry: Result) -> _Doubt:
+    if cache.take_marks():
+        withdraw(config.deepep, entry, "a job died while it checked these winners")
+        return _Doubt(avoided=entry.pair)
+    then, now = entry.environment.driver if entry.environment else "", group.environment.driver
+    if then and now and then != now:
+        logger.info("the cached winners were confirmed with driver %s, so they are confirmed again with %s", then, now)
+        return _Doubt(entry=entry)
+    return _Doubt()
+
+
+def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpose) -> Decision:
+    """Run one checked round of the cached winners' calls on the buffer that training gets."""
+    result, fallback = cached.result, None
+    with group.open_pool(config.with_deepep(isolate=False), checking=True) as pool:
+        if cached.cache is None:
+            pool.follow()
+        else:
+            pool.start()
+            defaults = pool.target.default(config.deepep) if purpose.compares else ()
+            pool.open(pool.target.size([*result.pair, *pool.target.untuned(config.deepep), *defaults]))
+            with cached.cache.checking():
+                failed = pool.check(result.pair)
+            if failed:
+                fallback = _fall_back(pool, group, config, result, f"{failed[0]} failed its check", failed[1])
+            pool.dismiss()
+    if fallback := _share(group, fallback):
+        return Decision(fallback, None, cached.cache, pool.backend)
+    return cached._replace(backend=pool.backend)
+
+
+def _fall_back(
+    pool: WorkerPool, group: TuningGroup, config: Config, entry: Result, what: str, failure: Failure
+) -> Result:
+    reason = f"{what} ({failure.cause})"
+    if failure.kind != "oom":
+        withdraw(config.deepep, entry, reason)
+        if failed := pool.check(pool.target.untuned(config.deepep)):
+            raise BaselineFailed(*failed, stated=pool.target.baseline is not None)
+    if config.deepep.on_failure == "raise":
+        raise RunError(f"the cached winner {reason}. Start again, which tunes again.")
+    return build_result(
+        group, pool.target, config, Findings(warnings=[f"The cached winner {reason}, so it is not used."])
+    )
+
+
+def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purpose, doubt: _Doubt) -> Decision:
+    budget_s = config.deepep.search.budget_s or (None if purpose.standalone else HOOK_BUDGET_S)
+    result, backend = None, None
+    if group.measures:
+        with group.open_pool(config, budget_s) as pool:
+            if cache:
+                result = _lead(pool, group, config, cache, purpose, doubt)
+            else:
+                pool.follow()
+        backend = pool.backend
+    result = _share(group, result)
+    assert result is not None
+    return Decision(result, None, cache, backend)
+
+
+def _lead(
+    pool: WorkerPool, group: TuningGroup, config: Config, cache: Cache, purpose: Purpose, doubt: _Doubt
+) -> Result:
     """Lead one tune, and store its result if nothing is left to do."""
     transport, hosts = group.target.transport, digest_of(sorted(set(group.nodes.values())))
     with (
         open_journal(cache.journal_path(group.target.workload.num_tokens), transport, hosts, cache.forced) as journal,
         open_progress(config.deepep.autotune_verbose, bar=purpose.standalone) as progress,
     ):
-        journal.failures.update(cache.known_fatal(transport))
-        found = Tuner(Supervisor(pool, config, journal, cache.remember_fatal), config, progress).run()
-        stopped = found.stopped
-        # Training on the default is out of the question if it gives wrong output, or has failed in this process.
-        if isinstance(stopped, DefaultFailed) and (stopped.silent or not pool.isolated):
+        journal.failures.update(cache.bans(transport))
+        supervisor = Supervisor(pool, config, journal, cache.ban)
+        for setting in doubt.avoided or ():
+            supervisor.skipped[setting] = "not tried at this start, as the last job died while it checked it"
+        found = Tuner(supervisor, config, progress).run(doubt.entry.pair if doubt.entry else None)
+        # Training on the baseline is out of the question if it gives wrong output, or has failed in this process.
+        if isinstance(stopped := found.stopped, BaselineFailed) and (stopped.silent or not pool.isolated):
             raise stopped
         pool.dismiss()
-        if found.final:
+        result = build_result(group, pool.target, config, found, cache.key)
+        if doubt.entry and found.winner == doubt.entry.pair and found.outcome is None:
+            result = result.model_copy(update={"trials": doubt.entry.trials, "sm_curve": doubt.entry.sm_curve})
+        elif doubt.entry and found.outcome:
+            withdraw(config.deepep, doubt.entry, "its winners did not stand a fresh confirmation")
+        if found.final and not doubt.avoided:
+            cache.store(result)
             discard(journal)
     if stopped:
         if config.deepep.on_failure == "raise" or (purpose.standalone and not found.winner):
             raise RunError(f"tuning did not finish: {stopped}")
-        fallback = "the best verified candidate" if found.winner else "DeepEP's default"
+        fallback = "the best verified candidate" if found.winner else "the baseline"
         logger.warning("tuning did not finish, so %s is used: %s", fallback, stopped)
-    result = build_result(group, pool.target, found.winner or pool.target.default(config.deepep), found, cache.key)
-    if found.final:
-        cache.store(result)
     return result

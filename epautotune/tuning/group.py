@@ -27,7 +27,7 @@ from epautotune.workers.budget import Budget
 from epautotune.workers.pool import WorkerPool, open_pool
 from epautotune.workers.worker import Assignment
 
-_LOCAL_KEYS = {"result", "save_to", "cache_dir", "autotune_verbose"}  # only the lead's matter
+_LOCAL_KEYS = {"result", "baseline", "save_to", "cache_dir", "autotune_verbose"}  # only the lead's matter
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,14 @@ class TuningGroup:
     nodes: dict[int, str]  # every member's node, by global rank
     ranks_per_host: list[int]  # of one expert-parallel group
     first: bool  # of the job's tuning groups
+    measures: bool = True  # this rank takes part in the trials
 
-    def open_pool(self, config: Config, budget_s: float | None = None) -> AbstractContextManager[WorkerPool]:
+    def open_pool(
+        self, config: Config, budget_s: float | None = None, checking: bool = False
+    ) -> AbstractContextManager[WorkerPool]:
+        """Open a pool of the ranks that measure, or for `checking` one of all ranks, which times nothing."""
         assignment = Assignment(
-            self.target, config, self.device, self.process_group.rank() if self.process_group else 0
+            self.target, config, self.device, self.process_group.rank() if self.process_group else 0, not checking
         )
         one_node = len(set(self.nodes.values())) == 1
         return open_pool(self.channel, assignment, self.process_group, one_node, Budget(budget_s))
@@ -136,6 +140,7 @@ def _rank_info(
         "torch version": environment.torch,
         "epautotune version": environment.epautotune,
         "whether [deepep] result is set": config.deepep.result is not None,
+        "whether [deepep] baseline is set": config.deepep.baseline is not None,
         **{f"[deepep.search] {key}": value for key, value in settings.pop("search").items()},
         **{f"[deepep] {key}": value for key, value in settings.items()},
     }

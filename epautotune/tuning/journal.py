@@ -1,15 +1,15 @@
 """A JSON line for the start and the end of every trial, so that an interrupted tune goes on where it stopped."""
 
 import contextlib
-import fcntl
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from epautotune.files import try_lock
 from epautotune.log import logger
-from epautotune.results.format import Trial
+from epautotune.results.format import NewerFormat, Trial
 from epautotune.space.settings import FORMAT_1_KNOBS, Setting
 from epautotune.transports.base import Transport
 
@@ -62,10 +62,13 @@ class Journal:
         op, *values = entry["setting"]
         knobs = values[0] if isinstance(values[0], dict) else dict(zip(FORMAT_1_KNOBS, values, strict=True))
         setting = self._transport.setting(op, **{name: int(value) for name, value in knobs.items()})
+        Trial.of(setting, self._transport, status="ok")  # refuses an op or a knob that a changed byte has spoilt
         if entry["event"] == "start":
             self.interruptions[setting] += 1
         elif entry["event"] == "failed":
-            self.failures[setting] = Trial.model_validate(entry["trial"])
+            self.failures[setting] = Trial.of(
+                setting, self._transport, status=entry["trial"]["status"], cause=entry["trial"].get("cause")
+            )
         elif entry["event"] == "end":
             del self.interruptions[setting]
             if samples_us := [float(value) for value in entry["us"] if 0 <= value < 1e15]:
@@ -77,13 +80,18 @@ class Journal:
         header, *lines = text.split("\n")
         try:
             opening = json.loads(header)
+            newer = opening["format"] > FORMAT
             # --force discards what an ordinary tune left, but its own requeue resumes.
-            if opening["format"] != FORMAT or (forced and not opening["forced"]):
+            if not newer and (opening["format"] != FORMAT or (forced and not opening["forced"])):
                 return False
         except (ValueError, KeyError, TypeError, RecursionError):
             return False
+        if newer:
+            raise NewerFormat
         for line in lines:
-            with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):  # a torn line
+            with contextlib.suppress(
+                ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
+            ):  # a torn line
                 self._apply(json.loads(line))
         return True
 
@@ -99,7 +107,8 @@ def open_journal(path: Path | None, transport: Transport, hosts: str, forced: bo
             path.parent.mkdir(parents=True, exist_ok=True)
             file = path.open("a+", errors="replace")
             stack.callback(_close, file)
-            _lock(file)
+            if not try_lock(file):  # without locks two writers mix whole lines, which is harmless
+                raise BlockingIOError
             file.seek(0)
             if journal._replay(file.read(), forced):
                 file.write("\n")  # ends a torn line
@@ -109,6 +118,8 @@ def open_journal(path: Path | None, transport: Transport, hosts: str, forced: bo
             journal._file = file
         except BlockingIOError:
             logger.info("another job is tuning the same workload and holds %s, so this one keeps no journal", path)
+        except NewerFormat:
+            logger.warning("a newer version wrote %s, so it is left as it is and this tune keeps no journal", path)
         except OSError as error:
             logger.warning("no journal at %s (%s), so this tune cannot be resumed", path, error.strerror)
         if journal.samples or journal.failures:
@@ -122,16 +133,6 @@ def discard(journal: Journal) -> None:
     if journal._file is not None:
         with contextlib.suppress(OSError):
             Path(journal._file.name).unlink()
-
-
-def _lock(file: IO[str]) -> None:
-    """Take the kernel's lock, as a lock file would outlive a killed job and keep its requeue from the journal."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise
-    except OSError:
-        pass  # a file system without locks: two writers then mix whole lines, which is harmless
 
 
 def _close(file: IO[str]) -> None:

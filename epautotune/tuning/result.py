@@ -3,7 +3,9 @@
 import datetime
 from typing import Any
 
+from epautotune.config.schema import Config
 from epautotune.files import MB
+from epautotune.reports.fabric import noise_warnings
 from epautotune.results.format import FORMAT, Choice, Gain, RankTimes, Result, Trial
 from epautotune.search.pick import edges, pick_point
 from epautotune.space.settings import OPS, Pair, Setting
@@ -13,18 +15,25 @@ from epautotune.tuning.tuner import Findings, pair_of
 
 
 def build_result(
-    group: TuningGroup, target: Target, pair: Pair, found: Findings | None = None, key: dict[str, Any] | None = None
+    group: TuningGroup, target: Target, config: Config, found: Findings | None = None, key: dict[str, Any] | None = None
 ) -> Result:
-    """Describe the settings that the job gets. They count as tuned if they are the winner in `found`."""
-    found = found or Findings()
-    default, test = found.default, found.confirmation
+    """Describe the settings that the job gets: the winner in `found`, or else its baseline."""
+    found, baseline = found or Findings(), target.untuned(config.deepep)
+    pair, test = found.winner or baseline, found.confirmation
     confirmed_us, overlap_us, gain = dict(found.times_us), dict(found.overlap_us), None
-    if default and found.overlap_confirmation and found.overlap_confirmation.rounds:
-        overlap_us.setdefault(default, sum(found.overlap_confirmation.default_us.values()))
-    if found.winner and default and found.challenger and test and test.rounds:
-        for side, by_op in ((found.challenger, test.winner_us), (default, test.default_us)):
+    if found.overlap_confirmation and found.overlap_confirmation.rounds:
+        overlap_us.setdefault(baseline, sum(found.overlap_confirmation.default_us.values()))
+    if found.winner and found.challenger and test and test.rounds:
+        for side, by_op in ((found.challenger, test.winner_us), (baseline, test.default_us)):
             confirmed_us |= {setting: by_op[setting.op] for setting in side}
-        gain = Gain(value=test.gain, low=test.low, high=test.high, rounds=test.rounds) if pair != default else None
+        gain = Gain(value=test.gain, low=test.low, high=test.high, rounds=test.rounds) if pair != baseline else None
+    ranks = [
+        RankTimes(rank=rank, host=host, samples_us=samples_us)
+        for (rank, host), samples_us in zip(group.nodes.items(), found.by_rank_us, strict=False)
+    ]
+    warnings = [*found.warnings, *_inconclusive(found), *noise_warnings(ranks)]
+    unfinished = [f"Tuning did not finish: {found.stopped}"] if found.stopped else []
+    curve = found.outcome.curve if found.outcome and found.winner else ()
 
     def timed(side: Pair, times_us: dict[Setting, float]) -> Choice:
         return Choice.of(target, side, times_us if found.winner else {}, overlap_us.get(side))
@@ -38,22 +47,16 @@ def build_result(
         workload=target.workload,
         environment=group.environment.model_copy(update={"num_nodes": target.num_nodes}),
         num_qps_per_rank=target.size(pair).num_qps or None,
-        default=timed(default, confirmed_us) if found.winner and default else None,
+        default=timed(target.default(config.deepep), confirmed_us) if found.winner else None,
+        baseline=timed(baseline, confirmed_us),
+        baseline_source="config" if target.baseline else "default",
         gain=gain,
         traffic=found.traffic,
         tuning=found.tuning,
-        notes=[
-            *found.notes,
-            *_notes(found, target),
-            *(f"Tuning did not finish: {why}" for why in [found.stopped] if why),
-        ],
-        sm_curve=[timed(pair_of(point), found.times_us) for point in found.outcome.curve]
-        if found.outcome and found.winner
-        else [],
-        ranks=[
-            RankTimes(rank=rank, host=host, samples_us=samples_us)
-            for (rank, host), samples_us in zip(group.nodes.items(), found.by_rank_us, strict=False)
-        ],
+        notes=[*warnings, *found.notes, *_notes(found, target), *unfinished],
+        warnings=warnings,
+        sm_curve=[timed(pair_of(point), found.times_us) for point in curve],
+        ranks=ranks,
         trials=sorted(found.trials, key=lambda trial: _order(trial, target)),
         key=key if found.winner else None,
     )
@@ -63,20 +66,24 @@ def _order(trial: Trial, target: Target) -> tuple[int, Setting]:
     return OPS.index(trial.op), trial.setting(trial.op, target.transport)
 
 
+def _inconclusive(found: Findings) -> list[str]:
+    verdict = found.overlap_confirmation or found.confirmation
+    if not found.winner or not verdict or verdict.better:
+        return []
+    saved = f"saved {verdict.gain:.1%}, which is within noise" if verdict.gain > 0 else "was no faster"
+    return [f"Timed again beside the baseline, the search's pick ({found.challenger}) {saved}."]
+
+
 def _notes(found: Findings, target: Target) -> list[str]:
     problem, outcome, notes = found.problem, found.outcome, []
     if not (found.winner and problem and outcome):
         return []
-    verdict = found.overlap_confirmation or found.confirmation
-    if verdict and not verdict.better:
-        saved = f"saved {verdict.gain:.1%}, which is within noise" if verdict.gain > 0 else "was no faster"
-        notes.append(f"Timed again beside the default, the search's pick ({found.challenger}) {saved}.")
-    elif test := found.overlap_confirmation:
+    if (test := found.overlap_confirmation) and test.better:
         notes.append(
             f"With expert GEMMs beside the calls, the winner takes {test.gain:.1%} ({test.low:.1%} to {test.high:.1%}) "
-            "less time than the default. That decided, not the transfer time."
+            "less time than the baseline. That decided, not the transfer time."
         )
-    if found.winner != found.default:
+    if found.winner != found.baseline:
         notes += edges(problem, dict(zip(OPS, found.winner, strict=True)), target.transport.search_key)
     best = pick_point(outcome.curve, None, problem.sm_tolerance)
     if best and outcome.pick and not problem.allows(best.num_sms) and best.time_us < outcome.pick.time_us:

@@ -1,6 +1,7 @@
 """Measuring any legal setting without ever losing the job: who is blamed for a failure, and what happens next."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from epautotune.config.schema import Config
@@ -10,45 +11,54 @@ from epautotune.results.format import Trial
 from epautotune.search.problem import OutOfTime
 from epautotune.space.grid import Space, build_space
 from epautotune.space.settings import Setting
+from epautotune.space.sizes import BufferSize
 from epautotune.tuning.journal import Journal
 from epautotune.tuning.risk import FailureRisk, Risk
 from epautotune.workers.messages import Failure
 from epautotune.workers.pool import CutShort, OutOfMemory, Samples, WorkerPool
 
-_SPARE_RESTARTS = 3  # beyond the cap, for finalists that fail late
-_DEFAULT_STRIKES = 3
-_BLAMELESS = ("oom", "busy", "bug")  # the setting gets one more try, and is then skipped
+_SPARE_RESTARTS = 6  # beyond the cap, for finalists that fail late
+_BASELINE_STRIKES = 3
+_BLAMELESS = ("oom", "busy", "bug")  # a setting that fails twice in these ways is skipped
 _INTERRUPTIONS = 3  # a setting that was running each time the job died is left alone
+_DEAD_AFTER = 3  # settings of one op and SM count that fail, while none passes
+_MOST_REPEATED_ROUNDS = 60
 
 
-class DefaultFailed(RunError):
-    def __init__(self, setting: Setting, failure: Failure) -> None:
+class BaselineFailed(RunError):
+    def __init__(self, setting: Setting, failure: Failure, stated: bool) -> None:
+        whose, own = ("the job's own", "them, ") if stated else ("the default", "")
         super().__init__(
-            f"the default settings fail too ({setting}), so the fault lies with the installation or the fabric and "
-            f"not with a candidate. `epautotune doctor CONFIG` checks both. The failure: {failure}"
+            f"{whose} settings fail too ({setting}), so the fault lies with {own}the installation or the fabric and "
+            f"not with a candidate. `epautotune doctor CONFIG` checks these. The failure: {failure}"
         )
         self.silent = failure.kind == "wrong"  # training would not notice it
 
 
 class Supervisor:
     def __init__(
-        self, pool: WorkerPool, config: Config, journal: Journal, on_fatal: Callable[[Setting, Trial], None]
+        self, pool: WorkerPool, config: Config, journal: Journal, ban: Callable[[Setting, Trial], None]
     ) -> None:
-        self.pool, self._config, self.journal, self._on_fatal = pool, config, journal, on_fatal
+        self.pool, self._config, self.journal, self._ban = pool, config, journal, ban
         self.space: Space
+        self.size: BufferSize  # of the buffer on which trials run
         self.candidates: set[Setting] = set()  # empty until `prepare` has a space
         self.restarts = 0
-        self.round_s = 0.0  # wall time of one checked round of an op, at the default
+        self.round_s = 0.0  # wall time of one checked round of an op, at the baseline
         self.tolerated = Risk.NONE  # settings at more risk are deferred
         self.deferred: set[Setting] = set()
         self.skipped: dict[Setting, str] = {}  # never judged, and why
+        self.unjudged: list[str] = []  # the reasons for skipping candidates that another start could still try
         self.notes: list[str] = []
         self._passed = set(journal.samples)
-        self._retried: set[Setting] = set()
+        self._failed_once: dict[Setting, Failure] = {}
+        self._unproven: set[Setting] = set()  # have not passed since they failed
+        self._rounds = Counter[Setting]()  # run since the workers last failed
+        self._owed_rounds: dict[Setting, int] = {}
         self._strikes = 0
 
     def prepare(self) -> None:
-        """Start the workers on one Buffer that fits the grid and the free memory, and see the default pass."""
+        """Start the workers on one Buffer that fits the grid and the free memory, and see the baseline pass."""
         pool = self.pool
         pool.start()
         free_bytes = pool.free_bytes
@@ -58,28 +68,24 @@ class Supervisor:
                 pool.open(self.space.size)
                 break
             except OutOfMemory:
-                least = pool.target.size(self.space.default).total_bytes
+                least = pool.target.size(self.space.baseline).total_bytes
                 if self.space.size.total_bytes == least:
                     raise
                 free_bytes = max(self.space.size.total_bytes // 2, least)
         self.space = build_space(pool.target, self._config, free_bytes)  # a default may depend on the live buffer
+        self.size = self.space.size
         self.candidates = {setting for settings in self.space.candidates.values() for setting in settings}
         self._risk = FailureRisk(self.candidates)
-        for setting in self.space.default:
+        for setting in self.space.baseline:
             self.journal.failures.pop(setting, None)
+            self.skipped.pop(setting, None)
         for _ in range(2):  # the first calls load or compile kernels, which says nothing about the pace of later ones
             began = time.monotonic()
-            if failed := self._try_default():
+            if failed := self._try_baseline():
                 self._strike(*failed)
                 self._restart(failed[1])
-                self._require_default()
             else:
                 self.round_s = (time.monotonic() - began) / 2
-
-    @property
-    def unjudged(self) -> list[str]:
-        """The reasons for skipping candidates that another start could still try."""
-        return [why for setting, why in self.skipped.items() if self.journal.interruptions[setting] < _INTERRUPTIONS]
 
     def usable(self, setting: Setting) -> bool:
         return setting not in self.journal.failures and setting not in self.skipped
@@ -89,101 +95,142 @@ class Supervisor:
     ) -> Samples | None:
         """Time a setting. None if it fails or is not to be tried now. `keep` journals the samples as the search's."""
         while self._admits(setting):
-            if not self.pool.budget.affords((warmup + count) * self.round_s):
+            # A fault may need many calls to show, so a second try gets as many as the first had.
+            rounds = max(warmup + count, self._owed_rounds.get(setting, 0))
+            if not self.pool.budget.affords(rounds * self.round_s):
                 raise OutOfTime
-            if self.pool.size is None:  # a trial was cut short to save the rest of the budget
-                self.pool.open(self.space.size)
+            self.pool.open(self.size)
             if setting.op == "combine" and not self._route(setting.num_sms):
                 return None
             self.journal.started(setting)
             try:
-                outcome = self.pool.trial(setting, warmup, count, overlap)
+                outcome = self.pool.trial(setting, rounds - count, count, overlap)
             except OutOfTime as error:
                 if not isinstance(error, CutShort):  # that may be a hang, which must not block the next start too
                     self.journal.ended(setting, [])
                 raise
             self.journal.ended(setting, outcome.slowest_us if keep and isinstance(outcome, Samples) else [])
+            self._rounds[setting] += rounds + 1
             if isinstance(outcome, Samples):
-                self._passed.add(setting)
+                self._pass(setting)
                 return outcome
             self._recover(setting, outcome)
         return None
+
+    def _pass(self, setting: Setting) -> None:
+        if setting in self._unproven:
+            self.notes.append(f"{setting} failed once and then passed: {self._failed_once[setting].cause}")
+        self._passed.add(setting)
+        self._unproven.discard(setting)
+        self._owed_rounds.pop(setting, None)
 
     def _admits(self, setting: Setting) -> bool:
         if not self.usable(setting):
             return False
         if setting in self._passed:
             return True
-        interruptions = self.journal.interruptions[setting]
-        if self.restarts >= self._config.deepep.search.max_restarts and self.restarts:
-            self.skipped[setting] = f"not tried, as max_restarts = {self._config.deepep.search.max_restarts} is reached"
+        interruptions, cap = self.journal.interruptions[setting], self._config.deepep.search.max_restarts
+        failed = self._failed_beside(setting)
+        risk = max(self._risk.level(setting, self.journal.failures, self._passed), interruptions)
+        if len(failed) >= _DEAD_AFTER:
+            for unproven in failed & self._unproven:
+                self._rule_out(unproven, self._failed_once[unproven])
+            if self.usable(setting):
+                self.skipped[setting] = f"not tried, as {len(failed)} others with this num_sms failed and none passed"
+        elif self.restarts >= max(cap, 1):
+            self.skip(setting, f"not judged, as max_restarts = {cap} is reached")
+        elif setting in self._unproven:
+            # Where its neighbours fail too, it is cheaper to find out first whether any of them passes.
+            if failed <= {setting} or self.tolerated >= Risk.LIKELY:
+                return True
+            self.deferred.add(setting)
         elif interruptions >= _INTERRUPTIONS:
             self.skipped[setting] = f"not tried again, as the job ended during its trial {interruptions} times"
-        elif max(self._risk.level(setting, self.journal.failures, self._passed), interruptions) > self.tolerated:
+        elif risk > self.tolerated:
             self.deferred.add(setting)
         else:
             return True
         return False
 
+    def skip(self, setting: Setting, why: str) -> None:
+        """Leave a setting to another start."""
+        self.skipped[setting] = why
+        self.unjudged.append(why)
+
+    def _failed_beside(self, setting: Setting) -> set[Setting]:
+        """Return the failed settings of this op and SM count, unless one of them has passed."""
+        failed = {s for s in (*self.journal.failures, *self._unproven) if s[:2] == setting[:2]}
+        return set() if failed and any(s[:2] == setting[:2] for s in self._passed) else failed
+
     def _route(self, num_sms: int) -> bool:
         """Get a handle for combine, in a dispatch trial of its own, or combine would get its blame."""
         if num_sms in self.pool.routed:
             return True
-        default = self.space.default.dispatch
+        usual = self.space.baseline.dispatch
 
         def risk(setting: Setting) -> tuple[bool, int]:
-            return setting not in self._passed, sum(
-                abs(value - getattr(default, name)) for name, value in setting.swept
-            )
+            return setting not in self._passed, sum(abs(value - getattr(usual, name)) for name, value in setting.swept)
 
         carriers = sorted((s for s in self.space.candidates["dispatch"] if s.num_sms == num_sms), key=risk)
         return any(self.measure(carrier, 1, 0) is not None for carrier in carriers)
 
     def _recover(self, setting: Setting, failure: Failure) -> None:
-        """Get the workers going again. A setting is blamed only once the default has passed after it."""
+        """Get the workers going again, and judge the setting once the baseline has passed after it."""
         logger.warning("%s failed (%s): %s", setting, failure.kind, failure if failure.kind == "bug" else failure.cause)
-        if setting in self.space.default:
+        again, rounds = setting in self._failed_once, min(self._rounds[setting], _MOST_REPEATED_ROUNDS)
+        if setting in self.space.baseline:
             self._strike(setting, failure)
         else:
             self.skipped[setting] = f"{failure.kind}, not held against it: {failure.cause}"
         with self.pool.budget.phase("restart"):
             # After wrong output the workers are still in step, but the setting may have spoilt their Buffer.
-            if failure.kind != "wrong" or self._try_default():
+            if failure.kind != "wrong" or self._try_baseline():
                 self._restart(failure)
-                self._require_default()
-        if setting in self.space.default or (failure.kind in _BLAMELESS and setting in self._retried):
+        if setting in self.space.baseline:
             return
-        del self.skipped[setting]
-        if failure.kind in _BLAMELESS:
-            self._retried.add(setting)
-            return
-        trial = Trial.of(setting, self.pool.target.transport, status=failure.kind, cause=failure.cause)
+        why = self.skipped.pop(setting)
+        if not again:
+            self._failed_once[setting], self._owed_rounds[setting] = failure, rounds
+            self._unproven.add(setting)
+        elif failure.passed_elsewhere:
+            self.skip(setting, f"{why}, while another group passed it, which points at that rank's node")
+        elif failure.kind in _BLAMELESS or self._failed_once[setting].kind in _BLAMELESS:
+            self.skip(setting, why)
+        else:
+            in_a_row = setting in self._unproven and not self._failed_once[setting].passed_elsewhere
+            trial = self._rule_out(setting, failure)
+            if in_a_row:
+                self._ban(setting, trial)
+
+    def _rule_out(self, setting: Setting, failure: Failure) -> Trial:
+        status = "skipped" if failure.kind in _BLAMELESS else failure.kind
+        trial = Trial.of(setting, self.pool.target.transport, status=status, cause=failure.cause)
+        self._unproven.discard(setting)
         self.journal.failed(setting, trial)
-        self._on_fatal(setting, trial)
+        return trial
 
     def _restart(self, failure: Failure) -> None:
+        """Replace the workers, on which the baseline must then pass."""
         self.pool.stop()
+        self._rounds.clear()
         self.restarts += 1
         if self.restarts > self._config.deepep.search.max_restarts + _SPARE_RESTARTS:
             raise RunError(f"the workers failed {self.restarts} times, last with: {failure}")
+        if failed := self._try_baseline():
+            self._strike(*failed)
+            self._restart(failed[1])
 
-    def _try_default(self) -> tuple[Setting, Failure] | None:
+    def _try_baseline(self) -> tuple[Setting, Failure] | None:
         self.pool.open(self.space.size)
-        for setting in self.space.default:
-            if isinstance(outcome := self.pool.trial(setting, 1, 0), Failure):
-                return setting, outcome
-        self._passed.update(self.space.default)
-        return None
+        failed = self.pool.check(self.space.baseline)
+        if failed is None:
+            self._passed.update(self.space.baseline)
+        return failed
 
-    def _require_default(self) -> None:
-        """Run the default on new workers, which is its second chance."""
-        if failed := self._try_default():
-            self._strike(*failed, final=True)
-
-    def _strike(self, setting: Setting, failure: Failure, final: bool = False) -> None:
+    def _strike(self, setting: Setting, failure: Failure) -> None:
         self._strikes += 1
-        if final or failure.kind == "wrong" or self._strikes >= _DEFAULT_STRIKES:
+        if failure.kind == "wrong" or self._strikes >= _BASELINE_STRIKES:
             if failure.kind == "oom":
                 raise OutOfMemory(f"the GPU has no room for the benchmark beside the model ({failure.cause})")
-            raise DefaultFailed(setting, failure)
-        self.notes.append(f"The default ({setting}) failed once, which points at the fabric: {failure.cause}")
+            raise BaselineFailed(setting, failure, stated=self.pool.target.baseline is not None)
+        self.notes.append(f"The baseline ({setting}) failed once, which points at the fabric: {failure.cause}")

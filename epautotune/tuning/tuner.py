@@ -1,5 +1,6 @@
-"""The phases of one tune, on the lead rank: search, pick, confirm against the default, soak."""
+"""The phases of one tune, on the lead rank: search, pick, confirm against the baseline, soak."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -31,7 +32,7 @@ _SOAK_ROUNDS, _SOAK_PASSES, _SOAK_S = 4, (2, 10), 1.0  # passes: the fewest, and
 class Findings:
     """What a tune has learnt. It is filled in as the phases end, so that one that is stopped still has it."""
 
-    default: Pair | None = None
+    baseline: Pair | None = None
     problem: Problem | None = None
     outcome: Outcome | None = None
     overlap_us: dict[Pair, float] = field(default_factory=dict)
@@ -47,6 +48,7 @@ class Findings:
     traffic: Traffic | None = None
     tuning: Tuning | None = None
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def pair_of(point: CurvePoint) -> Pair:
@@ -64,13 +66,17 @@ class Tuner:
         )
         self._found = Findings()
 
-    def run(self) -> Findings:
+    def run(self, known: Pair | None = None) -> Findings:
+        """Tune. If the `known` winners stand a confirmation, nothing is searched."""
         found, supervisor = self._found, self._supervisor
         try:
             self._progress.phase("starting the workers")
             with self._budget.phase("start"):
                 supervisor.prepare()
-            found.default = supervisor.space.default
+            found.baseline, found.problem = supervisor.space.baseline, self._problem()
+            if known and supervisor.candidates.issuperset(known):
+                self._settle_on(known)
+                found.winner = known if found.winner == known else None
             # Every further turn follows a failure, and those are capped.
             while found.winner is None:
                 self._search()
@@ -127,25 +133,32 @@ class Tuner:
         reopen_s = (restarts + 1) * pool.open_s + new_workers * pool.start_s
         self._budget.reserve_s = min(1.5 * (rounds * self._supervisor.round_s + reopen_s) + 1, self._budget.left_s / 2)
 
-    def _search(self) -> None:
-        found, supervisor, space, deepep = self._found, self._supervisor, self._supervisor.space, self._deepep
-        problem = found.problem = Problem(
+    def _problem(self) -> Problem:
+        space, deepep = self._supervisor.space, self._deepep
+        return Problem(
             space.candidates,
-            dict(zip(OPS, space.default, strict=True)),
+            dict(zip(OPS, space.baseline, strict=True)),
             space.max_sms,
             deepep.search.sm_tolerance,
             deepep.autotune_warmup,
             deepep.autotune_repeat,
             costly=self._pool.target.transport.compiles,
         )
+
+    def _search(self) -> None:
+        found, supervisor, space, deepep = self._found, self._supervisor, self._supervisor.space, self._deepep
+        problem, supervisor.size = self._problem(), space.size
         self._progress.phase("searching", sum(map(len, space.candidates.values())))
         finalists = len({s.num_sms for s in space.candidates["dispatch"]}) * (deepep.search.objective == "overlap")
         self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists)
         with self._budget.phase("search"):
+            with contextlib.suppress(OutOfTime):  # for the report, as a search need not come by the default
+                for setting in filter(self._is_live, space.default if space.default != space.baseline else ()):
+                    Replaying(supervisor, self._progress.timed).sample(setting, 1, 1)
             outcome = self._search_once(problem)
             while supervisor.deferred and outcome.finished:
                 supervisor.deferred.clear()
-                supervisor.tolerated = Risk(supervisor.tolerated + 1)
+                supervisor.tolerated = Risk(min(supervisor.tolerated + 1, Risk.LIKELY))
                 outcome = self._search_once(problem)
             if not outcome.finished:
                 found.stopped = self._out_of_time()
@@ -210,13 +223,13 @@ class Tuner:
 
     def _settle_on(self, pick: Pair) -> None:
         """Confirm and soak the pick. Sets the winner, unless a setting fails on the way."""
-        found, default = self._found, self._supervisor.space.default
+        found, baseline = self._found, self._supervisor.space.baseline
         assert found.problem is not None
         if not all(map(self._supervisor.usable, pick)):
             return
         found.challenger, found.confirmation, found.overlap_confirmation = pick, None, None
-        if pick != default and found.problem.allows(default.num_sms):
-            self._progress.phase("confirming the winner against the default")
+        if pick != baseline and found.problem.allows(baseline.num_sms):
+            self._progress.phase("confirming the winner against the baseline")
             self._reserve(2 * (_SOAK_ROUNDS + 1) * self._pace(pick), restarts=0)
             with self._budget.phase("confirm"):
                 if self._deepep.search.objective == "overlap":
@@ -226,30 +239,30 @@ class Tuner:
                 return
             verdict = found.overlap_confirmation or found.confirmation
             if not verdict.better:
-                pick = default
+                pick = baseline
                 if not self._budget.affords(4 * self._supervisor.round_s):
                     found.stopped = self._out_of_time()
         self._progress.phase("soaking the winner on a Buffer of training's size")
-        self._budget.reserve_s = -math.inf  # the default's pace says nothing about the winner's; the deadline holds
+        self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
         with self._budget.phase("soak"):
             if self._soak(pick):
                 found.winner = pick
 
     def _pace(self, pair: Pair) -> float:
-        """Return its time as a share of the default's, or 1 where that is unknown."""
+        """Return its time as a share of the baseline's, or 1 where that is unknown."""
         times_us = self._found.outcome.times_us if self._found.outcome else {}
-        own_us, default_us = (sum(times_us.get(s, 0) for s in side) for side in (pair, self._supervisor.space.default))
+        own_us, default_us = (sum(times_us.get(s, 0) for s in side) for side in (pair, self._supervisor.space.baseline))
         return min(own_us / default_us, 1) if default_us else 1
 
     def _confirm(self, pick: Pair, overlap: bool) -> Confirmation | None:
-        winner, default = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._supervisor.space.default))
-        return confirm(Fresh(self._supervisor, overlap), winner, default, _CONFIRM_ROUNDS)
+        winner, baseline = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._supervisor.space.baseline))
+        return confirm(Fresh(self._supervisor, overlap), winner, baseline, _CONFIRM_ROUNDS)
 
     def _soak(self, pair: Pair) -> bool:
         """Run all four calls in turn, as training makes them, and say whether they passed."""
-        size = self._pool.target.size(pair)
-        self._pool.open(size)
-        opened, began = self._pool.size, time.monotonic()
+        self._supervisor.size = self._pool.target.size(pair)
+        self._pool.open(self._supervisor.size)
+        began = time.monotonic()
         by_rank_us: list[list[float]] = []
         for done in range(_SOAK_PASSES[1]):
             affordable = self._budget.left_s > 2 * (time.monotonic() - began) / max(done, 1)
@@ -258,7 +271,7 @@ class Tuner:
             halves = []
             for setting in pair:
                 samples = self._supervisor.measure(setting, 0, _SOAK_ROUNDS)
-                if samples is None or self._pool.size != opened:  # recovery goes back to the grid's Buffer
+                if samples is None:
                     return False
                 halves.append(samples.by_rank_us)
             rounds = [[round(a + b, 3) for a, b in zip(*rank, strict=True)] for rank in zip(*halves, strict=True)]

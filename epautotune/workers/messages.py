@@ -78,6 +78,7 @@ class Failure(Reply):
     cause: str
     output: str = ""  # the traceback, and the child's last output
     place: int | None = None  # in the order in which ranks reported theirs
+    passed_elsewhere: bool = False  # another expert-parallel group carried out the same request
 
     def __str__(self) -> str:
         return f"{self.cause}. The worker's last output:\n{self.output}\n" if self.output else self.cause

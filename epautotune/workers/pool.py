@@ -18,7 +18,7 @@ from epautotune.log import logger
 from epautotune.measure.probe import working_bytes
 from epautotune.results.format import Traffic
 from epautotune.search.problem import OutOfTime
-from epautotune.space.settings import Setting
+from epautotune.space.settings import Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.transports.protocol import Backend
 from epautotune.workers.budget import Budget
@@ -28,6 +28,7 @@ from epautotune.workers.runners import InChild, InProcess, Runner
 from epautotune.workers.worker import Assignment
 
 _CLOSE_S = 10
+_ATTEMPTS = 3  # to start the children, and to build their buffer
 _NO_ECHO = ("input", "busy", "oom", "killed")  # one rank's failure makes its peers fail too, but not in these ways
 
 
@@ -76,9 +77,8 @@ class WorkerPool:
     def start(self) -> None:
         if self._running:
             return
-        self._generation += 1
         began = time.monotonic()
-        replies = self._set_up(Start(self._generation), "the workers could not start")
+        replies = self._set_up(None)
         self.free_bytes = min((reply.free_bytes for reply in replies if reply.free_bytes is not None), default=None)
         self.target = dataclasses.replace(self.target, facts={**self.target.facts, **replies[0].facts})
         self._running, self.start_s = True, time.monotonic() - began
@@ -93,7 +93,7 @@ class WorkerPool:
         self.start()
         self._forget_buffer()
         began = time.monotonic()
-        opened = self._set_up(Open(size), "DeepEP's buffer could not be built")[0]
+        opened = self._set_up(size)[0]
         self.size, self.open_s, self.traffic = size, time.monotonic() - began, opened.traffic
         self.target = dataclasses.replace(self.target, num_nodes=opened.num_nodes, facts=opened.facts)
 
@@ -112,6 +112,11 @@ class WorkerPool:
         slowest = [[max(times) for times in zip(*call, strict=True)] for call in zip(*by_rank, strict=True)]
         return Samples(_sum_calls(slowest), [_sum_calls(calls) for calls in by_rank])
 
+    def check(self, pair: Pair) -> tuple[Setting, Failure] | None:
+        """Run one untimed round of a layer's calls, and return the first setting that fails, with its failure."""
+        outcomes = ((setting, self.trial(setting, 1, 0)) for setting in pair)
+        return next(((setting, outcome) for setting, outcome in outcomes if isinstance(outcome, Failure)), None)
+
     def stop(self, gently: bool = False) -> None:
         if gently and self.size is not None:
             self._ask(Close(patience_s=_CLOSE_S, limit_s=min(_CLOSE_S, max(self.budget.left_s, 0))))
@@ -124,11 +129,23 @@ class WorkerPool:
         self.routed.clear()
         self._warm.clear()
 
-    def _set_up(self, request: Request, problem: str) -> list[Any]:
-        replies = self._ask_within(request, self._config.deepep.startup_timeout_s, self.budget.left_s)
-        if not isinstance(replies, Failure):
-            return replies
-        self.stop()
+    def _set_up(self, size: BufferSize | None) -> list[Any]:
+        """Start the workers, or build their buffer of `size`. Children that fail at it are replaced, and try again."""
+        problem = "the workers could not start" if size is None else "DeepEP's buffer could not be built"
+        for attempt in range(1, _ATTEMPTS + 1):
+            if size is None:
+                self._generation += 1
+            else:
+                self.start()
+            request = Start(self._generation) if size is None else Open(size)
+            replies = self._ask_within(request, self._config.deepep.startup_timeout_s, self.budget.left_s)
+            if not isinstance(replies, Failure):
+                return replies
+            self.stop()
+            if attempt == _ATTEMPTS or not self.isolated or replies.kind in ("oom", "busy"):
+                break
+            logger.warning("%s, so new ones try again: %s", problem, replies.cause)
+        assert isinstance(replies, Failure)
         if replies.kind == "busy":
             raise RunError(
                 f"a child process cannot have the GPU, as in exclusive-process mode ({replies.cause}). Tune before "
@@ -155,15 +172,22 @@ class WorkerPool:
         """Return every member's reply, or the failure behind them."""
         self._channel.broadcast(encode(request))
         replies = list(map(decode, self._channel.gather(encode(self._runner.run(request, self._channel)))))
-        return _root_failure(replies, self._channel.members) or replies
+        return _root_failure(replies, self._channel.members, self.target.workload.num_ranks) or replies
 
 
-def _root_failure(replies: Sequence[Reply], ranks: Sequence[int]) -> Failure | None:
+def _root_failure(replies: Sequence[Reply], ranks: Sequence[int], group_size: int) -> Failure | None:
     failed = [(reply, rank) for reply, rank in zip(replies, ranks, strict=True) if isinstance(reply, Failure)]
     if not failed:
         return None
     failure, rank = min(failed, key=lambda item: (item[0].kind not in _NO_ECHO, item[0].place or math.inf))
-    if failure.kind in ("hang", "late", "input"):  # these strike every rank alike, so the first to notice is no culprit
+    groups = (replies[first : first + group_size] for first in range(0, len(replies), group_size))
+    passed = any(not any(isinstance(reply, Failure) for reply in group) for group in groups)
+    failure = dataclasses.replace(failure, passed_elsewhere=passed)
+    if not passed and failure.kind in (
+        "hang",
+        "late",
+        "input",
+    ):  # these strike every rank alike, so the first to notice is no culprit
         return failure
     return dataclasses.replace(failure, cause=f"on rank {rank}, {failure.cause}")
 

@@ -12,7 +12,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import MB
 from epautotune.measure.probe import Probe, working_bytes
-from epautotune.measure.routing import make_routing
+from epautotune.measure.routing import make_routing, skewed
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
 from epautotune.transports.protocol import Backend, open_backend
@@ -28,6 +28,7 @@ class Assignment:
     config: Config
     device: torch.device
     rank: int  # in the expert-parallel group
+    timed: bool = True  # otherwise the calls are only checked
 
 
 class Worker:
@@ -63,6 +64,9 @@ class Worker:
             self._close()
             self.backend = open_backend(job.target, self._group, job.device, size)
         target = self.backend.target
+        if not job.timed:  # round-robin routing takes a while to deal, and only timings need it
+            self._probe = Probe(self.backend, skewed(target.workload, job.rank, 0), timed=False)
+            return Opened(target.num_nodes, dict(target.facts), None)
         routing = make_routing(target.workload, job.config.deepep.search, job.rank)
         self._probe = Probe(self.backend, routing, job.config.model.expert_width)
         return Opened(target.num_nodes, dict(target.facts), self._probe.traffic() if job.rank == 0 else None)

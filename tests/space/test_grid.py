@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epautotune.errors import InputError, RunError
-from epautotune.space.grid import build_space, untuned_pair
+from epautotune.results.baseline import with_baseline
+from epautotune.space.grid import build_space
 from epautotune.space.rules import why_illegal
 from epautotune.space.settings import OPS
 from epautotune.space.target import Gpu
@@ -93,7 +94,7 @@ def test_free_memory_trims_the_largest_candidates_first():
     assert space.short_of_memory
     assert sorted({setting.num_sms for setting in everything(space)})[-2:] == [48, 56]
     assert space.size.total_bytes <= 2**30
-    with pytest.raises(RunError, match="even DeepEP's default"):
+    with pytest.raises(RunError, match="even the baseline"):
         build_space(target(8), config(), free_bytes=2**20)
 
 
@@ -114,6 +115,6 @@ def test_a_search_with_nothing_or_too_much_to_try_is_refused(search, words):
 
 def test_num_sms_changes_only_the_sm_count_of_the_untuned_pair():
     expected = tuple(setting.replace(num_sms=32) for setting in target(16).default())
-    assert untuned_pair(target(16), config({"num_sms": 32})) == expected
+    assert with_baseline(target(16), config({"num_sms": 32})).baseline == expected
     with pytest.raises(InputError, match="4 to 56"):
-        untuned_pair(target(16), config({"num_sms": 64}))
+        with_baseline(target(16), config({"num_sms": 64}))

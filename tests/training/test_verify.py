@@ -25,7 +25,7 @@ def verdict(backend, plant=None, env=None, **tables):
     """The switches that passed; and of the failure its switch, loss scale, place and text."""
     config = config_of(backend, **tables)
     with logging_calls(env or {}), pytest.MonkeyPatch.context() as patch:
-        hook.start(config, expert_group(config), cover_default=True)
+        hook.start(config, expert_group(config), compares=True)
         try:
             if plant:
                 plant(patch)

@@ -14,7 +14,7 @@ from epautotune.results.format import Environment, Traffic
 from epautotune.space.target import Gpu
 from epautotune.transports.registry import transport_named
 from epautotune.tuning import group as groups
-from epautotune.tuning.decide import Purpose, decide
+from epautotune.tuning.decide import Purpose, agree_on_baseline, decide
 from epautotune.workers.messages import Close, Failure, Kill, Measured, Open, Opened, Reply, Start, Started
 from epautotune.workers.pool import WorkerPool
 
@@ -95,7 +95,7 @@ def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", purpose=None, enviro
         group = groups.TuningGroup(
             channel, workers.target, surroundings, None, torch.device("cpu"), {0: node}, [8], True
         )
-        return decide(group, config, purpose or Purpose()).result
+        return decide(agree_on_baseline(group, config), config, purpose or Purpose()).result
 
 
 def knobs(result):

@@ -18,7 +18,7 @@ def test_the_best_healthy_candidate_wins(kind, strategy):
     assert knobs(result) == (32, 16, 2)
     assert failures(result) == {("combine", 32, 8): kind}
     assert result.tuning.finished
-    assert result.tuning.restarts == (kind != "wrong")
+    assert result.tuning.restarts == 2 * (kind != "wrong")
 
 
 def test_no_finished_trial_is_repeated_after_a_restart():

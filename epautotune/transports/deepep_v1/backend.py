@@ -21,10 +21,13 @@ class DeepEPV1(DeepEPBackend):
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
         super().__init__(target, group, device, size)
         self._configs: dict[Setting, Any] = {}
-        # Keywords, since releases differ in the order. A destructor would run its collective whenever it liked.
-        self.buffer = unpatched(self.installed.module.Buffer)(
-            group, size.nvl_bytes, size.rdma_bytes, num_qps_per_rank=size.num_qps, explicitly_destroy=True
-        )
+
+    def build(self) -> None:
+        if self.buffer is None:
+            # Keywords, since releases differ in the order. A destructor would run its collective whenever it liked.
+            self.buffer = unpatched(self.installed.module.Buffer)(
+                self.group, *self.size[:2], num_qps_per_rank=self.size.num_qps, explicitly_destroy=True
+            )
 
     def _config(self, setting: Setting) -> Any:
         if setting not in self._configs:
@@ -37,6 +40,7 @@ class DeepEPV1(DeepEPBackend):
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
     ) -> Pending[Received]:
+        self.build()
         config, topk_idx = self._config(setting), topk_idx.to(self.index_dtype)
         layout = self.buffer.get_dispatch_layout(topk_idx, self.target.workload.num_experts)
         per_rank, per_node, per_expert, is_token_in_rank, _ = layout

@@ -1,0 +1,29 @@
+"""`epautotune.metrics`: the settings in force and their gain, for a dashboard."""
+
+from epautotune.state import STATE
+
+
+def metrics() -> dict[str, float | str]:
+    """Return a flat dict of numbers and short strings, for wandb or TensorBoard. It is empty before any setup.
+
+    Every key starts with `epautotune/`. Gains are shares of the baseline's time. No rank is waited for.
+    """
+    result = STATE.shown
+    if result is None:
+        return {}
+    baseline, gain, tuning = result.reference, result.gain, result.tuning
+    values: dict[str, float | str | None] = {
+        "source": result.source,
+        "backend": result.backend,
+        "num_sms": result.pair.num_sms,
+        **{f"{setting.op}_{name}": value for setting in result.pair for name, value in setting.swept},
+        "transfer_us": result.time_us,
+        "baseline_num_sms": baseline.pair.num_sms if baseline else None,
+        "baseline_transfer_us": baseline.time_us if baseline else None,
+        "gain": gain.value if gain else 0.0 if result.kept_baseline else None,
+        "gain_low": gain.low if gain else None,
+        "gain_high": gain.high if gain else None,
+        "tuning_s": sum(tuning.seconds.values()) if tuning and result.source in ("tuned", "default") else 0.0,
+        "warnings": len(result.warnings),
+    }
+    return {f"epautotune/{name}": value for name, value in values.items() if value is not None}
