@@ -1,7 +1,8 @@
-"""Times the winners, the default and plain all-to-all on every rank, round by round."""
+"""Times the winners, the baseline, the default and plain all-to-all on every rank, round by round."""
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from epautotune.bench.statistics import Samples, point_of, transfer_us
-from epautotune.cluster.channel import Channel
+from epautotune.bench.withdrawal import Guard
 from epautotune.cluster.placement import node_name
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, RunError
@@ -21,7 +22,7 @@ from epautotune.moe.layer import MoE
 from epautotune.reports.report import counted
 from epautotune.results.benchmark import Point, Scope, Variant
 from epautotune.results.format import Choice, RankTimes, Result
-from epautotune.space.settings import Pair
+from epautotune.space.settings import Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.state import STATE
 from epautotune.transports.all_to_all.backend import AllToAll
@@ -36,16 +37,17 @@ class Contender(NamedTuple):
     settings: Pair
 
 
-def time_calls(probe: Probe, settings: Pair) -> tuple[dict[Scope, float], str | None]:
+def time_calls(probe: Probe, settings: Pair) -> tuple[dict[Scope, float], dict[Setting, str]]:
     """Run one checked round of a layer's calls. Return this rank's times, and what came out wrong."""
     times_us: dict[Scope, float] = {}
-    wrong = None
+    wrong = {}
     for setting in settings:
         forward_us, backward_us, fault = probe.run(setting, 0, 1)
         times_us[setting.op] = forward_us[0]
         if backward_us:  # the backward of one op is the other's kernel, and takes the other's setting
             times_us["combine backward" if setting.op == "dispatch" else "dispatch backward"] = backward_us[0]
-        wrong = wrong or (fault and f"{fault} came out wrong with {setting}")
+        if fault:
+            wrong[setting] = f"{fault} came out wrong with {setting}"
     return times_us, wrong
 
 
@@ -89,8 +91,8 @@ class _LayerTimer:
 class Bench:
     """Times the variants after `hook.start(..., compares=True)`. Every rank makes the same calls."""
 
-    def __init__(self, config: Config, channel: Channel, with_layer: bool) -> None:
-        self._config, self._channel = config, channel
+    def __init__(self, config: Config, guard: Guard, with_layer: bool) -> None:
+        self._config, self._guard, self._channel = config, guard, guard.channel
         self._backend, tuned = STATE.active()
         backend, target = self._backend, self._backend.target
         plain = backend
@@ -100,6 +102,7 @@ class Bench:
             )
         self.contenders: dict[Variant, Contender] = {
             "tuned": Contender(backend, tuned),
+            "baseline": Contender(backend, target.untuned(config.deepep)),
             "default": Contender(backend, target.default(config.deepep)),
             "all-to-all": Contender(plain, plain.target.default()),
         }
@@ -107,14 +110,18 @@ class Bench:
 
     def in_this_job(self, result: Result) -> Result:
         """Return the result with this job's shape and machine, as it may state others or none."""
-        backend, default = self.contenders["default"]
-        target, device = backend.target, backend.device
+        target, device = self._backend.target, self._backend.device
         here: dict[str, object] = {
             "workload": target.workload,
             "environment": describe_environment(target, device, self._config),
+            "baseline_source": "config" if target.baseline else "default",
         }
-        if result.default is None or result.default.pair != default:
-            here["default"] = Choice.of(target, default, {})
+        stored = {choice.pair: choice for choice in (result.default, result.baseline) if choice}
+        for variant in ("baseline", "default"):
+            pair = self.contenders[variant].settings
+            here[variant] = stored.get(pair) or Choice.of(target, pair, {})
+        if result.reference and result.reference.pair != self.contenders["baseline"].settings:
+            here["gain"] = None  # it was over another baseline
         return result.model_copy(update=here)
 
     def measure(self, num_tokens: int, warmup: int, rounds: int) -> tuple[Point, list[RankTimes]] | None:
@@ -128,19 +135,19 @@ class Bench:
         if self._layer:
             self._layer.load(routing)
         samples: dict[Contender, dict[Scope, list[float]]] = {contender: {} for contender in distinct}
-        wrong = None
+        wrong: dict[Contender, list[dict[Setting, str]]] = {contender: [] for contender in distinct}
         for turn in range(-warmup, rounds):
             first = turn % len(distinct)  # each goes first in turn, which cancels drift
             for contender in distinct[first:] + distinct[:first]:
-                times_us, fault = time_calls(probes[contender.backend], contender.settings)
-                wrong = wrong or fault
-                if self._layer:
-                    times_us["layer"] = self._layer.time_us(contender)
+                with self._guard.calling(winners=contender == self.contenders["tuned"]):
+                    times_us, faults = time_calls(probes[contender.backend], contender.settings)
+                    if self._layer:
+                        times_us["layer"] = self._layer.time_us(contender)
+                if faults:
+                    wrong[contender].append(faults)
                 for scope, time_us in times_us.items() if turn >= 0 else ():
                     samples[contender].setdefault(scope, []).append(time_us)
-        for rank, fault in enumerate(self._channel.all_gather(wrong)):
-            if fault:
-                raise RunError(f"at {num_tokens} tokens, on rank {rank}, {fault}. Do not use these settings.")
+        self._refuse_wrong(num_tokens, {variant: wrong[contender] for variant, contender in self.contenders.items()})
         own: Samples = {variant: samples[contender] for variant, contender in self.contenders.items()}
         gathered = self._channel.gather([node_name(), own])
         if not self._channel.leads:
@@ -151,6 +158,20 @@ class Bench:
         ]
         everyone = [theirs for _, theirs in gathered]
         return point_of(workload, probes[backend].traffic(), everyone), ranks
+
+    def _refuse_wrong(self, num_tokens: int, wrong: dict[Variant, list[dict[Setting, str]]]) -> None:
+        """Fail on all ranks if a call came out wrong on any. `wrong` has this rank's wrong rounds."""
+        own = {variant: next(iter(rounds[0].values())) for variant, rounds in wrong.items() if rounds}
+        found: dict[Variant, str] = {}
+        for rank, theirs in enumerate(self._channel.all_gather(own)):
+            for variant, fault in theirs.items():
+                found.setdefault(variant, f"at {num_tokens} tokens, on rank {rank}, {fault}")
+        if "tuned" in found:
+            repeated = self._guard.repeated(Counter(setting for faults in wrong["tuned"] for setting in faults))
+            self._guard.withdraw(found["tuned"], [] if "baseline" in found else repeated)
+        for variant in self.contenders:
+            if variant in found:
+                raise RunError(f"{found[variant]} ({variant}). Do not use these settings.")
 
     def sweep(self, token_counts: Sequence[int], rounds: int) -> list[tuple[Point, list[RankTimes]]]:
         measured = []

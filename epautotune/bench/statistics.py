@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from epautotune.config.schema import Config
+from epautotune.config.values import show
+from epautotune.config.workload import data_parallel_ranks
+from epautotune.log import logger
 from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s
 from epautotune.results.benchmark import CALLS, Estimate, Point, Scope, Timing, Variant
 from epautotune.results.format import Gain, Result, Traffic
@@ -58,21 +61,30 @@ def point_of(workload: Workload, traffic: Traffic, ranks: Sequence[Samples]) -> 
     )
 
 
-def estimate_of(config: Config, result: Result, point: Point) -> Estimate:
+def estimate_of(config: Config, result: Result, point: Point, world_size: int) -> Estimate:
     """Estimate what a step saves, taking every layer of [model] n_layers for a MoE layer."""
     stages, passes = config.parallelism.pipeline_parallel_degree, config.model.n_layers
     if stages > 1:
         microbatches = config.training.local_batch_size / config.parallelism.pipeline_parallel_microbatch_size
         passes = math.ceil(passes / stages) * math.ceil(microbatches)
-    tuned, default = point.timings["tuned"], point.timings["default"]
-    saved_us = default["transfer"].time_us - tuned["transfer"].time_us
+    batch, ranks, micro_steps = config.training.global_batch_size, None, 1
+    if isinstance(batch, str):
+        logger.warning("the estimate leaves out [training] global_batch_size = %s. Write a whole number", show(batch))
+    elif batch > 0:
+        ranks = data_parallel_ranks(config, world_size)
+        micro_steps = math.ceil(batch / (config.training.local_batch_size * ranks))
+    passes *= micro_steps
+    tuned, baseline = point.timings["tuned"], point.timings["baseline"]
+    saved_us = baseline["transfer"].time_us - tuned["transfer"].time_us
     if config.activation_checkpoint.mode == "full" and config.deepep.mode == "training":
-        saved_us += sum(default[call].time_us - tuned[call].time_us for call in CALLS[:2])  # they run again
+        saved_us += sum(baseline[call].time_us - tuned[call].time_us for call in CALLS[:2])  # they run again
     saved_ms = passes * saved_us / 1e3
     tuning_s = sum(result.tuning.seconds.values()) if result.tuning else 0
-    confirmed = point.gains["default"]["transfer"].low > 0 and saved_ms > 0
+    confirmed = point.gains["baseline"]["transfer"].low > 0 and saved_ms > 0
     return Estimate(
         layer_passes=passes,
+        micro_steps=micro_steps,
+        data_parallel_ranks=ranks,
         saved_ms_per_step=saved_ms,
         tuning_s=tuning_s or None,
         steps_to_repay=math.ceil(1e3 * tuning_s / saved_ms) if confirmed and tuning_s else None,

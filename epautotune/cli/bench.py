@@ -1,14 +1,16 @@
-"""`epautotune bench`: the winners against the default and plain all-to-all, over token counts."""
+"""`epautotune bench`: the winners against the baseline, the default and plain all-to-all, over token counts."""
 
 import argparse
 import datetime
 import functools
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import check_outputs, on_ranks
+from epautotune.config.deepep import is_disabled
 from epautotune.config.schema import Config
 from epautotune.config.workload import tokens_per_call
 from epautotune.errors import InputError, RunError
@@ -31,6 +33,20 @@ def _token_list(text: str) -> list[int]:
     return counts
 
 
+def _gain(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    percent = number != text.strip()
+    try:
+        share = float(number) / (100 if percent else 1)
+    except ValueError:
+        share = math.nan
+    if not percent and 1 <= abs(share) < 100:
+        raise argparse.ArgumentTypeError(f"{share:g} is ambiguous. Write {share:g}% or {share / 100:g}")
+    if not -1 < share < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a gain below 100%. Write it as 0.05 or 5%")
+    return share
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_nproc(parser)
@@ -47,6 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rounds", type=positive, help=f"timed rounds (default: autotune_repeat, and at least {MIN_ROUNDS})"
     )
     parser.add_argument("--no-layer", dest="layer", action="store_false", help="time the calls, not the whole layer")
+    parser.add_argument(
+        "--fail-below", type=_gain, metavar="GAIN", help="exit with 1 below this gain over the baseline, as 0.05 or 5%%"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,7 +79,7 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     from epautotune import hook
     from epautotune.bench.runner import Bench, reported_as
     from epautotune.bench.statistics import estimate_of, token_counts
-    from epautotune.cluster.channel import open_channel
+    from epautotune.bench.withdrawal import open_guard
     from epautotune.doctor.devices import read_devices
     from epautotune.results.benchmark import Benchmark
     from epautotune.results.format import FORMAT
@@ -72,26 +91,36 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     config = config.with_deepep(autotune=True, result=args.result or config.deepep.result)
     with reported_as("the benchmark", job.rank, _REMEDY):
         result = hook.start(config, compares=True, capacity=counts[-1])
+        if is_disabled():
+            raise RunError("EPAUTOTUNE_DISABLE is set, so there is no winner to time. Unset it for this command.")
         if result.source == "default":
             raise RunError(" ".join(["tuning gave no winner to time.", *result.notes]))
-        with open_channel() as channel:
-            bench = Bench(config, channel, args.layer)
-            measured = bench.sweep(counts, rounds)
-    if job.rank == 0:
-        point, ranks = measured[counts.index(num_tokens)]
-        benchmark = Benchmark(
-            format=FORMAT,
-            kind="benchmark",
-            created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            result=bench.in_this_job(result),
-            num_tokens=num_tokens,
-            rounds=rounds,
-            points=[point for point, _ in measured],
-            estimate=estimate_of(config, result, point),
-            links=read_devices().links() if job.device.type == "cuda" else None,
-            ranks=ranks,
-        )
-        _deliver(benchmark, args.output, args.html)
+        with open_guard(config) as guard:
+            bench, benchmark = Bench(config, guard, args.layer), None
+            if measured := bench.sweep(counts, rounds):
+                point, ranks = measured[counts.index(num_tokens)]
+                benchmark = Benchmark(
+                    format=FORMAT,
+                    kind="benchmark",
+                    created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+                    result=bench.in_this_job(result),
+                    num_tokens=num_tokens,
+                    rounds=rounds,
+                    points=[point for point, _ in measured],
+                    estimate=estimate_of(config, result, point, job.world_size),
+                    links=read_devices().links() if job.device.type == "cuda" else None,
+                    ranks=ranks,
+                )
+            if guard.channel.broadcast(benchmark and benchmark.refutes_winners):
+                guard.withdraw(f"its winners are slower than the baseline at {num_tokens} tokens")
+    if benchmark is None:
+        return 0
+    _deliver(benchmark, args.output, args.html)
+    assert benchmark.gain is not None
+    if args.fail_below is not None and benchmark.gain.value < args.fail_below:
+        gain, least = 100 * benchmark.gain.value, 100 * args.fail_below
+        logger.error("the gain over the baseline is %.2f%%, and --fail-below asks for %g%%", gain, least)
+        return 1
     return 0
 
 

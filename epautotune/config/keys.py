@@ -48,6 +48,11 @@ def _tables(model: type[Table], name: str) -> Iterator[tuple[str, dict[str, Any]
         yield from _tables(kind, f"{name}.{key}".lstrip("."))
 
 
+def _guessable(table: str) -> list[str]:
+    """List the keys of a table that a stray key may be meant as. One that is torchtitan's to check is not."""
+    return [key for key in schema().get(table, ()) if key not in own_keys(table)]
+
+
 def sort_keys(data: Mapping[Any, Any], origin: str, strict: bool = False) -> tuple[dict[str, Any], list[str]]:
     """Return our tables by dotted name, and their keys that no known program reads, which `strict` refuses."""
     tables: dict[str, dict[str, Any]] = {}
@@ -104,12 +109,12 @@ def _label(table: str, key: str) -> str:
 
 def _meant_key(table: str, key: str, tables: dict[str, dict[str, Any]], exact: bool) -> str | None:
     """Look for the key that was meant. With `exact` it is refused anyway, so a looser match still helps."""
-    ours = schema().get(table, {})
+    ours = _guessable(table)
     synonym = _SYNONYMS.get(table, {}).get(key)
     if synonym and (exact or synonym not in tables.get(table, ())):
         return synonym
-    for home, keys in schema().items():
-        if key in keys and (exact or (key not in _GENERIC and key not in tables.get(home, ()))):
+    for home in schema():
+        if key in _guessable(home) and (exact or (key not in _GENERIC and key not in tables.get(home, ()))):
             return f"to put it under [{home}]"
     match = nearest(key, [*ours, *own_keys(table)], 0.6 if exact else _LIKELY_TYPO)
     if match in ours or (match and exact):
@@ -137,7 +142,7 @@ def _meant_table(name: str, content: Mapping[Any, Any], tables: dict[str, dict[s
     by_last_part = {table.rpartition(".")[2]: table for table in schema()}
     if match := nearest(name, by_last_part):
         table = by_last_part[match]
-        known = [*schema()[table], *(last for last, full in by_last_part.items() if full == f"{table}.{last}")]
+        known = [*_guessable(table), *(last for last, full in by_last_part.items() if full == f"{table}.{last}")]
         close = nearest(name, [match], _LIKELY_TYPO) or match.startswith(name)
         fitting = {nearest(key, known, _LIKELY_TYPO) for key in keys} - {None}
         if exact or (close and (fitting or not keys)) or fitting - {*_GENERIC, *tables.get(table, ())}:

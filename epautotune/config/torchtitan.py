@@ -64,7 +64,7 @@ _OWN_KEYS = {
 
 
 def own_keys(table: str) -> list[str]:
-    """List what torchtitan reads in a table, or at the top level, and we leave alone."""
+    """List what torchtitan reads in a table, or at the top level, and we never refuse."""
     return _OWN_KEYS.get(table, "").split()
 
 

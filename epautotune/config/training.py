@@ -1,15 +1,25 @@
 """The tables that describe the training job. Their names follow torchtitan's."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from epautotune.config.table import Amount, Count, Table
+from epautotune.config.values import show
+
+
+def _number_or_text(value: Any) -> int | str:
+    """Keep what is no batch size as text. The key is the framework's, so no value of it may stop a start."""
+    try:
+        return TypeAdapter(Annotated[int, Field(lt=2**31)]).validate_python(value)
+    except ValidationError:
+        return value if isinstance(value, str) else show(value)
 
 
 class Training(Table):
     local_batch_size: Count = 8
+    global_batch_size: Annotated[str | int, BeforeValidator(_number_or_text)] = -1  # -1: no accumulation
     seq_len: Count = 512
     steps: Count = 30
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

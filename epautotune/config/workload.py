@@ -16,6 +16,16 @@ def tokens_per_call(config: Config) -> int:
     return -(-sequences * training.seq_len // shards)
 
 
+def data_parallel_ranks(config: Config, world_size: int) -> int:
+    """Count the ranks that share a global batch. Stated degrees come first, as fewer ranks may run than train."""
+    parallelism = config.parallelism
+    replicas, shards = parallelism.data_parallel_replicate_degree, parallelism.data_parallel_shard_degree
+    if shards > 0:
+        return replicas * shards
+    others = parallelism.context_parallel_degree * parallelism.tensor_parallel_degree
+    return max(world_size // (others * parallelism.pipeline_parallel_degree), replicas)
+
+
 def token_capacity(config: Config) -> int:
     """Return the most tokens a call may carry, which some transports must know when they allocate."""
     stated = config.deepep.num_tokens

@@ -11,14 +11,17 @@ from typing import NamedTuple
 
 import torch
 
+from epautotune.bench.withdrawal import withdraw_winners
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
 from epautotune.cluster.job import Job, expert_group
 from epautotune.cluster.placement import node_name, sharing_gpus
+from epautotune.config.deepep import is_disabled
 from epautotune.config.schema import Config
 from epautotune.reports.fabric import find_stragglers, gigabytes_per_s
 from epautotune.reports.report import counted, duration, listed, rate
 from epautotune.results.format import RankTimes, Result
+from epautotune.space.settings import Setting
 from epautotune.transports.checks import Finding, error, ok, warning
 from epautotune.tuning.decide import agree_on_baseline, look_up, open_cache
 from epautotune.tuning.group import TuningGroup, form_group
@@ -27,9 +30,9 @@ from epautotune.workers.pool import WorkerPool
 
 ROUNDS = 8
 _REMEDY = "Look the message up in docs/troubleshooting.md, and check the findings above."
-_REMEDIES = {  # by whether the settings were tuned
+_REMEDIES = {  # by whether tuned settings are to blame
     False: "Do not train on this installation. Run DeepEP's own tests on these nodes, and build it again.",
-    True: "Do not train with these settings. Run `epautotune tune --force`, which also checks DeepEP's default.",
+    True: "Do not train with these settings. Run `epautotune tune --force`, as the baseline passed.",
 }
 _SOURCES = {"file": "the given result", "cache": "the cached winners", "default": "untuned settings"}
 
@@ -86,8 +89,10 @@ def _killed_after(limit_s: float) -> Iterator[None]:
 def round_trip_findings(config: Config, job: Job) -> list[Finding]:
     """Run the four calls as tuning does, with the settings that the job would use. The findings are on rank 0."""
     findings = []
+    if is_disabled():
+        config = config.with_deepep(autotune=False, result=None)
     with open_channel() as channel:
-        group = form_group(channel, config, expert_group(config), job.device)
+        group = form_group(channel, config, expert_group(config), job.device, everyone=True)
         assert group is not None
         group = agree_on_baseline(group, config)
         stored = look_up(group, config, open_cache(group, config))[0] if group.channel.leads else None
@@ -107,14 +112,15 @@ def round_trip_findings(config: Config, job: Job) -> list[Finding]:
 def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Result | None) -> list[Finding]:
     pool.start()
     chosen = stored.pair if stored and stored.source != "default" else None
-    pool.open(pool.target.size(chosen or pool.target.untuned(config.deepep)))
+    pool.open(pool.target.size([*(chosen or ()), *pool.target.untuned(config.deepep)]))
     pair = chosen or pool.target.untuned(config.deepep)  # a default may depend on the live buffer
-    which = _SOURCES[stored.source if stored else "default"]
+    which = _SOURCES[stored.source if stored else "default"] + ", as EPAUTOTUNE_DISABLE is set" * is_disabled()
     rounds = []
     for setting in pair:
         samples = pool.trial(setting, 1, ROUNDS)
         if isinstance(samples, Failure):
-            remedy = _REMEDIES[chosen is not None] if samples.kind == "wrong" or chosen else _REMEDY
+            blamed = bool(stored and chosen and _blame_winners(pool, group, config, stored, setting, samples))
+            remedy = _REMEDIES[blamed] if samples.kind == "wrong" or blamed else _REMEDY
             return [error("Round trip", f"with {which} ({setting}): {samples}", remedy)]
         rounds.append(samples)
     workload, traffic, on_gpu = pool.target.workload, pool.traffic, group.device.type == "cuda"
@@ -134,3 +140,27 @@ def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Re
     ]
     slow = find_stragglers(ranks, on_gpu)
     return [ok("Round trip", text), *(warning("Fabric", one.symptom, one.remedy) for one in slow)]
+
+
+def _blame_winners(
+    pool: WorkerPool, group: TuningGroup, config: Config, stored: Result, setting: Setting, failure: Failure
+) -> bool:
+    """Withdraw winners that failed if the baseline passes, and say whether it did."""
+    baseline, size = pool.target.untuned(config.deepep), pool.size
+    assert size is not None
+    if setting in baseline or failure.kind == "oom":
+        return False
+    if failure.kind != "wrong" and pool.isolated:
+        pool.stop()
+        pool.open(size)
+    if any(isinstance(pool.trial(one, 1, ROUNDS), Failure) for one in baseline):
+        return False
+    reason = f"{setting} failed ({failure.cause})"
+    withdraw_winners(group, config, stored, reason)
+    if failure.kind == "wrong" and not failure.passed_elsewhere:
+        for one in stored.pair:
+            if isinstance(again := pool.trial(one, 1, ROUNDS), Failure):
+                if one == setting and again.kind == "wrong" and not again.passed_elsewhere:
+                    withdraw_winners(group, config, stored, reason, [setting])
+                break
+    return True

@@ -5,14 +5,13 @@ from epautotune.reports.report import Report, Table, counted, duration, listed, 
 from epautotune.reports.result import (
     caveats,
     is_inference,
-    kept_default,
     knob_cells,
     link_labels,
     on_gpu,
     paste_lines,
     setting_facts,
 )
-from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark, Scope, Timing, Variant
+from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark, Point, Scope, Timing, Variant
 from epautotune.results.format import Choice, Gain, Result
 from epautotune.space.settings import OPS
 
@@ -26,6 +25,8 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
         _by_call(benchmark),
     ]
     facts = {**setting_facts(result), "Tuned": _settings(result, result)}
+    if result.baseline and benchmark.reference == "baseline":
+        facts["Baseline"] = _settings(result, result.baseline)
     if result.default:
         facts["Default"] = _settings(result, result.default)
     facts["Rounds"] = f"{benchmark.rounds}, each timing every variant once"
@@ -38,14 +39,18 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
         caveats=[*_estimate(benchmark), *caveats(result)],
         tables=[table for table in tables if table.rows],
         facts=facts,
-        paste=paste_lines(result, None),
+        paste={} if benchmark.refutes_winners else paste_lines(result, None),
     )
 
 
 def distinct_variants(benchmark: Benchmark) -> list[Variant]:
-    """Return the variants that differ. The tuned settings may be the default, and that may be plain all-to-all."""
-    same = {"tuned": kept_default(benchmark.result), "all-to-all": benchmark.result.transport.plain}
-    return [variant for variant in VARIANTS if not same.get(variant)]
+    """Return the variants that differ. The tuned settings may be the baseline or the default, and that all-to-all."""
+    result, variants = benchmark.result, list(VARIANTS)
+    same = {"tuned": result.kept_baseline, "all-to-all": result.transport.plain}
+    if benchmark.reference == "baseline":
+        variants.insert(1, "baseline")
+        same["default"] = bool(result.default and result.default.pair == result.pair)
+    return [variant for variant in variants if not same.get(variant)]
 
 
 def _settings(result: Result, choice: Choice) -> str:
@@ -54,35 +59,40 @@ def _settings(result: Result, choice: Choice) -> str:
 
 
 def _verdict(benchmark: Benchmark) -> str:
-    point = benchmark.main_point
-    where, gain = f"At {counted(point.num_tokens, 'token')}", point.gain("default")
-    if kept_default(benchmark.result):
-        return "The default was kept, so there is no gain over it to show."
+    where, gain = f"At {counted(benchmark.main_point.num_tokens, 'token')}", benchmark.gain
+    other = benchmark.reference
+    if benchmark.result.kept_baseline:
+        return f"The {other} was kept, so there is no gain over it to show."
     if gain is None:
-        return "The tuned settings were not compared with the default."
+        return f"The tuned settings were not compared with the {other}."
     interval = f"gain between {gain.low:.1%} and {gain.high:.1%}"
     if gain.low > 0:
-        return f"{where} the tuned settings take {gain.value:.1%} less transfer time than the default ({interval})."
+        return f"{where} the tuned settings take {gain.value:.1%} less transfer time than the {other} ({interval})."
     if gain.high < 0:
-        loss = f"{-gain.value:.1%} more transfer time than the default (at least {-gain.high:.1%})"
+        loss = f"{-gain.value:.1%} more transfer time than the {other} (at least {-gain.high:.1%})"
         return f"{where} the tuned settings take {loss}."
-    return f"{where} the tuned settings and the default cannot be told apart ({interval})."
+    return f"{where} the tuned settings and the {other} cannot be told apart ({interval})."
 
 
 def _losses(benchmark: Benchmark) -> list[str]:
-    def lost_to(variant: Variant) -> str:
-        gains = [(point.num_tokens, point.gain(variant)) for point in benchmark.points]
+    def lost_to(variant: Variant, points: list[Point]) -> str:
+        gains = [(point.num_tokens, point.gain(variant)) for point in points]
         lost = [f"{tokens:,}" for tokens, gain in gains if gain and gain.high < 0]
         return listed(lost) if lost else ""
 
-    lines = []
-    if tokens := lost_to("all-to-all"):
+    lines, own = [], benchmark.main_point
+    if benchmark.refutes_winners:
+        lines.append(
+            f"The winner loses to the {benchmark.reference} at the job's own {counted(own.num_tokens, 'token')}. "
+            "Do not use these settings: run `epautotune tune CONFIG --force`."
+        )
+    if tokens := lost_to("all-to-all", benchmark.points):
         remedy = " If your job runs there, you may not need DeepEP." * (not benchmark.result.transport.plain)
         lines.append(f"Plain all-to-all wins at {tokens} tokens.{remedy}")
-    if tokens := lost_to("default"):
+    if tokens := lost_to(benchmark.reference, [point for point in benchmark.points if point is not own]):
         lines.append(
-            f"The winner loses to the default at {tokens} tokens. If your job runs there, tune for it with "
-            "[deepep] num_tokens."
+            f"The winner loses to the {benchmark.reference} at {tokens} tokens. If your job runs there, tune for it "
+            "with [deepep] num_tokens."
         )
     for link, (crossing_gbs, link_gbs) in _link_use(benchmark).items():
         lines += filter(None, [link_warning(link, crossing_gbs, link_gbs)])
@@ -105,12 +115,16 @@ def _link_use(benchmark: Benchmark) -> dict[str, tuple[float, float]]:
 
 def _estimate(benchmark: Benchmark) -> list[str]:
     estimate = benchmark.estimate
-    if estimate is None or kept_default(benchmark.result):
+    if estimate is None or benchmark.result.kept_baseline:
         return []
     change = f"{abs(estimate.saved_ms_per_step):,.2f} ms {'saved' if estimate.saved_ms_per_step >= 0 else 'lost'}"
-    gain = benchmark.main_point.gain("default")
+    gain = benchmark.gain
     change += " (within the noise)" * bool(gain and gain.low <= 0 <= gain.high)
-    text = f"{change} per step of {counted(estimate.layer_passes, 'MoE layer')}, if no transfer overlaps with compute"
+    step = counted(estimate.layer_passes // estimate.micro_steps, "MoE layer")
+    if estimate.data_parallel_ranks:
+        ranks = counted(estimate.data_parallel_ranks, "data-parallel rank")
+        step += f" x {counted(estimate.micro_steps, 'micro-step')} on {ranks}"
+    text = f"{change} per step of {step}, if no transfer overlaps with compute"
     if estimate.steps_to_repay and estimate.tuning_s:
         text += f"; {counted(estimate.steps_to_repay, 'step')} repay the {estimate.tuning_s:,.1f} s of tuning"
     return [f"Estimate: {text}. No step was timed."]
@@ -131,16 +145,17 @@ def _gain_text(gain: Gain | None) -> str:
 
 def _by_tokens(benchmark: Benchmark, scope: Scope, title: str) -> Table:
     variants = distinct_variants(benchmark)
+    rivals = [variant for variant in variants[1:] if variant in (benchmark.reference, "all-to-all")]
     rows = [
         [
             f"{point.num_tokens:,}",
             *(_with_spread(point.timing(variant, scope)) for variant in variants),
-            *(_gain_text(point.gain(variant, scope)) for variant in variants[1:]),
+            *(_gain_text(point.gain(variant, scope)) for variant in rivals),
         ]
         for point in benchmark.points
         if point.timing("tuned", scope)
     ]
-    header = ["tokens", *variants, *(f"vs {variant}" for variant in variants[1:])]
+    header = ["tokens", *variants, *(f"vs {variant}" for variant in rivals)]
     caption = "Medians of the slowest rank, ~ their interquartile range. A gain in brackets is within the noise."
     return Table(title, header, rows, caption if scope == "transfer" else "", text_columns=0)
 

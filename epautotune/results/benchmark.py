@@ -6,10 +6,10 @@ from pydantic import BeforeValidator, Field
 
 from epautotune.results.format import Duration, Gain, RankTimes, Record, Result, Traffic
 
-Variant = Literal["tuned", "default", "all-to-all"]
+Variant = Literal["tuned", "baseline", "default", "all-to-all"]
 Call = Literal["dispatch", "combine", "combine backward", "dispatch backward"]
 Scope = Call | Literal["transfer", "layer"]  # the calls' sum; the whole MoE layer, experts included
-VARIANTS: tuple[Variant, ...] = get_args(Variant)
+VARIANTS: tuple[Variant, ...] = ("tuned", "default", "all-to-all")  # in every file; older ones lack the baseline
 CALLS: tuple[Call, ...] = get_args(Call)
 
 Rate = Annotated[float, Field(ge=0, le=1e15)]
@@ -45,6 +45,8 @@ class Estimate(Record):
     """Worked out from the calls' times, as if none of them overlapped with compute. No step was timed."""
 
     layer_passes: Count  # through a MoE layer, per step and rank
+    micro_steps: Count = 1  # of gradient accumulation, which `layer_passes` includes
+    data_parallel_ranks: Count | None = None  # that share the global batch
     saved_ms_per_step: float
     tuning_s: Duration | None = None
     steps_to_repay: Count | None = None
@@ -61,7 +63,7 @@ class Benchmark(Record):
     format: int
     kind: Literal["benchmark"]
     created: str | None = None
-    result: Result  # its workload, environment and default are this run's
+    result: Result  # its workload, environment, baseline and default are this run's
     num_tokens: Count  # the config's
     rounds: Count
     points: Annotated[list[Point], Field(min_length=1)]
@@ -72,3 +74,23 @@ class Benchmark(Record):
     @property
     def main_point(self) -> Point:
         return min(self.points, key=lambda point: abs(point.num_tokens - self.num_tokens))
+
+    @property
+    def reference(self) -> Variant:
+        """The variant that the job would run untuned: the baseline, or the default if that is the same."""
+        baseline, default = self.result.baseline, self.result.default
+        differs = baseline and (default is None or baseline.pair != default.pair)
+        return "baseline" if differs and "baseline" in self.main_point.timings else "default"
+
+    @property
+    def gain(self) -> Gain | None:
+        """The transfer time saved against the baseline, at the config's token count."""
+        return self.main_point.gain(self.reference)
+
+    @property
+    def refutes_winners(self) -> bool:
+        """True if the winners are slower than the baseline beyond noise, in the measure that they were picked for."""
+        tuning, environment = self.result.tuning, self.result.environment
+        if (tuning and tuning.objective == "overlap") or (environment and environment.shared_gpu):
+            return False
+        return bool(self.gain and self.gain.high < 0)

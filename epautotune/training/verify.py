@@ -1,12 +1,18 @@
 """Turns one switch at a time, and finds the first gradient that it changes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from epautotune.bench.runner import time_calls
+from epautotune.bench.withdrawal import Guard, open_guard
 from epautotune.config.schema import Config
+from epautotune.measure.probe import Probe
+from epautotune.measure.routing import skewed
+from epautotune.space.settings import Setting
 from epautotune.state import STATE
 from epautotune.training.compare import BF16_BOUNDS, FP8_BOUNDS, FP32_BOUNDS, Bounds, Difference, compare
 from epautotune.training.decoder import Decoder, parameter_dtype
@@ -15,7 +21,7 @@ from epautotune.training.wrapping import Units, units_of, wrapped
 
 _BLAME_LAYER = "DeepEP is not involved, so the fault is in the layer or in torch."
 _BLAME_DEEPEP = "Run again with --set deepep.backend=torch: if that passes, the fault is in DeepEP or the network."
-_BLAME_SETTINGS = "Do not train with these settings: turn off autotune and result, or tune again with cache = false."
+_BLAME_SETTINGS = "Do not train with these settings: run `epautotune tune --force`, or turn off autotune and result."
 _BLAME_CHECKPOINT = "Train with another [activation_checkpoint] mode."
 
 
@@ -31,17 +37,22 @@ class Check(NamedTuple):
 
 
 def verify(config: Config, tokens: Tensor, loss_scale: float) -> Iterator[Check]:
-    """Collective, on a buffer that fits the default too. Ends at the first failure: later checks build on it."""
-    for check in _Verifier(config, tokens, loss_scale).checks():
-        yield check
-        if check.failure:
-            return
+    """Collective, on a buffer that fits the baseline too. Ends at the first failure: later checks build on it."""
+    with open_guard(config) as guard:
+        failed = []
+        for check in _Verifier(config, tokens, loss_scale, guard).checks():
+            if check.failure:
+                failed.append(check)
+                break
+            yield check
+    yield from failed  # outside the block, as the caller stops at a failure
 
 
 class _Verifier:
-    def __init__(self, config: Config, tokens: Tensor, loss_scale: float) -> None:
+    def __init__(self, config: Config, tokens: Tensor, loss_scale: float, guard: Guard) -> None:
         self._config, self._scales = config, list(dict.fromkeys([1.0, loss_scale]))
-        self._backend, _ = STATE.active()
+        self._backend, self._winners = STATE.active()
+        self._guard, self._baseline = guard, self._backend.target.untuned(config.deepep)
         self._bounds = self._choose_bounds(parameter_dtype(config, tokens.device))
         reference = ModelUnderTest(config, tokens, expert_parallel=False)
         reference.freeze_routing()
@@ -60,11 +71,10 @@ class _Verifier:
     def checks(self) -> Iterator[Check]:
         config, model = self._config, self._subject.model
         blame = _BLAME_LAYER if self._backend.target.transport.plain else _BLAME_DEEPEP
-        with STATE.using(self._backend, self._backend.target.default(config.deepep)):
+        with STATE.using(self._backend, self._baseline), self._guard.calling(winners=False):
             checks, self._expected = self._compare("expert-parallel against not", blame)
         yield from checks
-        checks, self._expected = self._compare("tuned against default", _BLAME_SETTINGS)
-        yield from checks
+        yield from self._tuned()
         mode = config.activation_checkpoint.mode
         for tried in ("selective", "full") if mode == "none" else (mode,):
             with wrapped(model, units_of(model, compiled=False), tried, ""):
@@ -73,6 +83,36 @@ class _Verifier:
         if config.compile.enable:
             for check in self._compile(units_of(model, True, config.compile.eager_modules)):
                 yield check._replace(advice=self._find_eager_modules()) if check.failure else check
+
+    def _tuned(self) -> list[Check]:
+        with self._guard.calling(winners=True):
+            checks, outcome = self._compare("tuned against baseline", _BLAME_SETTINGS)
+        if failure := next((check.failure for check in checks if check.failure), None):
+            reason = f"with its winners, {failure}"
+            self._guard.withdraw(reason)  # first, as the job may not outlive more of their calls
+            if wrong := self._wrong_again():
+                self._guard.withdraw(reason, wrong)
+        self._expected = outcome
+        return checks
+
+    def _wrong_again(self) -> list[Setting]:
+        """Return the winners to blame, if they differ once more and the baseline does not."""
+
+        def differs() -> bool:
+            return any(check.failure for check in self._compare("", "")[0])
+
+        with STATE.using(self._backend, self._baseline):
+            if differs():
+                return []
+        if not differs():
+            return []
+        # A gradient does not show which op is at fault, but checked calls may.
+        work, channel = self._backend.target.workload, self._guard.channel
+        probe = Probe(self._backend, skewed(work, channel.rank % work.num_ranks, 0), timed=False)
+        counts = Counter(setting for _ in range(2) for setting in time_calls(probe, self._winners)[1])
+        if (wrong := self._guard.repeated(counts)) or len(channel.members) > work.num_ranks:
+            return wrong  # among several groups, the gradients may point at one bad node
+        return [setting for setting in self._winners if setting not in self._baseline]
 
     def _compare(self, switch: str, advice: str) -> tuple[list[Check], Outcome]:
         """Also returns the outcome at the first scale."""

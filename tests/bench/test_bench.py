@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from epautotune import hook
 from epautotune.cli import bench as command
-from epautotune.cli.main import main
+from epautotune.cli.main import main, parse
 from epautotune.cluster.job import Job
 from epautotune.config.load import load_config
 from epautotune.doctor.round_trip import round_trip_findings
@@ -69,7 +69,7 @@ def test_every_variant_is_timed_at_every_token_count(bench):
     benchmark, log = bench("--rounds", 2)
     assert [point.num_tokens for point in benchmark.points] == [4, 8, 16, 32, 64, 128]
     for point in benchmark.points:
-        assert list(point.timings) == ["tuned", "default", "all-to-all"]
+        assert list(point.timings) == ["tuned", "baseline", "default", "all-to-all"]
         assert all(set(timings) == {*CALLS, "transfer", "layer"} for timings in point.timings.values())
         rows = [event["rows"] for event in log.events("dispatch", tokens=point.num_tokens, cached=False)]
         assert point.traffic.nvl_bytes == pytest.approx(sum(rows) / len(rows) * 256 * 2)
@@ -94,6 +94,7 @@ def test_planted_delays_land_on_the_right_call_variant_and_rank(bench):
     }
     assert slow == {
         "tuned": ["dispatch backward"],
+        "baseline": ["combine backward", "dispatch backward"],
         "default": ["combine backward", "dispatch backward"],
         "all-to-all": [],
     }
@@ -101,6 +102,42 @@ def test_planted_delays_land_on_the_right_call_variant_and_rank(bench):
     assert "less transfer time than the default" in report.verdict
     assert any(line.startswith("Rank 1 on ") for line in report.warnings)
     assert any(line.startswith("Plain all-to-all wins at 64 tokens") for line in report.warnings)
+
+
+def test_gains_are_over_the_configs_baseline(bench):
+    delays = [{"when": {"event": "dispatch", "cached": True, "num_sms": 32}, "ms": 100}]
+    options = "--tokens", 64, "--no-layer", "--set", "deepep.num_sms=32", "--fail-below", "5%"
+    benchmark, log = bench(*options, "--set", "training.global_batch_size=32", delays=delays)
+    assert {call["num_sms"] for call in log.events("combine")} == {8, 20, 32}
+    assert benchmark.result.baseline.pair.num_sms == 32
+    assert benchmark.gain == benchmark.main_point.gain("baseline") != benchmark.main_point.gain("default")
+    report = describe_benchmark(benchmark)
+    assert report.tables[0].header[1:] == ["tuned", "baseline", "default", "all-to-all", "vs baseline", "vs all-to-all"]
+    assert "the baseline" in report.verdict
+    assert "x 16 micro-steps on 2 data-parallel ranks" in report.caveats[0]
+
+
+def test_a_gain_below_the_limit_fails_after_the_file_is_written(bench, tmp_path):
+    options = "--tokens", 64, "--no-layer", "--rounds", 1, "--fail-below", "0.01"
+    assert bench(*options, backend="torch", winner={"num_sms": 2})[0] == [1, 0]
+    assert Benchmark.model_validate_json((tmp_path / "bench.json").read_text()).gain.value == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "share"), [("0.05", 0.05), ("5%", 0.05), (" 0.5 % ", 0.005), ("-2%", -0.02), ("0", 0)]
+)
+def test_a_gain_is_a_share_or_a_percentage(text, share):
+    assert parse(["bench", "job.toml", f"--fail-below={text}"]).fail_below == pytest.approx(share)
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [("5", "5% or 0.05"), ("1", "1% or 0.01"), *((bad, "0.05 or 5%") for bad in ("nan", "0,05", "100%"))],
+)
+def test_an_unclear_gain_is_refused(text, remedy, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "job.toml", "--fail-below", text])
+    assert remedy in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("release", ["2.1", "2.5"])

@@ -1,7 +1,7 @@
 import pytest
 
 from epautotune.reports.benchmark import describe_benchmark
-from tests.reports.examples import benchmark, rank_times, shown
+from tests.reports.examples import benchmark, full_result, rank_times, shown
 
 
 def test_a_clear_win_has_no_warnings():
@@ -41,3 +41,15 @@ def test_only_bytes_that_cross_the_link_are_compared_with_its_rate(link_gbs, bla
 
 def test_a_slow_node_is_named():
     assert "Node node1 is" in shown(describe_benchmark(benchmark(ranks=rank_times([0] * 8 + [400] * 8))))
+
+
+def test_a_loss_at_the_jobs_own_size_asks_for_a_fresh_tune():
+    report = describe_benchmark(benchmark({4096: (500, 400, 2000)}))
+    (warning,) = report.warnings
+    assert "tune CONFIG --force" in warning and "num_tokens" not in warning
+    assert not report.paste
+
+
+def test_winners_picked_for_overlap_may_take_longer_alone():
+    result = full_result(tuning={"objective": "overlap"})
+    assert not benchmark({4096: (500, 400, 2000)}, result=result).refutes_winners

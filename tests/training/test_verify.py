@@ -142,4 +142,11 @@ def test_a_fault_of_the_tuned_settings_alone_is_blamed_on_them(ranks, tmp_path):
     log = CallLog(tmp_path, faults=[{"when": when, "kind": "corrupt"}])
     passed, failure = agreed(run_on(ranks, "v1-2", verdict, env=log.env, deepep={"result": tuned_result(tmp_path)}))
     assert passed == ["expert-parallel"]
-    assert failure[:3] == ("tuned against default", 1, "layers.1.moe.dispatch.x")
+    assert failure[:3] == ("tuned against baseline", 1, "layers.1.moe.dispatch.x")
+
+
+def test_the_baseline_is_compared_and_the_default_never_runs(ranks, tmp_path):
+    log = CallLog(tmp_path)
+    deepep = {"result": tuned_result(tmp_path), "num_sms": 32}
+    assert agreed(run_on(ranks, "v1-2", verdict, env=log.env, deepep=deepep))[1] is None
+    assert {call["num_sms"] for call in log.events("dispatch", "combine")} == {8, 32}
