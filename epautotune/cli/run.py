@@ -4,6 +4,7 @@ import argparse
 
 from epautotune.errors import InputError
 from epautotune.frameworks.script import Script
+from epautotune.frameworks.switch import switched_off
 from epautotune.frameworks.winners import check_winners
 from epautotune.results.format import load_result
 
@@ -22,11 +23,13 @@ def run(args: argparse.Namespace) -> int:
         del words[0]
     if not words:
         raise InputError("nothing to run. Give a SCRIPT or -m MODULE after --result RESULT.")
-    check_winners(load_result(args.result), args.result)
+    is_on = not switched_off()
+    if is_on and (result := load_result(args.result)).overrides_framework:
+        check_winners(result, args.result)
     script = Script(words[0], words[1:], is_module=args.module is not None)
     script.enter()
+    if is_on:
+        from epautotune.frameworks.apply import apply  # imports torch, which a mistake above should not wait for
 
-    from epautotune.frameworks.apply import apply  # imports torch, which a mistake above should not wait for
-
-    apply(args.result)
+        apply(args.result)
     return script.run()

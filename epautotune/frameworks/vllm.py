@@ -10,6 +10,10 @@ def register() -> None:
     if not path:
         return
     # Imported late, so that an installation that does not use the plugin pays nothing for it.
+    from epautotune.frameworks.switch import switched_off
+
+    if switched_off():
+        return
     from vllm import envs
 
     from epautotune.errors import InputError
@@ -22,6 +26,9 @@ def register() -> None:
 
     ensure_visible()
     result, origin = load_result(path), f"{VARIABLE}={path}"
+    if not result.overrides_framework:
+        apply(path)
+        return
     check_winners(result, origin)
     if size := buffer_needs(result):
         # vLLM allocates this much for NVLink, and as much again for RDMA.

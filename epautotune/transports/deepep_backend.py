@@ -1,5 +1,6 @@
 """What the two DeepEP back ends share."""
 
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -16,10 +17,12 @@ T = TypeVar("T")
 
 class DeepEPBackend(Backend):
     buffer: Any = None
+    options: dict[str, Any]  # what its constructor was told, besides the sizes
 
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
         super().__init__(target, group, device, size)
         self.installed = find_deep_ep(target.transport.name)
+        self.options = {}
         self.index_dtype = getattr(self.installed.module, "topk_idx_t", torch.int64)  # a build option
         filling = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         if filling:
@@ -36,6 +39,20 @@ class DeepEPBackend(Backend):
         if buffer is not None:
             synchronize(self.device)
             buffer.destroy()
+
+    def hand_over(self, heir: Any, group: dist.ProcessGroup, explicitly_destroy: bool) -> None:
+        """Make `heir`, whose constructor has not run, the owner of the buffer's memory and connections."""
+        buffer, self.buffer = self.buffer, None
+        synchronize(self.device)
+        # Frameworks compare `group` with their own, and replace a buffer that has another.
+        vars(heir).update(vars(buffer), group=group, explicitly_destroy=explicitly_destroy)
+        if not explicitly_destroy:  # the framework counts on a destructor, which this runtime was built without
+            weakref.finalize(heir, _destroy_dropped, buffer).atexit = False
+
+
+def _destroy_dropped(buffer: Any) -> None:
+    if dist.is_initialized():  # otherwise the job is ending, and its peers may be gone
+        buffer.destroy()
 
 
 def pending(outputs: T, event: Any, overlap: bool) -> Pending[T]:

@@ -7,12 +7,15 @@ import inspect
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 from unittest import mock
 
 from epautotune.errors import InputError
+from epautotune.log import logger
 from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.target import NVLINK_DOMAIN
 from epautotune.transports.base import Transport
+from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.installed import Installed
 from epautotune.transports.registry import TRANSPORTS
 from epautotune.transports.unpatched import ORIGINAL
@@ -45,10 +48,14 @@ class PatchPolicy(Protocol):
     def before_build(self, info: BufferInfo) -> None:
         """Prepare for a new buffer, which may be another transport's, or refuse it with InputError."""
 
+    def give_up_backend(self) -> DeepEPBackend | None:
+        """Return the back end that this process has of its own, if any. The patch hands its buffer over or frees it."""
+
     def admit(self, info: BufferInfo, pair: Pair) -> None:
         """Raise InputError if the pair cannot run there."""
 
-    def took_effect(self, info: BufferInfo) -> None: ...
+    def took_effect(self, info: BufferInfo, own_sms: int) -> None:
+        """Note a buffer's first call on a pair. `own_sms` is what the framework would have used, or 0 if unseen."""
 
     def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
         """Report or raise a misfit, once for a buffer and a pair. `prepared` says that the patch sized the buffer."""
@@ -82,6 +89,8 @@ class Patch(ABC):
     `hidden` sizes a buffer whose builder does not tell the row width. Here as everywhere, a width of 0 is unknown.
     """
 
+    sizing: ClassVar[tuple[str, ...]]  # the constructor's arguments that `lack` judges
+
     def __init__(self, transport: Transport, installed: Installed, policy: PatchPolicy, hidden: int = 0) -> None:
         self.transport, self.installed, self.policy, self.hidden = transport, installed, policy, hidden
         self.kind = self.buffer_class(installed)
@@ -91,10 +100,11 @@ class Patch(ABC):
         self._verdicts: weakref.WeakKeyDictionary[Any, dict[Pair, dict[int, bool]]] = weakref.WeakKeyDictionary()
         self._open, self.in_force = contextlib.ExitStack(), False
 
-    def install(self) -> None:
+    def install(self, calls: bool = True) -> None:
+        """Patch deep_ep. Without `calls` only the constructors are, so that they can adopt a buffer."""
         self.in_force = True
         self._open.callback(mend_imports(self.installed))
-        for replacement in self.replacements():
+        for replacement in self.replacements() if calls else self._constructors():
             self._open.enter_context(replacement)
 
     def remove(self) -> None:
@@ -107,6 +117,9 @@ class Patch(ABC):
     def replacements(self) -> Iterator[Any]:
         for op in OPS:
             yield intercepted(self.kind, op, functools.partial(self._call, op))
+        yield from self._constructors()
+
+    def _constructors(self) -> Iterator[Any]:
         for transport in TRANSPORTS.values():
             if transport.releases and (kind := transport.patch.buffer_class(self.installed)):
                 yield intercepted(kind, "__init__", functools.partial(self._build, transport))
@@ -114,18 +127,53 @@ class Patch(ABC):
     def _build(self, transport: Transport, buffer: Any, call: Call, proceed: Callable[[], None]) -> None:
         num_ranks = call["comm"].Get_size() if (group := call.get("group")) is None else group.size()
         info = BufferInfo(transport, num_ranks, hidden=call.get("hidden", 0))
-        if call.get("low_latency_mode"):
+        pairs: Sequence[Pair] = ()
+        if low_latency := call.get("low_latency_mode"):
             self.spare_low_latency(call, num_ranks)
         else:
             self.policy.before_build(info)
-            if transport == self.transport and (pairs := self.policy.room_for(info)):
+            pairs = self.policy.room_for(info) if transport == self.transport else ()
+        # On one node a low-latency Buffer can stand beside another.
+        own = None if low_latency and num_ranks <= NVLINK_DOMAIN else self.policy.give_up_backend()
+        adopted = own is not None and self._adopt(own, transport, buffer, call, pairs)
+        if pairs:
+            if not adopted:
                 self.provide(buffer, call, num_ranks, pairs)
-                self.built[buffer] = pairs
-        proceed()
+            self.built[buffer] = pairs
+        if not adopted:
+            proceed()
+
+    def _adopt(self, own: DeepEPBackend, transport: Transport, buffer: Any, call: Call, pairs: Sequence[Pair]) -> bool:
+        """Give `buffer` what `own` has built, or else free that. Decided from values that all ranks share."""
+        if own.buffer is None:
+            return False
+        parameters = inspect.signature(self.kind.__init__).parameters.values()
+        defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
+        asked, built = defaults | call, defaults | own.options
+        free = {"group", "explicitly_destroy", *self.sizing}
+        if not transport == self.transport == own.target.transport:
+            obstacle: str | None = f"it builds {transport.buffer_title}"
+        elif other := [name for name in asked if name not in free and asked[name] != built.get(name)]:
+            obstacle = f"it sets {', '.join(other)}"
+        else:
+            obstacle = self.lack(own, asked, pairs)
+        if obstacle is None:
+            own.hand_over(buffer, asked["group"], asked["explicitly_destroy"])
+            self.adopted(buffer, asked, pairs)
+            return True
+        if own.target.num_nodes > 1 and own.group and own.group.rank() == 0:
+            logger.warning(
+                "the framework cannot take over epautotune's buffer, as %s. So that one is destroyed and another "
+                "built, which can hang across nodes. To build only one, run `epautotune tune` beforehand and start "
+                "the job with `epautotune run --result FILE`, with no setup() or [deepep] table in it",
+                obstacle,
+            )
+        own.close()
+        return False
 
     def _call(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
         if (handle := call.get("handle")) is None:
-            arguments = self._choose(buffer, call["x"])
+            arguments = self._choose(buffer, call)
         elif (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
             # A copied or deferred handle tells only its SM count.
             arguments = self._by_sms.get(buffer, {}).get(self.handle_sms(handle))
@@ -138,13 +186,14 @@ class Patch(ABC):
             setattr(_bearer(outputs[-2]), _SETTINGS, arguments or {})
         return outputs
 
-    def _choose(self, buffer: Any, rows: Any) -> Arguments | None:
+    def _choose(self, buffer: Any, call: Call) -> Arguments | None:
+        rows = call["x"]
         info = self.info(buffer, (rows[0] if isinstance(rows, tuple) else rows).shape[-1])
         if (pair := self.current(buffer, info)) is None:
             return None
         if buffer not in self._by_sms:
             self._by_sms[buffer] = {}
-            self.policy.took_effect(info)
+            self.policy.took_effect(info, self.own_sms(buffer, call))
         arguments = self._by_sms[buffer][pair.num_sms] = self.arguments(pair)
         return arguments
 
@@ -179,6 +228,18 @@ class Patch(ABC):
     @abstractmethod
     def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:
         """Raise the constructor's arguments to what the pairs need."""
+
+    @abstractmethod
+    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+        """Say why the group or the size of `own`'s buffer will not do for a constructor's arguments and the pairs."""
+
+    @abstractmethod
+    def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:
+        """Set what the constructor and `provide` would have left on the buffer."""
+
+    @abstractmethod
+    def own_sms(self, buffer: Any, call: Call) -> int:
+        """Return the SM count that the framework gives a fresh dispatch, or 0 if that cannot be seen."""
 
     @abstractmethod
     def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:

@@ -2,7 +2,10 @@
 
 import importlib
 import logging
+import types
 from typing import NamedTuple
+
+import torch.distributed as dist
 
 from epautotune.results.format import Result
 from tests.double.fresh import fresh_deep_ep
@@ -28,6 +31,33 @@ def apply(result, **options):
     import epautotune
 
     return epautotune.apply(Result.model_validate(result), **options)
+
+
+def _model():
+    return {"dim": 256, "num_experts": 2 * dist.get_world_size(), "top_k": 2}
+
+
+def setup(**keys):
+    """Start the hook for the shape of `glue`, with these keys of [deepep]."""
+    import epautotune
+
+    config = {"model": _model(), "deepep": {"backend": "deepep-v1", "num_tokens": 16, **keys}}
+    return epautotune.setup(config, dist.group.WORLD)
+
+
+def titan_start(**keys):
+    from epautotune.frameworks.torchtitan.start import start
+    from epautotune.frameworks.torchtitan.table import DeepEP
+
+    parallelism = types.SimpleNamespace(
+        expert_parallel_degree=dist.get_world_size(),
+        context_parallel_degree=1,
+        pipeline_parallel_degree=1,
+        pipeline_parallel_microbatch_size=1,
+    )
+    training = types.SimpleNamespace(local_batch_size=1, seq_len=8)
+    job = types.SimpleNamespace(deepep=DeepEP(**keys), parallelism=parallelism, training=training)
+    start(job, "deepep-v1", _model(), dist.group.WORLD, tensor_shards=1, warn_unused=True)
 
 
 def on_rank(module, name, args, release, env, settings):

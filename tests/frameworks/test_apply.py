@@ -196,10 +196,10 @@ def hook_then_framework(path):
     result = epautotune.setup(config, dist.group.WORLD)
     epautotune.dispatch(*glue.routing(256)[:3])
     epautotune.apply(result)
-    glue.V1().step()
+    glue.V1(allow_mnnvl=True).step()
 
 
-def test_the_hook_ignores_the_patch_and_gives_way_to_the_framework(ranks, tmp_path):
+def test_the_hook_ignores_the_patch_and_gives_way_to_a_buffer_of_another_kind(ranks, tmp_path):
     played = play(ranks(2), tmp_path, hook_then_framework, str(write(tmp_path, V1)))
     assert set(played.sms()) == {32}
     lives = played.log.events("buffer", "destroy", rank=0)

@@ -30,6 +30,7 @@ def patched(backend, reserved=3):
     pairs = [Result.model_validate(result).pair for result in CHOICES[backend]]
     policy, transport = mock.Mock(PatchPolicy), transport_named(backend)
     policy.room_for.return_value = pairs[:reserved]
+    policy.give_up_backend.return_value = None
 
     def choose(index):
         policy.settings.return_value = None if index is None else pairs[index]

@@ -138,6 +138,8 @@ def test_torchtitan_02_tunes_before_step_one_and_then_uses_the_cache(tmp_path):
     second = titan_02(tmp_path, 2, release="2.1")
     second.assert_trained_with(saved_winners(tmp_path / "saved.json"), 2)
     assert second.trials() == []
+    checked_round = len(second.events("dispatch", "combine")) - len(first.events("dispatch", "combine"))
+    assert checked_round >= 2 * 4 and second.events("destroy") == []
 
 
 def test_torchtitan_02_with_a_dense_pipeline_stage(tmp_path):

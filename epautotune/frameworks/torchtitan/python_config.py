@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 from epautotune.errors import InputError
+from epautotune.frameworks.apply import give_up_backend
 from epautotune.frameworks.torchtitan.start import is_asked_for, router_shape, start, warn
 from epautotune.frameworks.torchtitan.table import DeepEP, Search
 
@@ -33,9 +34,11 @@ def _tuning_config(base: Any) -> Any:
             deepep: DeepEP = dataclasses.field(default_factory=DeepEP)
 
         def __init__(self, config: Any) -> None:
-            if is_asked_for(config):
+            if asked := is_asked_for(config):
                 _start_before_parallelizing(config)
             super().__init__(config)
+            if asked and (unused := give_up_backend()):  # on a pipeline stage with no MoE layer
+                unused.close()
 
     return Trainer.Config
 

@@ -8,6 +8,7 @@ from epautotune import hook
 from epautotune.config.load import load_config
 from epautotune.errors import InputError
 from epautotune.frameworks.apply import apply
+from epautotune.frameworks.switch import switched_off
 from epautotune.frameworks.torchtitan.table import changed_keys
 from epautotune.log import ensure_visible, logger
 
@@ -19,7 +20,7 @@ def is_asked_for(job: Any) -> bool:
     table = getattr(job, "deepep", None)
     dry_run = getattr(job.comm, "mode", None) in ("fake_backend", "local_tensor")
     asked = getattr(table, "autotune", False) or any(getattr(table, key, None) is not None for key in _FIXING)
-    return bool(asked) and not dry_run
+    return bool(asked) and not dry_run and not switched_off()
 
 
 def warn(message: str) -> None:
@@ -42,8 +43,12 @@ def start(
     *,
     tensor_shards: int,
     warn_unused: bool,
+    builds: bool = True,
 ) -> None:
-    """Find and apply the winners, on all ranks. `tensor_shards` tensor-parallel ranks share out a batch's tokens."""
+    """Find and apply the winners, on all ranks. `tensor_shards` tensor-parallel ranks share out a batch's tokens.
+
+    With `builds`, cached winners are checked on a buffer that torchtitan then adopts.
+    """
     table, parallelism = changed_keys(job.deepep), job.parallelism
     if table.get("backend", "deepep") not in ("deepep", backend):
         raise InputError(
@@ -63,8 +68,6 @@ def start(
             "deepep": {**table, "backend": backend},
         }
     )
-    result = hook.resolve(config, group)
-    # A default that is a formula needs the framework's own buffer.
-    left_to_formula = result.transport.default_is_formula and result.source == "default" and not config.deepep.num_sms
-    if group is not None and not left_to_formula:
+    result = hook.start(config, group) if builds else hook.resolve(config, group)
+    if group is not None:
         apply(result, warn_unused=warn_unused)

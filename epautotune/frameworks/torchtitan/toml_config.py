@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from epautotune.config.deepep import is_disabled
 from epautotune.errors import RunError
 from epautotune.frameworks.torchtitan.start import is_asked_for, router_shape, start, warn
 from epautotune.frameworks.torchtitan.table import DeepEP
@@ -37,7 +38,8 @@ def watch_train_specs() -> None:
     @functools.wraps(get_train_spec)
     def watched(name: str) -> Any:
         with contextlib.suppress(RunError):  # the job may not need DeepEP
-            mend_imports(find_deep_ep())
+            if not is_disabled():
+                mend_imports(find_deep_ep())
         return _with_start(get_train_spec(name))
 
     specs.get_train_spec = watched
@@ -54,12 +56,14 @@ def _with_start(spec: Any) -> Any:
             # Pipelining calls the parallelize function once for each stage of this rank.
             first, entered = not entered, True
             shape = _shape(model, parallel_dims, job_config) if first and is_asked_for(job_config) else None
+            # A buffer that the model will not adopt would only take memory.
+            builds = any(map(_calls_deep_ep, _moe_layers([model]))) if shape else False
             outputs = function(model, parallel_dims, job_config, *args, **kwargs)
             if shape:
                 has_moe = any(_moe_layers(parts_of(outputs)))
                 group = parallel_dims.get_mesh("ep").get_group() if has_moe else None
                 # Tensor-parallel ranks gather the whole batch before a DeepEP layer.
-                start(job_config, "deepep-v1", shape, group, tensor_shards=1, warn_unused=True)
+                start(job_config, "deepep-v1", shape, group, tensor_shards=1, warn_unused=True, builds=builds)
             return outputs
 
         return wrapped
@@ -76,6 +80,11 @@ def _moe_layers(parts: Iterable[nn.Module]) -> Iterator[Any]:
         yield from (module for module in part.modules() if hasattr(getattr(module, "router", None), "top_k"))
 
 
+def _calls_deep_ep(layer: Any) -> bool:
+    """Guess from its name. A model of the user's own may call DeepEP from a class of any other."""
+    return any("DeepEP" in kind.__name__ for kind in type(layer).__mro__)
+
+
 def _shape(model: nn.Module, parallel_dims: Any, job_config: Any) -> dict[str, int] | None:
     """Return the [model] table, or warn and return None where the job will make no DeepEP call."""
     name, layer = job_config.model.name, next(_moe_layers([model]), None)
@@ -87,8 +96,7 @@ def _shape(model: nn.Module, parallel_dims: Any, job_config: Any) -> dict[str, i
             'expert_parallel_comm_backend = "deepep" and an expert_parallel_degree above 1'
         )
     else:
-        # Only a hint: a model of the user's own may call DeepEP from a class of any name.
-        if not any("DeepEP" in kind.__name__ for kind in type(layer).__mro__):
+        if not _calls_deep_ep(layer):
             warn(
                 f"{name} builds {type(layer).__name__} layers and not DeepEPMoE, so it probably ignores "
                 "expert_parallel_comm_backend. The winners have no effect unless it calls DeepEP"

@@ -6,11 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from epautotune.errors import InputError
 from epautotune.space.rules import INT_MAX
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
+from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.deepep_v1.spec import config_keywords
 from epautotune.transports.deepep_v1.tables import DEFAULT_QPS
 from epautotune.transports.installed import Installed
@@ -24,6 +27,8 @@ _TOO_LATE = "Call epautotune.apply() before the framework builds its Buffer."
 
 
 class PatchV1(Patch):
+    sizing = ("num_nvl_bytes", "num_rdma_bytes", "num_qps_per_rank")
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._plain, self._nvl_hint = unpatched(self.kind), self.installed.module.Config.get_nvl_buffer_size_hint
@@ -84,7 +89,7 @@ class PatchV1(Patch):
             return BufferSize()
 
     def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:
-        row_bytes = max(self._hinted_row_bytes, 2 * self.hidden) or _WIDEST_ROW_BYTES
+        row_bytes = self._row_bytes(self.hidden)
         # DeepEP's default is covered too, as the Buffer outlives an undo and DeepEP never checks its RDMA bytes.
         size = self._size(self._configs(pairs), row_bytes, num_ranks).covering(self._default_size(row_bytes, num_ranks))
         setattr(buffer, _OWN_SMS, self.kind.num_sms)
@@ -96,6 +101,33 @@ class PatchV1(Patch):
                 # Exactly half the SMs is legal too, so the framework's own settings may have twice what it asked for.
                 call.update(num_qps_per_rank=max(num_sms, 2 * asked, self.kind.num_sms, DEFAULT_QPS))
         _grow(call, size)
+
+    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+        # Only the constructor uses the group, so another one of the same ranks will do.
+        if dist.get_process_group_ranks(asked["group"]) != dist.get_process_group_ranks(own.buffer.group):
+            return "its group has other ranks"
+        num_ranks, have = own.buffer.group_size, own.size
+        needed = self._size(self._configs(pairs), self._row_bytes(own.target.workload.hidden), num_ranks)
+        nvl_bytes = max(needed.nvl_bytes, asked["num_nvl_bytes"])
+        if nvl_bytes > have.nvl_bytes:
+            return f"it needs {nvl_bytes} NVL bytes and not {have.nvl_bytes}"
+        if (rdma_bytes := max(needed.rdma_bytes, asked["num_rdma_bytes"])) > have.rdma_bytes:
+            return f"it needs {rdma_bytes} RDMA bytes and not {have.rdma_bytes}"
+        # Exactly half the SMs is legal, but no count between that and all of them.
+        qps = asked["num_qps_per_rank"]
+        own_qps = qps if qps == have.num_qps else max(qps, min(2 * qps, self.kind.num_sms))
+        if num_ranks > NVLINK_DOMAIN and (qps := max([own_qps, *(pair.num_sms for pair in pairs)])) > have.num_qps:
+            return f"it needs {qps} queue pairs and not {have.num_qps}"
+        return None
+
+    def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:
+        default = self._default_size(self._row_bytes(self.hidden), buffer.group_size)
+        fits = default.nvl_bytes <= buffer.num_nvl_bytes and default.rdma_bytes <= buffer.num_rdma_bytes
+        if pairs:
+            setattr(buffer, _OWN_SMS, self.kind.num_sms if fits else min(pair.num_sms for pair in pairs))
+
+    def _row_bytes(self, hidden: int) -> int:
+        return max(self._hinted_row_bytes, 2 * hidden) or _WIDEST_ROW_BYTES
 
     def _refuse_a_second_buffer(self, group: Any, num_sms: int) -> None:
         """Refuse to replace a Buffer or to outgrow its queue pairs, as NVSHMEM starts only once a process."""
@@ -131,8 +163,14 @@ class PatchV1(Patch):
         if buffer.group_size > NVLINK_DOMAIN and unreserved and (have := _queue_pairs()) < pair.num_sms:
             raise InputError(f"the winners need {pair.num_sms} queue pairs, and the Buffer has {have}. {_TOO_LATE}")
 
+    def _wants_default(self, buffer: Any, call: Call) -> bool:
+        return call.get("config") in (None, *self._shown(buffer.group_size).values())
+
+    def own_sms(self, buffer: Any, call: Call) -> int:
+        return self.kind.num_sms if self._wants_default(buffer, call) else 0  # a Config cannot be read back
+
     def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:
-        if call.get("config") in (None, *self._shown(buffer.group_size).values()):
+        if self._wants_default(buffer, call):
             # The getters hide a later `set_num_sms` from the framework, so its Buffer has not grown with it.
             num_sms = handle_sms or min(self.kind.num_sms, getattr(buffer, _OWN_SMS, INT_MAX))
             call.update(config=self._default(op, buffer.group_size, num_sms))

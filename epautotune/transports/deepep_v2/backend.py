@@ -53,11 +53,12 @@ class DeepEPV2(DeepEPBackend):
         assert buffer_class is not None
         shape = _shape(target, group, device)
         self.token_capacity = shape["num_max_tokens_per_rank"]
+        self.options = {"prefer_overlap_with_compute": not (work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS)}
         self.buffer = unpatched(buffer_class)(
             group,
             **shape,
             num_allocated_qps=size.num_qps,
-            prefer_overlap_with_compute=not (work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS),
+            **self.options,
             explicitly_destroy=True,
         )
         self.automatic_qps = self.buffer.num_allocated_qps

@@ -5,12 +5,17 @@ from typing import Any
 
 from epautotune.errors import InputError
 from epautotune.space.settings import Op, Pair, Setting
+from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.deepep_v2.spec import allocated_qps
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Patch, intercepted
 
+_SHAPE = ("num_max_tokens_per_rank", "hidden", "num_topk", "use_fp8_dispatch")  # these only decide the bytes
+
 
 class PatchV2(Patch):
+    sizing = ("num_bytes", "num_allocated_qps", *_SHAPE)
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._answers: set[int] = set()  # given in the formula's place
@@ -37,6 +42,24 @@ class PatchV2(Patch):
         asked, settings = call.get("num_allocated_qps", 0), [setting for pair in pairs for setting in pair]
         if (needed := allocated_qps(settings, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
             call.update(num_allocated_qps=needed)
+
+    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+        if asked["group"] is not own.group:  # the buffer runs on its group's communicator
+            return "its group is not the one that setup() was given"
+        num_bytes = asked["num_bytes"] or self.kind.get_buffer_size_hint(own.group, **{k: asked[k] for k in _SHAPE})
+        if num_bytes > own.buffer.num_bytes:
+            return f"it needs {num_bytes} bytes and not {own.buffer.num_bytes}"
+        # More will not do either, as DeepEP's choice for a call grows with the allocation.
+        qps = allocated_qps([setting for pair in pairs for setting in pair], asked["num_allocated_qps"])
+        if qps not in (own.size.num_qps, own.buffer.num_allocated_qps):
+            return "it needs another count of queue pairs"
+        return None
+
+    def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:
+        buffer.num_max_tokens_per_rank = asked["num_max_tokens_per_rank"]
+
+    def own_sms(self, buffer: Any, call: Call) -> int:
+        return 0 if call.get("num_sms") in self._answers else call.get("num_sms") or 0
 
     def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:
         if buffer.num_allocated_qps < (needed := max(setting.num_qps for setting in pair)):
