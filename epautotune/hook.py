@@ -127,7 +127,7 @@ def _announce(result: Result, decision: Decision, config: Config, group: TuningG
     for warning in result.warnings:
         logger.warning("%s", warning)
     where = path or "not saved"
-    logger.info("source=%s backend=%s: %s (%s). %s", result.source, result.backend, result.pair, where, _worth(result))
+    logger.info("source=%s backend=%s: %s. %s (%s)", result.source, result.backend, result.pair, _worth(result), where)
 
 
 def _worth(result: Result) -> str:
@@ -139,6 +139,6 @@ def _worth(result: Result) -> str:
         return "Not compared with a baseline"
     gain, change = result.gain, "less" if result.gain.value >= 0 else "more"
     return (
-        f"Transfers take {abs(gain.value):.1%} {change} time (a gain of {gain.low:.1%} to {gain.high:.1%}) than with "
-        f"the baseline's {result.reference.pair.num_sms} SMs"
+        f"Transfers take {abs(gain.value):.1%} {change} time than with "
+        f"the baseline's {result.reference.pair.num_sms} SMs, a gain between {gain.low:.1%} and {gain.high:.1%}"
     )

@@ -61,7 +61,7 @@ def test_children_find_an_optimum_that_one_rank_alone_feels_and_training_uses_it
     second = same_everywhere(ranks(2).run(start_with_own_disk, config, again.env, release))
     assert (second["source"], planted.winners_of(second)) == ("cache", planted.WINNERS)
     assert len({event["pid"] for event in again.events()}) == 2
-    assert len(again.events("dispatch", "combine", rank=0)) == 4
+    assert len(again.events("dispatch", "combine", rank=0)) == 4 + 4  # the check, and the step
 
 
 def start_with_own_disk(config, env, release):
@@ -274,3 +274,33 @@ def test_one_group_decides_alone_and_keeps_no_buffer(ranks, tmp_path):
     log, config = planted.slow_elsewhere(tmp_path), planted.config(cache=False, isolate=False)
     assert ranks(4).run(resolve_in_the_first_group_only, config, log.env) == [(planted.WINNERS, None)] * 2 + [None] * 2
     assert len(log.events("buffer")) == len(log.events("destroy"))
+
+
+def start_with_metrics(config, env):
+    with fresh_deep_ep("1", env), mock.patch.object(hook, "logger") as logger:
+        before = epautotune.metrics()
+        epautotune.setup(config, dist.group.WORLD)
+        step()
+        metrics = epautotune.metrics()
+        epautotune.shutdown()
+    return before, metrics, [call.args[0] % call.args[1:] for call in logger.info.call_args_list]
+
+
+def test_the_gain_is_in_the_log_and_the_metrics_until_tuning_is_disabled(ranks, tmp_path):
+    config = planted.config(isolate=False, cache_dir=str(tmp_path / "cache"))
+    (before, metrics, (line,)), (_, theirs, _) = ranks(2).run(
+        start_with_metrics, config, planted.slow_elsewhere(tmp_path).env
+    )
+    assert (before, metrics) == ({}, theirs)
+    assert (metrics["epautotune/num_sms"], metrics["epautotune/baseline_num_sms"]) == (32, 20)
+    assert f"take {metrics['epautotune/gain']:.1%} less time" in line
+
+    wrong = CallLog(tmp_path, faults=[{"when": {"event": "combine", "num_sms": 32, "rank": 1}, "kind": "corrupt"}])
+    _, metrics, (line,) = ranks(2).run(start_with_metrics, config, wrong.env | {"EPAUTOTUNE_DISABLE": "1"})[0]
+    assert "EPAUTOTUNE_DISABLE" in line
+    assert {call["num_sms"] for call in wrong.events("dispatch", "combine")} == {20}
+
+    _, metrics, _ = ranks(2).run(start_with_metrics, config, wrong.env)[0]
+    assert (metrics["epautotune/source"], metrics["epautotune/num_sms"]) == ("default", 20)
+    assert len(wrong.events("buffer", rank=0)) == 2  # one for each start
+    assert not list((tmp_path / "cache").glob("entries/*"))

@@ -72,7 +72,7 @@ def test_every_stored_value_is_an_attribute_and_survives_saving(file, tmp_path):
 def test_a_cache_entry_is_a_hit(start, name):
     result, log, pids = start(name, ["entries", "fatal"] if name == "v1" else ["entries"])
     assert_holds(result, stored(f"cache-{name}/entries/*") | {"source": "cache"})
-    assert not log.events("dispatch", "combine")
+    assert len(log.events("dispatch", "combine", rank=0)) <= 4  # one checked round, and no trial
     assert {event["pid"] for event in log.events()} == (set() if name == "torch" else pids)  # no child
 
 
