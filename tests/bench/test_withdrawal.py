@@ -151,6 +151,14 @@ def test_doctor_withdraws_only_if_the_baseline_passes(job, tmp_path, when, state
     assert (level, job.state()) == ("error", state)
 
 
+@pytest.mark.slow
+def test_doctor_tries_the_baseline_on_new_children_after_a_trap(job, tmp_path):
+    planted.config_file(tmp_path, cache_dir=str(tmp_path / "cache"))
+    log = CallLog(tmp_path, faults=[{"when": BAD_COMBINE, "kind": "trap"}])
+    ((level, _),), _ = job.ranks.run(run_round_trip, job.config, log.env)
+    assert (level, job.state()) == ("error", (0, []))
+
+
 def test_the_switch_is_named_and_obeyed(job, tmp_path):
     disabled, log = {"EPAUTOTUNE_DISABLE": "1"}, CallLog(tmp_path)
     assert all("EPAUTOTUNE_DISABLE is set" in error for error in job.bench(env=disabled))
