@@ -46,7 +46,7 @@ def check_outputs(*paths: str | None) -> None:
             if path is not None and channel.leads:
                 check_writable(path)
                 refuse_newer(path)
-        channel.all_gather(None)
+        channel.barrier()
 
 
 def _gpu_count() -> int:

@@ -6,20 +6,24 @@ A rank that raises tells the others, and one that dies is missed by its heartbea
 import contextlib
 import copy
 import json
-import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from epautotune.cluster.stopwatch import Stopwatch
 from epautotune.errors import EpautotuneError, InputError, RunError
 
 ARRIVAL_S = 1800  # a rank may still be loading its model
 SILENCE_S = 60
-_BEAT_S = 2
+_BEATS = 6  # in that time
+_IDLE_POLL_S = 3  # two operations each, which with the heartbeats makes under one a second
+_LINGER_S = 10
+_CROWD = 128  # more ranks than this must not all poll quickly
+_BATCH = 512  # keys in one request
 
 
 class OutOfStep(RunError):
@@ -39,109 +43,172 @@ class _RelayedRun(Relayed, RunError):
 
 
 class Channel:
-    """All members make the same calls in the same order. The first member is the lead."""
+    """All members make the same calls in the same order. The first member is the lead.
+
+    Only the lead needs the whole list of `members`. Elsewhere its first entry is enough.
+    """
 
     def __init__(self, store: dist.Store, rank: int, members: Sequence[int]) -> None:
-        self.store, self.rank, self.members = store, rank, list(members)
+        self.store, self.rank, self.members = store, rank, members
         self.silence_s: float = SILENCE_S
-        self._name, self._turn = "all", 0
+        self.crowded = len(members) > _CROWD
+        self.idle = self.crowded  # spares the store, at the price of waking up to 3 s late
+        self._name, self._turn, self._parts = "all", 0, 0
         self._written: list[str] = []
         self._stop = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart = threading.Thread(target=self._keep_beating, daemon=True)
 
     @property
     def leads(self) -> bool:
         return self.rank == self.members[0]
 
-    def among(self, members: Sequence[int]) -> "Channel":
+    def among(self, members: Sequence[int], idle: bool = False) -> "Channel":
         """A channel for some of the ranks, which still hears of an error on any."""
+        self._parts += 1
         part = copy.copy(self)
-        part.members, part._name, part._turn, part._written = list(members), f"{self._turn}.{members[0]}", 0, []
+        part.members, part.idle, part._name = members, idle, f"{self._name}/{self._turn}.{self._parts}.{members[0]}"
+        part._turn, part._parts, part._written = 0, 0, []
         return part
 
     def gather(self, value: Any) -> list[Any]:
         """Every member's value on the lead, and an empty list elsewhere."""
         base = self._next_key()
-        if not self.leads:
-            self._write(f"{base}/{self.rank}", value)
-            return []
-        return [value, *self._read({rank: f"{base}/{rank}" for rank in self.members[1:]})]
+        with _contact():
+            if not self.leads:
+                self.store.set(f"{base}/{self.rank}", _pack(value))
+                self.store.add(base, 1)
+                self._written.append(f"{base}/{self.rank}")
+                return []
+            keys = {rank: f"{base}/{rank}" for rank in self.members[1:]}
+            if not keys:
+                return [value]
+            for _ in self._waiting_for(keys):
+                if self.store.add(base, 0) == len(keys):
+                    break
+            self._written.append(base)
+            return [value, *self._take(list(keys.values()))]
 
     def broadcast(self, value: Any = None) -> Any:
         key = self._next_key()
-        if not self.leads:
-            return self._read({self.members[0]: key})[0]
-        self._write(key, value)
+        with _contact():
+            if not self.leads:
+                return self._receive(key)
+            self.store.set(key, _pack(value))
+        self._written.append(key)
         return value
 
+    def scatter(self, values: Mapping[int, Any]) -> Any:
+        """Give each member its own of the lead's values, which are by rank, or None."""
+        base = self._next_key()
+        with _contact():
+            if not self.leads:
+                value = self._receive(f"{base}/{self.rank}")
+                self._written.append(f"{base}/{self.rank}")
+                return value
+            for ranks in _batches(self.members[1:]):
+                self.store.multi_set([f"{base}/{rank}" for rank in ranks], [_pack(values.get(rank)) for rank in ranks])
+        return values.get(self.rank)
+
     def all_gather(self, value: Any) -> list[Any]:
+        """Every member's value on every member, which is quadratic in bytes."""
         return list(self.broadcast(self.gather(value)))
 
-    def alarm(self) -> int:
-        """Tell the members, who may be in the middle of this turn, to cut it short. The first to do so gets 1."""
-        with _contact():
-            return self.store.add(f"{self._name}/{self._turn}/alarm", 1)
+    def barrier(self) -> None:
+        self.gather(None)
+        self.broadcast()
 
-    def alarms(self) -> int:
+    def alarm(self, scope: str = "") -> int:
+        """Tell the members that listen to `scope` to cut this turn short. The first to do so gets 1."""
+        with _contact():
+            return self.store.add(f"{self._name}/{self._turn}/alarm/{scope}", 1)
+
+    def alarms(self, scope: str = "") -> int:
         with _contact():
             self._relay_error()
-            return self.store.add(f"{self._name}/{self._turn}/alarm", 0)
+            return self.store.add(f"{self._name}/{self._turn}/alarm/{scope}", 0)
 
     def _next_key(self) -> str:
         # Started late, since importing a large library holds the GIL and would look like death.
         if self._heart.ident is None:
             self._heart.start()
-        self._turn += 1
+        self._turn, self._parts = self._turn + 1, 0
         return f"{self._name}/{self._turn}"
 
-    def _write(self, key: str, value: Any) -> None:
-        with _contact():
-            self.store.set(key, zlib.compress(json.dumps(value).encode(), 1))  # type: ignore[arg-type]
-        self._written.append(key)
+    def _receive(self, key: str) -> Any:
+        for _ in self._waiting_for({self.members[0]: key}):
+            if self.store.check([key]):
+                break
+        return self._take([key])[0]
 
-    def _read(self, keys: dict[int, str]) -> list[Any]:
-        if not keys:
-            return []
-        with _contact():
-            self._wait(keys)
-            values = [json.loads(zlib.decompress(value)) for value in self.store.multi_get(list(keys.values()))]
-            # The other side has moved on, so it has read what this rank wrote before.
-            while self._written:
-                self.store.delete_key(self._written.pop())
+    def _take(self, keys: list[str]) -> list[Any]:
+        values = [json.loads(zlib.decompress(value)) for value in self._get(keys)]
+        # The other side has moved on, so it has read what this rank wrote before.
+        while self._written:
+            self.store.delete_key(self._written.pop())
         return values
 
-    def _wait(self, keys: dict[int, str]) -> None:
-        began = next_roll_call = time.monotonic()
-        heard: dict[int, tuple[int, float]] = {}
-        while not self.store.check(list(keys.values())):
-            now = time.monotonic()
-            if now - began > 0.05:
-                self._relay_error()
-            if now > next_roll_call + _BEAT_S:
-                next_roll_call = now
-                self._roll_call([rank for rank, key in keys.items() if not self.store.check([key])], heard, now)
-            _pause(now - began)
+    def _get(self, keys: list[str]) -> list[bytes]:
+        return [value for batch in _batches(keys) for value in self.store.multi_get(list(batch))]
 
-    def _roll_call(self, ranks: list[int], heard: dict[int, tuple[int, float]], now: float) -> None:
-        for rank in ranks:
-            beats = self.store.add(f"beat/{rank}", 0)
+    def _waiting_for(self, keys: dict[int, str]) -> Iterator[None]:
+        """Yield whenever it is time to look for the ranks' keys, and raise once there is no point in it."""
+        heard: dict[int, tuple[int, float]] = {}
+        called_s, idle = 0.0, self.idle and not self.leads
+        for waited_s in _polls(idle):
+            yield
+            if waited_s > (1 if idle else 0.05):
+                self._relay_error()
+            if waited_s > called_s + SILENCE_S / _BEATS:
+                called_s = waited_s
+                self._roll_call(keys, heard, waited_s)
+
+    def _roll_call(self, keys: dict[int, str], heard: dict[int, tuple[int, float]], now_s: float) -> None:
+        for rank, beats in zip(keys, map(int, self._get([f"beat/{rank}" for rank in keys])), strict=True):
             if rank not in heard or heard[rank][0] != beats:
-                heard[rank] = beats, now
-            if not beats and now - heard[rank][1] > ARRIVAL_S:
-                raise OutOfStep(f"rank {rank} did not join within {ARRIVAL_S} s. Every rank must call setup().")
-            if beats and now - heard[rank][1] > self.silence_s:
-                raise OutOfStep(f"rank {rank} has been silent for {self.silence_s:g} s. Its log may say why it died.")
+                heard[rank] = beats, now_s
+            limit_s = ARRIVAL_S if beats == 1 else self.silence_s  # the first is from joining, before the heart starts
+            if now_s - heard[rank][1] > limit_s and not self.store.check([keys[rank]]):
+                raise OutOfStep(f"rank {rank} has been silent for {limit_s:g} s. Its log may say why it died.")
 
     def _relay_error(self) -> None:
         if self.store.check(["error"]):
             rank, bad_input, message = json.loads(self.store.get("error"))
             raise (_RelayedInput if bad_input else _RelayedRun)(f"on rank {rank}: {message}")
 
-    def _beat(self) -> None:
+    def _beat(self) -> int:
+        return self.store.add(f"beat/{self.rank}", 1)
+
+    def _keep_beating(self) -> None:
         with contextlib.suppress(RuntimeError):  # the main thread reports a lost store
             while not self._stop.is_set():
-                self.store.add(f"beat/{self.rank}", 1)
-                self._stop.wait(_BEAT_S)
+                self._beat()
+                self._stop.wait(SILENCE_S / _BEATS)
+
+    def _admit(self, door: dist.Store, session: int) -> None:
+        """On the lead: announce the session, with the last ticket that it has seen, until every member is in."""
+        self._beat()
+        announced = 0
+        for waited_s in _polls(idle=False):
+            if self.store.add("joined", 0) == len(self.members) - 1:
+                return
+            if (ticket := door.add("tickets", 0)) != announced:
+                door.set("session", f"{session} {(announced := ticket)}")
+            if waited_s > ARRIVAL_S:
+                for rank in self.members:
+                    if not self.store.check([f"beat/{rank}"]):
+                        raise _absent(rank)
+
+    def _enter(self, door: dist.Store, ticket: int) -> None:
+        """Join the session of a lead that has seen this rank's ticket, and so cannot be one from before a restart."""
+        for waited_s in _polls(self.idle):
+            session, seen = map(int, door.compare_set("session", "", "0 0").split())  # a read that cannot block
+            if seen >= ticket:
+                self.store = dist.PrefixStore(str(session), door)
+                if self._beat() == 1:  # or else this rank has been through it, and the lead still admits others
+                    self.store.add("joined", 1)
+                    return
+            if waited_s > ARRIVAL_S:
+                raise _absent(self.members[0])
 
     def _leave(self, error: BaseException | None) -> None:
         self._stop.set()
@@ -153,19 +220,34 @@ class Channel:
                 self.store.compare_set("error", "", json.dumps([self.rank, isinstance(error, InputError), message]))
             self.store.add("left", 1)
             # Rank 0 may be serving the store, which must outlive the others' last read.
-            if self.leads:
-                _linger(lambda: self.store.add("left", 0) >= len(self.members))
+            for waited_s in _polls(idle=False) if self.leads else ():
+                if waited_s > _LINGER_S or self.store.add("left", 0) >= len(self.members):
+                    break
 
 
-def _pause(waited_s: float) -> None:
-    """Polling, since a blocking read could not be interrupted. It adds about 5% to a wait."""
-    time.sleep(min(max(waited_s / 20, 0.0003), 0.1))
+def _absent(rank: int) -> OutOfStep:
+    return OutOfStep(f"rank {rank} did not join within {ARRIVAL_S} s. Every rank must call setup().")
 
 
-def _linger(done: Callable[[], bool], limit_s: float = 10) -> None:
-    began = time.monotonic()
-    while not done() and (waited_s := time.monotonic() - began) < limit_s:
-        _pause(waited_s)
+def _pack(value: Any) -> Any:
+    return zlib.compress(json.dumps(value).encode(), 1)
+
+
+def _batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    return (items[first : first + _BATCH] for first in range(0, len(items), _BATCH))
+
+
+def _polls(idle: bool) -> Iterator[float]:
+    """Yield the seconds waited, at growing intervals, since a blocking read could not be interrupted.
+
+    That adds about 5% to a wait. An idle rank's may double.
+    """
+    watch, waited_s = Stopwatch(), 0.0
+    while True:
+        yield waited_s
+        pause_s = min(max(waited_s, 0.005) if idle else max(waited_s / 20, 0.0003), _IDLE_POLL_S)
+        time.sleep(pause_s)
+        waited_s = watch.read(pause_s)
 
 
 @contextlib.contextmanager
@@ -191,14 +273,20 @@ def open_channel(
         store = job_store()
         if dist.is_initialized():
             rank, world_size = dist.get_rank(), dist.get_world_size()
-    # torchrun's store outlives a restart of its workers.
-    store = dist.PrefixStore(f"epautotune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    door = dist.PrefixStore("epautotune", store)
     if members is not None:
-        store = dist.PrefixStore(f"{members[0]}-{zlib.crc32(repr(members).encode())}", store)
+        door = dist.PrefixStore(f"{members[0]}-{zlib.crc32(repr(members).encode())}", door)
+    # torchrun's store can outlive a restart, and its agents count restarts differently. So the keys of each use lie
+    # under the number of the lead's ticket, which no earlier use can have had.
     with _contact():
-        use = store.add(f"uses/{rank}", 1)
-    channel = Channel(dist.PrefixStore(str(use), store), rank, members or range(world_size))
+        ticket = door.add("tickets", 1)
+    channel = Channel(dist.PrefixStore(str(ticket), door), rank, members or range(world_size))
     try:
+        with _contact():
+            if channel.leads:
+                channel._admit(door, ticket)
+            else:
+                channel._enter(door, ticket)
         yield channel
     except BaseException as error:
         channel._leave(error)

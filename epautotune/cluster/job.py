@@ -1,18 +1,21 @@
 """Joining the job's process group, and cutting it into expert-parallel groups."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from epautotune.cluster.channel import open_channel
+from epautotune.cluster.channel import Channel, open_channel
 from epautotune.cluster.exit import skip_teardown
 from epautotune.cluster.hardware import group_backend
 from epautotune.cluster.launch import RankEnvironment
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
+
+_subgroups: list[dist.ProcessGroup] = []  # made here, and not yet destroyed
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,47 @@ class Job:
     device: torch.device
 
 
+def agree_on_degree(channel: Channel, config: Config | None) -> None:
+    """Raise on all ranks unless they would make the same groups. `config` is None on a rank that brings its own."""
+    degrees = channel.gather(config and (config.parallelism.expert_parallel_degree or len(channel.members)))
+    for rank, degree in zip(channel.members, degrees, strict=False):
+        if degree == degrees[0]:
+            continue
+        if None in (degree, degrees[0]):
+            raise InputError(
+                f"only one of ranks {channel.rank} and {rank} passed ep_group to setup(). "
+                "Pass it on every rank (None where there is no MoE layer), or on none."
+            )
+        raise InputError(
+            f"ranks disagree on [parallelism] expert_parallel_degree: rank {channel.rank} has {degrees[0]}, and "
+            f"rank {rank} has {degree}. Give all ranks the same config."
+        )
+    channel.broadcast()
+
+
 def expert_group(config: Config) -> dist.ProcessGroup:
-    """Collective. This rank's run of `expert_parallel_degree` consecutive ranks."""
+    """Collective. This rank's run of `expert_parallel_degree` consecutive ranks, which lasts until `destroy_groups`."""
     size = group_size(config, dist.get_world_size())
-    group = dist.group.WORLD if size == dist.get_world_size() else dist.new_subgroups(size)[0]
-    assert group is not None
-    return group
+    if size == dist.get_world_size():
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+    _subgroups.append(dist.new_subgroups(size)[0])
+    return _subgroups[-1]
+
+
+def destroy_groups(keep: int = 0) -> None:
+    """Destroy the groups that `expert_group` made, except the first `keep`. Their buffers must be freed already."""
+    while len(_subgroups) > keep:
+        with contextlib.suppress(ValueError):  # it went with the default group
+            dist.destroy_process_group(_subgroups.pop())
+
+
+@contextlib.contextmanager
+def temporary_groups() -> Iterator[None]:
+    """Destroy the groups made in the block. After an error they stay, as that could wait for a rank that has gone."""
+    before = len(_subgroups)
+    yield
+    destroy_groups(before)
 
 
 def join(place: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job]:
@@ -43,15 +81,17 @@ def join(place: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Jo
     with open_channel(store, place.rank, place.world_size) as channel:
         config = load()
         device = _device(place, config)
-        kinds = channel.all_gather(device.type)
+        kinds = channel.gather(device.type)
         if len(set(kinds)) > 1:
             raise RunError(
                 f"rank {kinds.index('cpu')} sees no GPU, but rank {kinds.index('cuda')} does. "
                 "Check the driver and CUDA_VISIBLE_DEVICES on its node."
             )
+        agree_on_degree(channel, config)
     backend = group_backend(device, config.deepep.share_gpu)
     if backend == "gloo":
         skip_teardown()
+    store = dist.PrefixStore("job", channel.store)  # free of the addresses and reports from before a restart
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size)
     return config, Job(place.rank, place.world_size, place.local_rank, device)
 

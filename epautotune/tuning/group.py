@@ -27,6 +27,7 @@ from epautotune.workers.budget import Budget
 from epautotune.workers.pool import WorkerPool, open_pool
 from epautotune.workers.worker import Assignment
 
+MEASURING_GROUPS = 2  # the second tells a bad node from a bad setting, and more would only load the store
 _LOCAL_KEYS = {"result", "baseline", "save_to", "cache_dir", "autotune_verbose"}  # only the lead's matter
 
 
@@ -37,7 +38,7 @@ class TuningGroup:
     environment: Environment
     process_group: dist.ProcessGroup | None  # this rank's expert-parallel group; None in a single process
     device: torch.device
-    nodes: dict[int, str]  # every member's node, by global rank
+    nodes: dict[int, str]  # on the lead: the nodes of the ranks that measure, by global rank, in the pool's order
     ranks_per_host: list[int]  # of one expert-parallel group
     first: bool  # of the job's tuning groups
     measures: bool = True  # this rank takes part in the trials
@@ -50,7 +51,9 @@ class TuningGroup:
             self.target, config, self.device, self.process_group.rank() if self.process_group else 0, not checking
         )
         one_node = len(set(self.nodes.values())) == 1
-        return open_pool(self.channel, assignment, self.process_group, one_node, Budget(budget_s))
+        members = self.channel.members if checking or not self.channel.leads else list(self.nodes)
+        channel = self.channel.among(members, idle=checking and self.channel.crowded)
+        return open_pool(channel, assignment, self.process_group, one_node, Budget(budget_s))
 
 
 class RankInfo(NamedTuple):
@@ -64,30 +67,47 @@ class RankInfo(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    members: list[int]
-    nodes: list[str]
+    """What one rank is told. Only a lead's grows with the job."""
+
+    members: list[int]  # the lead alone, except on the lead
+    nodes: list[tuple[int, str]]  # of the ranks that measure; empty, except on the lead
     gpu: tuple[str, int]  # the one with the fewest SMs
     ranks_per_host: list[int]
+    first: bool
+    measures: bool
 
 
 def form_group(
-    channel: Channel, config: Config, group: dist.ProcessGroup | None, device: torch.device, has_experts: bool = True
+    channel: Channel,
+    config: Config,
+    group: dist.ProcessGroup | None,
+    device: torch.device,
+    has_experts: bool = True,
+    everyone: bool = False,
 ) -> TuningGroup | None:
-    """Sort the channel's members into tuning groups, and return this rank's. Raises on all unless each one agrees."""
+    """Sort the channel's members into tuning groups, and return this rank's. Raises on all unless each one agrees.
+
+    A few expert-parallel groups of each will measure, or with `everyone` all of them.
+    """
     ranks = dist.get_process_group_ranks(group) if group else [0]
     target = _target(config, len(ranks), device) if has_experts else None
     environment = describe_environment(target, device, config) if target else None
     infos = channel.gather(target and environment and _rank_info(config, target, environment, ranks, device))
     present = {rank: RankInfo(*info) for rank, info in zip(channel.members, infos, strict=False) if info}
-    plans = [_Plan(*plan) for plan in channel.broadcast(_plan(present) if channel.leads else None)]
+    told = channel.scatter(_plan(present, everyone) if channel.leads else {})
     if target is None or environment is None:
+        channel.idle = True
         return None
-    plan = next(plan for plan in plans if channel.rank in plan.members)
+    plan = _Plan(*told)
     nodes = len(plan.ranks_per_host) if target.transport.plain else target.num_nodes
     target = dataclasses.replace(target, gpu=Gpu(*plan.gpu), num_nodes=nodes)
     environment = environment.model_copy(update={"gpu": plan.gpu[0], "gpu_sms": plan.gpu[1], "num_nodes": nodes})
-    members, part = dict(zip(plan.members, plan.nodes, strict=True)), channel.among(plan.members)
-    return TuningGroup(part, target, environment, group, device, members, plan.ranks_per_host, plan is plans[0])
+    part = channel.among(plan.members, idle=not plan.measures)
+    if not plan.measures:  # the lead may hold the GIL for long, and those that measure with it will miss it sooner
+        part.silence_s += config.deepep.startup_timeout_s
+    return TuningGroup(
+        part, target, environment, group, device, dict(plan.nodes), plan.ranks_per_host, plan.first, plan.measures
+    )
 
 
 def describe_environment(target: Target, device: torch.device, config: Config) -> Environment:
@@ -148,10 +168,10 @@ def _rank_info(
     return RankInfo(ranks, dataclasses.asdict(target.workload), agreed, gpu, own_gpu, socket.gethostname(), node_name())
 
 
-def _plan(infos: dict[int, RankInfo]) -> list[_Plan]:
+def _plan(infos: dict[int, RankInfo], everyone: bool) -> dict[int, _Plan]:
     if not infos:
         raise InputError("every rank passed ep_group=None to setup(). Ranks with MoE layers must pass their group.")
-    alike: dict[str, tuple[list[int], list[int]]] = {}
+    alike: dict[str, tuple[list[list[int]], list[int]]] = {}
     for ranks in map(list, dict.fromkeys(tuple(info.group) for info in infos.values())):
         if absent := [rank for rank in ranks if rank not in infos or list(infos[rank].group) != ranks]:
             raise InputError(f"rank {absent[0]} belongs to the group {ranks}, but did not pass it to setup().")
@@ -164,13 +184,27 @@ def _plan(infos: dict[int, RankInfo]) -> list[_Plan]:
         hosts = [infos[rank].host for rank in ranks]
         check_placement(transport_named(infos[ranks[0]].agreed["back end"]), ranks, hosts)
         per_host = list(Counter(hosts).values())
-        alike.setdefault(repr((infos[ranks[0]].workload, per_host)), ([], per_host))[0].extend(ranks)
-    plans = []
-    for members, per_host in alike.values():
+        alike.setdefault(repr((infos[ranks[0]].workload, per_host)), ([], per_host))[0].append(ranks)
+    plans: dict[int, _Plan] = {}
+    for groups, per_host in alike.values():
+        members = [rank for ranks in groups for rank in ranks]
         _check_agreement(infos, members, "agreed")
         gpu = min((infos[rank].gpu for rank in members), key=lambda gpu: gpu[1])
-        plans.append(_Plan(members, [infos[rank].node for rank in members], gpu, per_host))
+        nodes = {rank: infos[rank].node for rank in (members if everyone else _measuring(infos, groups))}
+        plan = _Plan(members[:1], [], gpu, per_host, not plans, True)
+        plans |= {rank: plan._replace(measures=rank in nodes) for rank in members}
+        plans[members[0]] = plan._replace(members=members, nodes=list(nodes.items()))
     return plans
+
+
+def _measuring(infos: dict[int, RankInfo], groups: list[list[int]]) -> list[int]:
+    """Choose the ranks that measure: the lead's group, then those with the fewest ranks on nodes already chosen."""
+    chosen, others = list(groups[0]), groups[1:]
+    for _ in groups[1:MEASURING_GROUPS]:
+        taken = {infos[rank].node for rank in chosen}
+        shared = [sum(infos[rank].node in taken for rank in ranks) for ranks in others]
+        chosen += others.pop(shared.index(min(shared)))
+    return chosen
 
 
 def _check_agreement(infos: dict[int, RankInfo], ranks: list[int], part: str) -> None:

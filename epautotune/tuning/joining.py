@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from epautotune.cluster.channel import Channel
 from epautotune.cluster.hardware import device_of
-from epautotune.cluster.job import expert_group
+from epautotune.cluster.job import agree_on_degree, expert_group
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.log import ensure_visible
@@ -35,8 +35,8 @@ def join_group(
         # A kernel that is still waiting for a peer would take turns on the GPU with the child's.
         synchronize(torch.device("cuda", torch.cuda.current_device()))
     alone = len(channel.members) == 1
+    agree_on_degree(channel, config if isinstance(ep_group, _Group) else None)  # making groups is collective
     if isinstance(ep_group, _Group):
-        channel.all_gather(None)  # making groups is collective, so all ranks must have got this far
         ep_group = None if alone else expert_group(config)
     elif not isinstance(ep_group, dist.ProcessGroup):
         if ep_group not in (None, dist.GroupMember.NON_GROUP_MEMBER):

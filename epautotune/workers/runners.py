@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 from epautotune.cluster.channel import Channel, OutOfStep
 from epautotune.cluster.processes import child_environment, describe_exit, python_running
-from epautotune.workers.messages import Close, Failure, Kill, Reply, Request, Start
+from epautotune.cluster.stopwatch import Stopwatch
+from epautotune.workers.messages import Close, Failure, Kill, Measure, Reply, Request, Start
 from epautotune.workers.rendezvous import Rendezvous
 from epautotune.workers.worker import Assignment, Worker
 
@@ -67,11 +68,13 @@ class InChild:
                 self._spawn(request.generation)
         except OSError as error:
             return Failure("error", f"no child process could start ({error})", place=channel.alarm())
-        reply = self._ask(request, channel)
+        # Other groups finish a trial, which shows whether the setting is to blame. A failed start is redone by all.
+        scope = self._rendezvous.prefix if isinstance(request, Measure) else ""
+        reply = self._ask(request, channel, scope)
         if isinstance(reply, Failure) and reply.kind not in ("wrong", "stopped"):
             # The peers' children are waiting for this one, and would until their deadline.
             output = f"{reply.output}{self._last_output()}".strip()
-            return dataclasses.replace(reply, place=channel.alarm(), output=output)
+            return dataclasses.replace(reply, place=channel.alarm(scope), output=output)
         return reply
 
     def kill(self) -> None:
@@ -105,22 +108,23 @@ class InChild:
         self._child = _Child(process, ours, output)
         ours.send((self._assignment, self._rendezvous._replace(prefix=f"{self._rendezvous.prefix}/{generation}")))
 
-    def _ask(self, request: Request, channel: Channel) -> Reply:
+    def _ask(self, request: Request, channel: Channel, scope: str) -> Reply:
         assert self._child is not None
         process, pipe, _ = self._child
-        began = last_sign = time.monotonic()
+        watch, last_sign_s = Stopwatch(), 0.0
         with contextlib.suppress(EOFError, OSError):
             pipe.send(request)
             while process.poll() is None or pipe.poll():
-                if pipe.poll(_POLL_S):
+                spoke, waited_s = pipe.poll(_POLL_S), watch.read(_POLL_S)
+                if spoke:
                     if (reply := pipe.recv()) is not None:
                         return reply
-                    last_sign = time.monotonic()
-                elif channel.alarms():
+                    last_sign_s = waited_s
+                elif channel.alarms(scope):
                     return Failure("stopped", "a peer failed")
-                elif time.monotonic() - last_sign > request.patience_s:
+                elif waited_s - last_sign_s > request.patience_s:
                     return Failure("hang", f"no progress for {request.patience_s:g} s")
-                if request.limit_s is not None and time.monotonic() - began > request.limit_s:
+                if request.limit_s is not None and waited_s > request.limit_s:
                     return Failure("late", "the budget ran out")
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_S)
@@ -138,12 +142,13 @@ class InChild:
 
 
 class InProcess:
-    """Nothing here can be killed or cut short, so only an error that every rank raises is survived."""
+    """Nothing here can be killed or cut short, so only an error that a whole group raises is survived."""
 
     def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None) -> None:
         if assignment.device.type == "cuda":
             torch.cuda.set_device(assignment.device)
         self.worker = Worker(assignment, group)
+        self._ranks = dist.get_process_group_ranks(group) if group else [0]
 
     def run(self, request: Request, channel: Channel) -> Reply:
         if isinstance(request, Kill | Close):
@@ -151,10 +156,10 @@ class InProcess:
         reply = self.worker.answer(request)
         if not isinstance(reply, Failure) or reply.kind == "wrong":
             return reply
-        reply = dataclasses.replace(reply, place=channel.alarm())
-        deadline = time.monotonic() + request.patience_s
-        while reply.kind not in ("trap", "hang") and time.monotonic() < deadline:
-            if channel.alarms() == len(channel.members):
+        scope, watch = str(self._ranks[0]), Stopwatch()
+        reply = dataclasses.replace(reply, place=channel.alarm(scope))
+        while reply.kind not in ("trap", "hang") and watch.read(_POLL_S) < request.patience_s:
+            if channel.alarms(scope) == len(self._ranks):
                 return reply
             time.sleep(_POLL_S)
         raise OutOfStep(

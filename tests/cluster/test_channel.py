@@ -1,11 +1,16 @@
 """Threads stand for ranks here, since a channel needs only a store."""
 
+import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 
 from epautotune.cluster import channel as channels
+from epautotune.cluster import stopwatch
 from epautotune.cluster.channel import open_channel
 from epautotune.errors import InputError, RunError
 
@@ -53,7 +58,6 @@ def test_an_error_reaches_every_waiting_rank(culprit, raised, heard):
 
 
 def test_a_rank_that_dies_without_a_word_is_missed(monkeypatch):
-    monkeypatch.setattr(channels, "_BEAT_S", 0.02)
     monkeypatch.setattr(channels, "SILENCE_S", 0.5)
 
     def body(channel):
@@ -61,3 +65,91 @@ def test_a_rank_that_dies_without_a_word_is_missed(monkeypatch):
         return None if channel.rank == 2 else channel.all_gather(None)
 
     assert ["rank 2 has been silent" in str(error) for error in on_threads(3, body)] == [True, True, False]
+
+
+def test_an_idle_rank_misses_a_lead_that_dies(monkeypatch):
+    monkeypatch.setattr(channels, "SILENCE_S", 0.2)
+    monkeypatch.setattr(channels, "_LINGER_S", 0)
+    monkeypatch.setattr(channels, "_IDLE_POLL_S", 0.1)
+
+    def body(channel):
+        channel.barrier()
+        return None if channel.leads else channel.among([0], idle=True).broadcast()
+
+    assert "rank 0 has been silent" in str(on_threads(2, body)[1])
+
+
+def test_an_idle_rank_hears_of_an_error():
+    def body(channel):
+        if channel.rank == 2:
+            raise InputError("the cause")
+        return channel.gather(None) if channel.leads else channel.among([0], idle=True).broadcast()
+
+    assert [str(error) for error in on_threads(3, body)[:2]] == ["on rank 2: the cause"] * 2
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_never_comes_is_named(monkeypatch, absent):
+    monkeypatch.setattr(channels, "ARRIVAL_S", 0.1)
+    monkeypatch.setattr(channels, "_LINGER_S", 0)
+    with pytest.raises(RunError, match=f"rank {absent} did not join"), open_channel(dist.HashStore(), 1 - absent, 2):
+        pass
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("before", ["finished", "raised", "only the lead came", "only another came"])
+def test_a_restart_meets_nothing_of_the_last_attempt(monkeypatch, before, late):
+    store, own = dist.HashStore(), threading.local()
+    monkeypatch.setattr(channels, "_LINGER_S", 0)
+    monkeypatch.setattr(channels, "ARRIVAL_S", 0.05 if "came" in before else 5)
+
+    def attempt(rank, value):
+        own.restarts = str(rank) if value == "new" else "0"
+        time.sleep(0.05 * (value == "new" and rank == late))
+        with open_channel(store, rank, 2) as channel:
+            values = channel.all_gather(value)
+            if value == "raised":
+                raise InputError("stale")
+            return values
+
+    # Each agent counts only the restarts that its own workers caused.
+    real = os.environ.get
+    monkeypatch.setattr(os.environ, "get", lambda key, *rest: own.restarts if "RESTART" in key else real(key, *rest))
+    with ThreadPoolExecutor(2) as pool:
+        came = {"only the lead came": [0], "only another came": [1]}.get(before, [0, 1])
+        errors = [future.exception() for future in [pool.submit(attempt, rank, before) for rank in came]]
+        assert any(errors) == (before != "finished")
+        monkeypatch.setattr(channels, "ARRIVAL_S", 5)
+        assert list(pool.map(attempt, [0, 1], ["new"] * 2)) == [["new", "new"]] * 2
+
+
+def test_a_quick_rank_does_not_join_the_same_use_twice():
+    store = dist.HashStore()
+
+    def twice(rank):
+        time.sleep(0.1 * (rank == 2))
+        seen = []
+        for use in range(2):
+            with open_channel(store, rank, 3) as channel:
+                seen += channel.gather(use)
+        return seen
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(twice, range(3))) == [[0, 0, 0, 1, 1, 1], [], []]
+
+
+def test_a_suspended_job_misses_nobody(monkeypatch):
+    monkeypatch.setattr(channels, "SILENCE_S", 1.2)
+    paused = SimpleNamespace(s=0)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + paused.s))
+
+    def body(channel):
+        channel.barrier()
+        if not channel.leads:
+            channel._stop.set()  # its heart is slower to wake than the lead
+            time.sleep(0.3)
+            paused.s = 3600
+            time.sleep(0.05)
+        return channel.all_gather(channel.rank)
+
+    assert on_threads(2, body) == [[0, 1]] * 2
