@@ -18,6 +18,7 @@ else:
 
 MAX_CONFIG_MB = 1
 MAX_DEPTH = 32
+MAX_JSON_BRACKETS = 2_000_000
 MAX_YAML_ALIASES = 1000
 MAX_YAML_VALUES = 200_000  # with every alias written out
 
@@ -73,6 +74,8 @@ def parse_json(text: str, origin: str, remedy: str = "Correct it, or fetch the f
                 raise InputError(f"{origin}: {key[:60]} is set twice, to different values. Keep one of the two.")
         return data
 
+    if text.count("{") + text.count("[") > MAX_JSON_BRACKETS:
+        raise InputError(f"{origin}: more than the limit of {MAX_JSON_BRACKETS:,} objects and lists. {remedy}.")
     try:
         data = json.loads(text, object_pairs_hook=table)
     except RecursionError:

@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Container, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -21,6 +21,7 @@ from epautotune.transports.registry import TRANSPORTS, transport_named
 
 FORMAT = 1
 MAX_FILE_MB = 64
+MAX_TABLE_KEYS = 1000
 
 KnobValue = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
@@ -43,10 +44,25 @@ def _lower_known(data: Any, known: Container[str], where: str = "") -> Any:
     return dict(zip(names, data.values(), strict=True))
 
 
+def _refuse_long(table: Any) -> Any:
+    inner = table.values() if isinstance(table, dict) else ()
+    if sum(1 + len(value) if isinstance(value, dict) else 1 for value in inner) > MAX_TABLE_KEYS:
+        raise ValueError(f"more than the limit of {MAX_TABLE_KEYS:,} keys")
+    return table
+
+
 class Record(BaseModel):
     """Unknown keys are kept, so that a file with more in it survives a round trip."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Bound the errors of every list and table, as each takes a thousand times the bytes that cause it."""
+        bounds = {list: pydantic.FailFast(), dict: BeforeValidator(_refuse_long)}
+        for field in cls.model_fields.values():
+            if bound := bounds.get(get_origin(field.annotation)):
+                field.metadata = [*field.metadata, bound]
 
     @pydantic.model_validator(mode="before")
     @classmethod
