@@ -1,6 +1,7 @@
 """epautotune report"""
 
 import argparse
+import json
 import os
 
 from rich.console import Console
@@ -8,10 +9,10 @@ from rich.console import Console
 from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
-from epautotune.reports.benchmark import describe_benchmark
-from epautotune.reports.figures import benchmark_figures, result_figures
+from epautotune.reports.comparison import compare, describe_comparison
+from epautotune.reports.figures import comparison_figures, figures_of
 from epautotune.reports.page import render_page
-from epautotune.reports.result import describe_result
+from epautotune.reports.summary import describe, summarize
 from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import Benchmark
 from epautotune.results.format import Result, parse_record, read_document
@@ -19,26 +20,38 @@ from epautotune.results.format import Result, parse_record, read_document
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a file written by `tune` or `bench`")
+    parser.add_argument("other", metavar="FILE", nargs="?", help="a second one, to compare with the first")
+    parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="OUT", help="also write one self-contained page with charts")
 
 
 def run(args: argparse.Namespace) -> int:
-    document = read_document(args.file)
+    paths = [path for path in (args.file, args.other) if path is not None]
+    records = [_load(path) for path in paths]
     if args.html is not None:
         check_writable(args.html)
-        if os.path.exists(args.html) and os.path.samefile(args.html, args.file):
+        if os.path.exists(args.html) and any(os.path.samefile(args.html, path) for path in paths):
             raise InputError(f"{args.html}: is the file to report on. Give --html another name.")
-    if document.get("kind") == "benchmark":
-        benchmark = parse_record(Benchmark, document, args.file)
-        report, figures = describe_benchmark(benchmark), benchmark_figures(benchmark)
-    else:
-        result = parse_record(Result, document, args.file)
-        report, figures = describe_result(result, args.file), result_figures(result)
+    reports = list(map(describe, records, paths))
+    comparing = len(paths) == 2
+    summaries = list(map(summarize, records, paths, reports)) if comparing or args.json else []
+    report = describe_comparison(*summaries) if comparing else reports[0]
     if args.html is not None:
+        figures = comparison_figures(*records) if comparing else figures_of(records[0])
         try:
             write_atomically(args.html, render_page(report, figures))
         except OSError as error:
             raise RunError(f"{args.html}: cannot be written ({error.strerror}). Choose another path.") from None
         logger.info("wrote %s", args.html)
-    print_report(report, Console())
+    if args.json:
+        print(json.dumps(compare(*summaries) if comparing else summaries[0], indent=1))
+    else:
+        print_report(report, Console())
     return 0
+
+
+def _load(path: str) -> Result | Benchmark:
+    document = read_document(path)
+    if document.get("kind") == "benchmark":
+        return parse_record(Benchmark, document, path)
+    return parse_record(Result, document, path)

@@ -71,7 +71,7 @@ class Cell(NamedTuple):
     time_us: float | None = None
     status: str = "ok"
     cause: str | None = None
-    roles: tuple[str, ...] = ()  # "winner", "default"
+    roles: tuple[str, ...] = ()  # "winner", "baseline", "default"
 
     def shade_and_text(self, best_us: float) -> tuple[str, str]:
         if self.status == "ok" and self.time_us:
@@ -88,9 +88,10 @@ class HeatMap(NamedTuple):
     columns: list[str]
     corner: str
     best_us: float
+    roles: tuple[str, ...]  # for the legend
 
     def layout(self, panel: str) -> tuple[list[str], bool]:
-        """Return a panel's columns, and whether it starts open, as it holds a winner, a default or a failure."""
+        """Return a panel's columns, and whether it starts open, as it holds a cell with a role or a failure."""
         cells = [item for row in self.panels[panel].values() for item in row.items()]
         used = dict(cells) if len(self.columns) > 32 else self.columns
         notable = any(cell.roles or cell.status not in ("ok", "skipped") for _, cell in cells)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 MAX_TEXT = 2000
+MAX_WARNINGS = 100
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Report:
     tables: Sequence[Table] = ()
     facts: dict[str, str] = field(default_factory=dict)
     paste: dict[str, str] = field(default_factory=dict)  # by where the lines go
+
+    def __post_init__(self) -> None:
+        """Keep each warning once: a file's notes repeat some that its figures give."""
+        warnings = list(dict.fromkeys(self.warnings))
+        if rest := warnings[MAX_WARNINGS:]:
+            warnings[MAX_WARNINGS:] = [f"The file has {len(rest):,} more."]
+        object.__setattr__(self, "warnings", warnings)
 
 
 def printable(text: str) -> str:

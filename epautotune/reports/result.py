@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import Counter
+from collections.abc import Callable
 
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
@@ -11,11 +12,12 @@ from epautotune.results.format import Choice, Knobs, Result
 from epautotune.space.settings import OPS
 
 MAX_FAILURES = 10
+_BASELINE_SOURCES = {"config": "the settings that the config states", "framework": "the framework's own settings"}
 
 
 def describe_result(result: Result, path: str | None = None) -> Report:
     """Build the report. `path` is where the result is saved, for the lines to paste."""
-    warnings = [*result.notes, *fabric_warnings(result.ranks, on_gpu(result))]
+    warnings = [*result.notes, *result.warnings, *fabric_warnings(result.ranks, on_gpu(result))]
     if result.tuning and not result.tuning.finished:
         warnings.insert(0, "The search ended early, so better settings may exist.")
     return Report(
@@ -37,26 +39,39 @@ def is_inference(result: Result) -> bool:
     return bool(result.workload and result.workload.mode == "inference")
 
 
-def kept_default(result: Result) -> bool:
-    return result.source == "default" or bool(result.default and result.default.pair == result.pair)
+def baseline_name(result: Result) -> str:
+    """Name what the gain is measured against: the default, unless the job has other settings of its own."""
+    if result.baseline and result.default:
+        return "default" if result.baseline.pair == result.default.pair else "baseline"
+    return "baseline" if result.baseline and result.baseline_source != "default" else "default"
+
+
+def choices(result: Result) -> dict[str, Choice]:
+    """Return the settings in use, then those that they stand beside, by their role."""
+    name = baseline_name(result)
+    roles: dict[str, Choice | None] = (
+        {name: result} if result.kept_baseline else {"winner": result, name: result.reference}
+    )
+    roles.setdefault("default", result.default)
+    return {role: choice for role, choice in roles.items() if choice}
 
 
 def verdict(result: Result) -> str:
-    default, gain = result.default, result.gain
+    baseline, name, gain = result.reference, baseline_name(result), result.gain
     if result.source == "default":
-        return "These settings were not tuned: they are the default's."
-    if kept_default(result):
-        return "The default was kept: no candidate was confirmed to be better."
+        return f"These settings were not tuned: they are the {name}'s."
+    if result.kept_baseline:
+        return f"The {name} was kept: no candidate was confirmed to be better."
     if gain is None:
-        return "These settings have not been compared with the default."
+        return f"These settings have not been compared with the {name}."
     change = f"{gain.value:.1%} less" if gain.value >= 0 else f"{-gain.value:.1%} more"
     rounds = f" over {counted(gain.rounds, 'round')}" if gain.rounds else ""
-    measured = f"{change} transfer time than the default (gain between {gain.low:.1%} and {gain.high:.1%}{rounds})"
+    measured = f"{change} transfer time than the {name} (gain between {gain.low:.1%} and {gain.high:.1%}{rounds})"
     if gain.low > 0:
         return f"Confirmed: the winners take {measured}."
     fewer_sms = ""
-    if default and result.pair.num_sms < default.pair.num_sms:
-        fewer_sms = f" They use {result.pair.num_sms} SMs where the default uses {default.pair.num_sms}."
+    if baseline and result.pair.num_sms < baseline.pair.num_sms:
+        fewer_sms = f" They use {result.pair.num_sms} SMs where the {name} uses {baseline.pair.num_sms}."
     return f"No transfer gain is confirmed: the winners take {measured}.{fewer_sms}"
 
 
@@ -88,15 +103,12 @@ def link_labels(result: Result) -> list[str]:
 
 
 def winners_table(result: Result) -> Table:
-    choices: dict[str, Choice] = {"default" if kept_default(result) else "winner": result}
-    if result.default and not kept_default(result):
-        choices["default"] = result.default
     link_bytes = (result.traffic.nvl_bytes, result.traffic.rdma_bytes) if result.traffic else (0, 0)
     rows = []
     for op in OPS:
         fp8 = op == "dispatch" and result.workload and result.workload.fp8  # in the forward call alone
         calls = (FP8_SHARE if fp8 else 1) + (not is_inference(result))
-        for name, choice in choices.items():
+        for name, choice in choices(result).items():
             time_us = getattr(choice, f"{op}_us")
             rates = [rate(gigabytes_per_s(calls * num_bytes, time_us)) for num_bytes in link_bytes]
             rows.append([op, name, *knob_cells(result, getattr(choice, op)).values(), duration(time_us), *rates])
@@ -134,8 +146,10 @@ def setting_facts(result: Result) -> dict[str, str]:
     return facts
 
 
-def _beside_default(result: Result, own: str, default: str) -> str:
-    return f"{own} (default: {default})" if own and default and not kept_default(result) else own
+def _side_by_side(result: Result, text_of: Callable[[Choice], str]) -> str:
+    own = text_of(result)
+    others = [f"{role}: {text_of(one)}" for role, one in choices(result).items() if one is not result and text_of(one)]
+    return f"{own} ({', '.join(others)})" if own and others else own
 
 
 def _megabytes(num_bytes: int | None) -> str:
@@ -143,11 +157,12 @@ def _megabytes(num_bytes: int | None) -> str:
 
 
 def _tuning_facts(result: Result) -> dict[str, str]:
-    default = result.default or Choice(dispatch=result.dispatch, combine=result.combine)
+    stated = _BASELINE_SOURCES.get(result.baseline_source or "", "")
     facts = {
-        "Both ops": _beside_default(result, duration(result.time_us), duration(default.time_us)),
-        "Beside GEMMs": _beside_default(result, duration(result.overlap_us), duration(default.overlap_us)),
-        "Buffer per rank": _beside_default(result, _megabytes(result.buffer_bytes), _megabytes(default.buffer_bytes)),
+        "Baseline": stated if baseline_name(result) == "baseline" else "",
+        "Both ops": _side_by_side(result, lambda choice: duration(choice.time_us)),
+        "Beside GEMMs": _side_by_side(result, lambda choice: duration(choice.overlap_us)),
+        "Buffer per rank": _side_by_side(result, lambda choice: _megabytes(choice.buffer_bytes)),
         "Queue pairs": str(result.num_qps_per_rank or ""),
     }
     statuses = Counter(trial.status for trial in result.trials)
