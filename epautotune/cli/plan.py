@@ -10,8 +10,10 @@ from dataclasses import asdict
 from typing import Any
 
 from epautotune.cli.options import add_config, positive
+from epautotune.config.deepep import is_disabled
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
+from epautotune.config.values import ROUTINGS
 from epautotune.config.workload import target_of
 from epautotune.errors import InputError
 from epautotune.log import logger
@@ -47,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     assumed: list[str] = []
     target = with_baseline(_target(args, config, assumed), config)
+    _check_files(config, target)
     space = build_space(target, config)
     for warning in target.transport.remarks(target, config.deepep):
         logger.warning("%s: %s", config.origin, warning)
@@ -131,6 +134,7 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "workload": asdict(target.workload),
         "start_up": _start_up(config, target),
         "default": {setting.op: _knobs(setting) for setting in space.default},
+        "baseline": {s.op: _knobs(s) for s in space.baseline} if space.baseline != space.default else None,
         "axes": space.axes,
         "num_candidates": {op: len(space.candidates[op]) for op in OPS},
         "num_sms": sorted({setting.num_sms for setting in space.candidates["dispatch"]}),
@@ -142,13 +146,32 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
     }
 
 
+def _check_files(config: Config, target: Target) -> None:
+    """Refuse a result or a recording that the start would refuse."""
+    deepep, routing = config.deepep, config.deepep.search.routing
+    if deepep.result and not is_disabled():
+        try:
+            warnings = check_fit(load_result(deepep.result), target, deepep.result)
+        except InputError as error:
+            raise InputError(f"{config.origin}: [deepep] result would fail on this target: {error}") from None
+        for warning in warnings:
+            logger.warning("%s", warning)
+    if routing not in ROUTINGS:
+        from epautotune.measure.recorded import Recording  # numpy, which other plans need not wait for
+
+        try:
+            Recording.load(routing).routing(target.workload, 0, routing)
+        except InputError as error:
+            if deepep.autotune and not deepep.result and not is_disabled():
+                raise
+            logger.warning("the start does not tune, but `epautotune tune` would fail: %s", error)
+
+
 def _start_up(config: Config, target: Target) -> str:
     deepep = config.deepep
+    if is_disabled():
+        return f"EPAUTOTUNE_DISABLE is set, so it uses {target.untuned(deepep)}"
     if deepep.result:
-        try:
-            check_fit(load_result(deepep.result), target, deepep.result)
-        except InputError as error:  # no refusal: the file may be written later, or be for a target not assumed here
-            return f"would fail on this target: {error}"
         return f"uses {deepep.result}"
     if deepep.autotune:
         cached = "uses the cache, or else " if deepep.cache else ""
@@ -195,6 +218,8 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
     yield "Start-up", plan["start_up"]
     formula = " (DeepEP's formula replaces this SM count on the machine)" if target.transport.default_is_formula else ""
     yield "Default", f"{space.default}{formula}"
+    if plan["baseline"]:
+        yield "Baseline", f"{space.baseline} (a winner must beat this)"
     for op in OPS:
         values = _listed(_values(space.candidates[op], list(space.axes[op])))
         yield from _block(op.capitalize(), [counted(plan["num_candidates"][op], "candidate"), *values])

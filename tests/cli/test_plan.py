@@ -2,9 +2,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from epautotune.cli.main import main
+from epautotune.measure.recorded import Recording
+from tests.reports.examples import full_result
 from tests.support.deep_ep_env import ROOT
 
 CONFIGS = ROOT / "configs"
@@ -155,8 +158,40 @@ def test_plan_imports_nothing_heavy():
     assert done.returncode == 0, done.stderr
 
 
-def test_a_result_that_start_up_would_refuse_is_pointed_out(plan, tmp_path):
-    assert "would fail on this target" in json.dumps(plan("--set", f"deepep.result={tmp_path / 'missing.json'}"))
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("deepep.result={}/missing.json", "cannot be read"),
+        ("deepep.baseline={}/missing.json", "cannot be read"),
+        ("deepep.result={}/other.json", "does not fit this job"),
+        ("deepep.baseline={}/other.json", "does not fit this job"),
+        ("deepep.num_sms=200", "cannot run"),
+        ("deepep.search.routing={}/missing.npz", "readable recording"),
+        ("deepep.search.routing={}/other.npz", "recorded with 4 experts"),
+    ],
+)
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_job_that_would_fail_exits_2(override, cause, flags, tmp_path, capsys, caplog):
+    full_result().save(tmp_path / "other.json")
+    Recording(np.zeros((1, 1, 1, 1), np.int32), 4).save(tmp_path / "other.npz")
+    assert main(["plan", str(B200), "--set", override.format(tmp_path), *flags]) == 2
+    printed = capsys.readouterr()
+    assert cause in caplog.text + printed.err and not printed.out
+
+
+def test_files_that_the_start_does_not_read_do_not_fail_the_plan(plan, monkeypatch):
+    assert "is off" in plan("--set=deepep.autotune=false", "--set=deepep.search.routing=later.npz")["start_up"]
+    monkeypatch.setenv("EPAUTOTUNE_DISABLE", "1")
+    assert "EPAUTOTUNE_DISABLE" in plan("--set=deepep.result=missing.json")["start_up"]
+
+
+def test_the_baseline_is_shown_where_it_is_not_the_default(plan, capsys):
+    assert plan()["baseline"] is None and plan("--set=deepep.num_sms=20")["baseline"] is None
+    found = plan("--set=deepep.num_sms=32")
+    assert [found[side]["combine"]["num_sms"] for side in ("baseline", "default")] == [32, 20]
+    assert main(["plan", str(B200), "--set=deepep.num_sms=32"]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Baseline")]
+    assert "32" in line
 
 
 def test_v2_shows_the_bytes_for_the_most_tokens_that_a_call_may_carry(plan, capsys, tmp_path):
