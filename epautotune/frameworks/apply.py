@@ -28,7 +28,7 @@ class Applied:
 
     def __init__(self, result: Result | None, policy: PatchPolicy | None = None, patch: Patch | None = None) -> None:
         """Install the patch. With no policy the handle is inert, and `result` is None if no file was read."""
-        self.result, self._policy, self._patch = result, policy, patch
+        self._result, self._policy, self._patch = result, policy, patch
         if policy is None:
             return
         for earlier in _stack()[-1:]:
@@ -36,6 +36,13 @@ class Applied:
         self._install()
         STATE.on_shutdown.append(self)
         atexit.register(self._report)
+
+    @property
+    def result(self) -> Result | None:
+        """The applied result. It has no gain if the framework's buffer turned its winners away."""
+        if self._result and isinstance(self._policy, _FixedPolicy) and self._policy.turned_away:
+            return self._result.model_copy(update={"gain": None})
+        return self._result
 
     def _install(self) -> None:
         self._in_force = True
@@ -75,7 +82,7 @@ def _stack() -> list[Applied]:
     return [callback for callback in STATE.on_shutdown if isinstance(callback, Applied)]
 
 
-class _OwnSettings(PatchPolicy):
+class _OwnSettings:
     """Leaves every call to the framework."""
 
     def settings(self, info: BufferInfo) -> Pair | None:
@@ -86,6 +93,18 @@ class _OwnSettings(PatchPolicy):
 
     def give_up_backend(self) -> DeepEPBackend | None:
         return give_up_backend()
+
+    def before_build(self, info: BufferInfo) -> None:
+        pass
+
+    def admit(self, info: BufferInfo, pair: Pair) -> None:
+        pass
+
+    def took_effect(self, info: BufferInfo, own_sms: int) -> None:
+        pass
+
+    def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
+        pass
 
 
 class _FixedPolicy(_OwnSettings):
@@ -140,6 +159,10 @@ class _FixedPolicy(_OwnSettings):
             raise error
         if info.rank == 0:
             logger.warning("a buffer built before apply() keeps its own settings: %s", error)
+
+    @property
+    def turned_away(self) -> bool:
+        return self._refused and not self._used
 
     def warn_if_unused(self) -> None:
         if self._used or not self._warn_unused:

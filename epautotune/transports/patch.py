@@ -89,7 +89,7 @@ class Patch(ABC):
     `hidden` sizes a buffer whose builder does not tell the row width. Here as everywhere, a width of 0 is unknown.
     """
 
-    sizing: ClassVar[tuple[str, ...]]  # the constructor's arguments that `lack` judges
+    negotiable: ClassVar[tuple[str, ...]]  # the constructor's arguments that `lack` judges or `adopted` sets
 
     def __init__(self, transport: Transport, installed: Installed, policy: PatchPolicy, hidden: int = 0) -> None:
         self.transport, self.installed, self.policy, self.hidden = transport, installed, policy, hidden
@@ -150,7 +150,7 @@ class Patch(ABC):
         parameters = inspect.signature(self.kind.__init__).parameters.values()
         defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
         asked, built = defaults | call, defaults | own.options
-        free = {"group", "explicitly_destroy", *self.sizing}
+        free = {"group", "explicitly_destroy", *self.negotiable}
         if not transport == self.transport == own.target.transport:
             obstacle: str | None = f"it builds {transport.buffer_title}"
         elif other := [name for name in asked if name not in free and asked[name] != built.get(name)]:

@@ -79,7 +79,8 @@ def test_across_nodes_v1_has_one_buffer(ranks, tmp_path):
 
 def v2_trainer(keys, options):
     epautotune.apply(setup(backend="deepep-v2", **keys))
-    assert glue.V2(6, **options).step().buffer.num_max_tokens_per_rank == 8
+    buffer = glue.V2(6, deterministic=True, **options).step().buffer
+    assert (buffer.num_max_tokens_per_rank, buffer.deterministic) == (8, True)
 
 
 @pytest.mark.parametrize("release", ["2.1", "2.5"])

@@ -92,6 +92,19 @@ def test_a_gain_against_another_setting_is_warned_about(ranks, tmp_path, result,
     assert played.said("measured against 20 SMs") == played.said("[deepep] num_sms = 48") == (own_sms == 48)
 
 
+def applied_too_late():
+    framework = glue.V1().step()
+    framework.fixed = True
+    apply({**against(V1, 20), **GAIN})
+    framework.step()
+    shown = epautotune.metrics()
+    assert "epautotune/source" in shown and "epautotune/gain" not in shown
+
+
+def test_winners_that_the_buffer_turned_away_show_no_gain(ranks, tmp_path):
+    assert play(ranks(2), tmp_path, applied_too_late).sms() == [20] * 8
+
+
 @pytest.mark.parametrize(
     "way",
     [lambda path: epautotune.apply(path).undo(), epautotune.apply, run_nothing, load_plugin, "torchtitan"],

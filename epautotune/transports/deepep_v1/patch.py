@@ -27,7 +27,7 @@ _TOO_LATE = "Call epautotune.apply() before the framework builds its Buffer."
 
 
 class PatchV1(Patch):
-    sizing = ("num_nvl_bytes", "num_rdma_bytes", "num_qps_per_rank")
+    negotiable = ("num_nvl_bytes", "num_rdma_bytes", "num_qps_per_rank")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

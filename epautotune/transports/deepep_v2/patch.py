@@ -14,7 +14,7 @@ _SHAPE = ("num_max_tokens_per_rank", "hidden", "num_topk", "use_fp8_dispatch")  
 
 
 class PatchV2(Patch):
-    sizing = ("num_bytes", "num_allocated_qps", *_SHAPE)
+    negotiable = ("num_bytes", "num_allocated_qps", "deterministic", *_SHAPE)
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -56,7 +56,8 @@ class PatchV2(Patch):
         return None
 
     def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:
-        buffer.num_max_tokens_per_rank = asked["num_max_tokens_per_rank"]
+        for name in ("num_max_tokens_per_rank", "deterministic"):  # only its Python code reads these
+            setattr(buffer, name, asked[name])
 
     def own_sms(self, buffer: Any, call: Call) -> int:
         return 0 if call.get("num_sms") in self._answers else call.get("num_sms") or 0
