@@ -92,6 +92,12 @@ class _Crowd:
         self._ordered = np.sort(self._table, axis=0)
         self._distances = functools.cache(lambda middle: np.sort(abs(self._table[:, :1] - middle), axis=0))
 
+    def suspects(self) -> list[int]:
+        """Return the rows that may lag behind all the others, whose medians are at least these."""
+        lowest, (share, margin_us) = self._ordered[len(self._ordered) // 2 - 1], self._margin
+        late = self._table[:, 1:] - lowest[1:] > max(share * lowest[0], margin_us)
+        return np.flatnonzero(late.any(axis=1)).tolist()
+
     def without(self, rows: list[int]) -> _Others:
         gone = self._table[rows]
         medians = _median_without(self._ordered, gone)
@@ -134,7 +140,7 @@ def _slow_ranks(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]:
     if len(ranks) < 2:
         return []
     crowd = _Crowd(ranks, on_gpu)
-    return [slow for row in range(len(ranks)) if (slow := crowd.lagging([row], crowd.without([row])))]
+    return [slow for row in crowd.suspects() if (slow := crowd.lagging([row], crowd.without([row])))]
 
 
 def find_stragglers(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]:

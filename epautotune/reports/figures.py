@@ -126,7 +126,7 @@ def figures_of(record: Result | Benchmark) -> dict[str, list[Figure | None]]:
 
 def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> dict[str, list[Figure | None]]:
     """Draw the two files' curves together, and then each file's own figures."""
-    by_sms, by_tokens, own = [], [], {}
+    by_sms, by_tokens, own = [], [], dict[str, list[Figure | None]]()
     for name, style, record in (("A", "curve", a), ("B", "tuned", b)):
         by_sms.append(Series(name, style, _sm_marks(result_of(record))))
         if isinstance(record, Benchmark):

@@ -59,7 +59,7 @@ class Record(BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         """Bound the errors of every list and table, as each takes a thousand times the bytes that cause it."""
-        bounds = {list: pydantic.FailFast(), dict: BeforeValidator(_refuse_long)}
+        bounds: dict[Any, Any] = {list: pydantic.FailFast(), dict: BeforeValidator(_refuse_long)}
         for field in cls.model_fields.values():
             if bound := bounds.get(get_origin(field.annotation)):
                 field.metadata = [*field.metadata, bound]

@@ -40,7 +40,7 @@ def test_whatever_changes_the_answer_is_a_miss_that_names_it(change, named, capl
     assert f"{named} is " in caplog.text
 
 
-@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1}', '{"format": 99}', None])
+@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1}', None])
 def test_a_corrupt_entry_is_a_warning_and_a_miss(cache_dir, caplog, content):
     tune(Workers())
     (entry,) = cache_dir.glob("entries/*.json")
@@ -49,6 +49,15 @@ def test_a_corrupt_entry_is_a_warning_and_a_miss(cache_dir, caplog, content):
     assert tune(Workers()).source == "tuned"
     assert "corrupt" in caplog.text
     assert tune(Workers()).source == "cache"
+
+
+def test_an_entry_of_a_newer_format_is_a_miss_and_is_left_alone(cache_dir, caplog):
+    tune(Workers())
+    (entry,) = cache_dir.glob("entries/*.json")
+    entry.write_text('{"format": 99}')
+    assert tune(Workers()).source == "tuned"
+    assert "a newer version wrote" in caplog.text and "corrupt" not in caplog.text
+    assert entry.read_text() == '{"format": 99}'
 
 
 def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path, caplog):
