@@ -26,4 +26,6 @@ def metrics() -> dict[str, float | str]:
         "tuning_s": sum(tuning.seconds.values()) if tuning and result.source in ("tuned", "default") else 0.0,
         "warnings": len(result.warnings),
     }
+    if result is not STATE.result and not result.overrides_framework:  # the framework runs its own settings
+        values = {name: values[name] for name in ("source", "backend", "gain", "tuning_s", "warnings")}
     return {f"epautotune/{name}": value for name, value in values.items() if value is not None}

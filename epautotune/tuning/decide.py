@@ -13,7 +13,7 @@ from epautotune.measure.recorded import Recording
 from epautotune.results.baseline import with_baseline
 from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
 from epautotune.results.fit import check_fit
-from epautotune.results.format import Result, load_result
+from epautotune.results.format import Choice, Result, load_result
 from epautotune.space.grid import build_space
 from epautotune.space.settings import OPS, Pair
 from epautotune.transports.protocol import Backend
@@ -103,7 +103,8 @@ def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | 
         result = load_result(deepep.result)
         for warning in check_fit(result, target, deepep.result, group.environment):
             logger.warning("%s", warning)
-        return result.model_copy(update={"source": "file"}), deepep.result
+        baseline = Choice.of(target, result.pair, {}) if result.source == "default" else result.baseline
+        return result.model_copy(update={"source": "file", "baseline": result.baseline or baseline}), deepep.result
     if not deepep.autotune:
         return build_result(group, target, config), None
     for setting, trial in {} if cache.forced else cache.bans(target.transport).items():
