@@ -1,19 +1,22 @@
 """Checking a result's winners before DeepEP gets them. The file may be hand-written, so nothing is taken on trust."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from epautotune.errors import InputError
 from epautotune.results.fit import check_fit
 from epautotune.results.format import Result
 from epautotune.space.rules import INT_MAX
 from epautotune.space.target import Gpu, Target, Workload
-from epautotune.transports.patch import BufferInfo
+
+if TYPE_CHECKING:
+    from epautotune.transports.patch import BufferInfo
 
 _ANY_GPU = Gpu("", INT_MAX)
 
 
 def check_winners(
-    result: Result, origin: str, release: str = "", gpu: Gpu = _ANY_GPU, info: BufferInfo | None = None
+    result: Result, origin: str, release: str = "", gpu: Gpu = _ANY_GPU, info: "BufferInfo | None" = None
 ) -> None:
     """Raise InputError if they cannot run. What neither the caller nor the result states is taken at its mildest."""
     if result.transport.plain:
