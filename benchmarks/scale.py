@@ -8,8 +8,10 @@ The threads take turns on a simulated clock, so the counts are those of a store 
 
 import argparse
 import contextlib
+import gc
 import heapq
 import itertools
+import os
 import resource
 import threading
 import time
@@ -33,7 +35,7 @@ from epautotune.workers.messages import Measure, Measured, Reply
 from epautotune.workers.pool import WorkerPool
 
 GROUP_SIZE = 8  # and ranks on a node
-TRIALS, TRIAL_S = 60, 0.5
+TRIALS, TRIAL_S = 36, 0.5
 SETTLED_S = 6  # by when an idle rank has reached its slowest pace
 
 
@@ -230,11 +232,13 @@ def main() -> None:
     if any(size <= 0 or size % GROUP_SIZE for size in sizes):
         parser.error(f"each number of ranks must be a positive multiple of {GROUP_SIZE}")
     threading.stack_size(512 * 1024)
+    gc.disable()  # each collection would walk every rank's objects
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # one thread runs at a time, and wakes sooner on one core
     columns = [Job(size).measure() for size in sizes]
     for name in columns[0]:
         print(f"{name:55}", *(f"{column[name]:12,.2f}" for column in columns))
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"{time.perf_counter() - began:.0f} s, {peak_mb:,.0f} MB")
+    print(f"{time.perf_counter() - began:.0f} s ({time.process_time():.0f} s of CPU), {peak_mb:,.0f} MB")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,8 @@ class Channel:
                 self._written.append(f"{base}/{self.rank}")
                 return value
             for ranks in _batches(self.members[1:]):
-                self.store.multi_set([f"{base}/{rank}" for rank in ranks], [_pack(values.get(rank)) for rank in ranks])
+                keys, packed = [f"{base}/{rank}" for rank in ranks], [_pack(values.get(rank)) for rank in ranks]
+                self.store.multi_set(keys, packed)  # type: ignore[attr-defined]
         return values.get(self.rank)
 
     def all_gather(self, value: Any) -> list[Any]:

@@ -72,7 +72,7 @@ def temporary_groups() -> Iterator[None]:
 def join(place: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job]:
     """Start the default process group, without touching the GPU. A config that one rank cannot load stops all."""
     try:
-        store = dist.HashStore()
+        store: dist.Store = dist.HashStore()
         if place.world_size > 1:
             store, _, _ = next(dist.rendezvous("env://", place.rank, place.world_size))
     except dist.DistError as error:
