@@ -14,6 +14,7 @@ __all__ = [
     "apply",
     "combine",
     "dispatch",
+    "enable",
     "load_result",
     "metrics",
     "record_routing",
@@ -37,6 +38,7 @@ _HOMES = {
     "SAVED_OPS": "moe.checkpointing",
     "selective_contexts": "moe.checkpointing",
     "metrics": "summary",
+    "enable": "frameworks.switch",
     "setup": "hook",
     "shutdown": "hook",
 }
@@ -44,6 +46,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from epautotune.errors import EpautotuneError, InputError, RunError
     from epautotune.frameworks.apply import apply
+    from epautotune.frameworks.switch import enable
     from epautotune.hook import setup, shutdown
     from epautotune.moe.checkpointing import SAVED_OPS, selective_contexts
     from epautotune.moe.exchange import combine, dispatch

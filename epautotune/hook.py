@@ -8,11 +8,11 @@ from epautotune.config.deepep import is_disabled
 from epautotune.config.load import ConfigSource, load_config
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
-from epautotune.log import logger
 from epautotune.results.format import Result
 from epautotune.space.rules import check_shape
 from epautotune.state import STATE
 from epautotune.transports.protocol import Backend, open_backend
+from epautotune.tuning.announcing import announce
 from epautotune.tuning.decide import Decision, Purpose, decide
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.joining import FROM_CONFIG, GroupSource, join_group, share_result
@@ -55,7 +55,7 @@ def start(
             if result.source == "default" and result.tuning is None:  # and their default too
                 result = build_result(group, backend.target, config, Findings(warnings=result.warnings))
             STATE.backend, STATE.settings = backend, result.pair
-            _announce(result, decision, config, group)
+            announce(decision._replace(result=result), config, group)
         STATE.config, STATE.result = config, share_result(channel, group, result)
         return STATE.result
 
@@ -81,7 +81,7 @@ def resolve(
             if decision.backend:
                 decision.backend.close()
             if not purpose.standalone:
-                _announce(result, decision, config, group)
+                announce(decision._replace(result=result), config, group)
         return share_result(channel, group, result)
 
 
@@ -90,7 +90,7 @@ def shutdown() -> None:
     while STATE.on_shutdown:
         STATE.on_shutdown.pop()()
     backend = STATE.backend
-    STATE.backend = STATE.settings = STATE.result = STATE.config = None
+    STATE.backend = STATE.settings = STATE.result = STATE.learnt = STATE.config = None
     STATE.handles.clear()
     if backend is not None:
         backend.close()
@@ -114,31 +114,3 @@ def _backend_for(group: TuningGroup, config: Config, decision: Decision, compare
     if decision.result.overrides_framework or (is_disabled() and not size.rdma_bytes):
         backend.build()
     return backend
-
-
-def _announce(result: Result, decision: Decision, config: Config, group: TuningGroup) -> None:
-    if decision.cache is None:
-        return
-    path, asked = decision.path, config.deepep.save_to if group.first else None
-    if config.deepep.share_gpu:
-        logger.warning("ranks share one GPU, so this run checks correctness only and its timings mean nothing")
-    if asked or (path is None and not config.deepep.share_gpu):
-        path = decision.cache.save_latest(result, asked)
-    for warning in result.warnings:
-        logger.warning("%s", warning)
-    where = path or "not saved"
-    logger.info("source=%s backend=%s: %s. %s (%s)", result.source, result.backend, result.pair, _worth(result), where)
-
-
-def _worth(result: Result) -> str:
-    if result.source == "default":
-        return "Not tuned, as EPAUTOTUNE_DISABLE is set" if is_disabled() else "Not tuned"
-    if result.kept_baseline:
-        return "No gain: nothing was confirmed to beat the baseline, which is kept"
-    if result.gain is None or result.reference is None:
-        return "Not compared with a baseline"
-    gain, change = result.gain, "less" if result.gain.value >= 0 else "more"
-    return (
-        f"Transfers take {abs(gain.value):.1%} {change} time than with "
-        f"the baseline's {result.reference.pair.num_sms} SMs, a gain between {gain.low:.1%} and {gain.high:.1%}"
-    )

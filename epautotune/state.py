@@ -20,14 +20,17 @@ class _State:
     settings: Pair | None = None
     result: Result | None = None
     config: Config | None = None
+    learnt: Result | None = None  # under `enable`: that of the first shape
     handles: dict[int, Any] = field(default_factory=dict)  # live dispatches, by id
     recorder: Callable[[Tensor], None] | None = None  # is shown the topk_idx of every forward dispatch
     on_shutdown: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def shown(self) -> Result | None:
-        """The result in force: that of the last `apply`, or else of `setup`."""
-        return next((held.result for held in reversed(self.on_shutdown) if hasattr(held, "result")), self.result)
+        """The result in force: that of the last `apply`, or else of `enable` or `setup`."""
+        return next(
+            (held.result for held in reversed(self.on_shutdown) if hasattr(held, "result")), self.learnt or self.result
+        )
 
     def active(self) -> tuple[Backend, Pair]:
         if self.backend is None or self.settings is None:

@@ -23,7 +23,7 @@ COMMANDS = {
     "report": ("report", "show a result or a benchmark, or compare two"),
     "cache": ("cache", "list, remove or prune cached winners and bans"),
     "export": ("export", "print the winners in another tool's form"),
-    "run": ("run", "run an unmodified script with the winners applied to deep_ep"),
+    "run": ("run", "run an unmodified script, and tune DeepEP inside it"),
     "import": ("import_log", "turn the output of DeepEP's own tests into sweep CSVs"),
     "replay": ("replay", "run the search on recorded timings"),
     "doctor": ("doctor", "check the installation and the topology"),

@@ -11,6 +11,10 @@ def positive(text: str) -> int:
 
 def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument("config", metavar="CONFIG", nargs="?" if optional else None, help="the training TOML or YAML")
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         dest="overrides",

@@ -1,17 +1,27 @@
 """`epautotune run`."""
 
 import argparse
+from pathlib import Path
 
+from epautotune.cli.options import add_overrides
 from epautotune.errors import InputError
 from epautotune.frameworks.script import Script
-from epautotune.frameworks.switch import switched_off
+from epautotune.frameworks.switch import load_switch, pass_on, switch_on, switched_off
 from epautotune.frameworks.winners import check_winners
 from epautotune.results.format import load_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] --result RESULT (SCRIPT | -m MODULE) [ARG ...]"
-    parser.add_argument("--result", required=True, metavar="RESULT", help="a file written by `epautotune tune`")
+    parser.usage = (
+        "%(prog)s [-h] [--config FILE] [--set TABLE.KEY=VALUE] [--result RESULT] (SCRIPT | -m MODULE) [ARG ...]"
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="a TOML or YAML file with a [deepep] table. It needs no [model]"
+    )
+    add_overrides(parser)
+    parser.add_argument(
+        "--result", metavar="RESULT", help="apply this file, written by `epautotune tune`, and do not tune"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("script", metavar="SCRIPT", nargs=argparse.REMAINDER, help="the script, then its arguments")
 
@@ -22,14 +32,18 @@ def run(args: argparse.Namespace) -> int:
     if words[:1] == ["--"]:
         del words[0]
     if not words:
-        raise InputError("nothing to run. Give a SCRIPT or -m MODULE after --result RESULT.")
-    is_on = not switched_off()
-    if is_on and (result := load_result(args.result)).overrides_framework:
-        check_winners(result, args.result)
+        raise InputError("nothing to run. Give a SCRIPT or -m MODULE.")
+    config = None if switched_off() else load_switch(args.config, args.overrides)
+    path = config and (args.result or config.deepep.result)
+    if path and (result := load_result(path)).overrides_framework:
+        check_winners(result, str(path))
     script = Script(words[0], words[1:], is_module=args.module is not None)
     script.enter()
-    if is_on:
+    if config and path:
         from epautotune.frameworks.apply import apply  # imports torch, which a mistake above should not wait for
 
-        apply(args.result)
+        apply(path)
+        pass_on(config.with_deepep(result=Path(path).absolute()).model_dump_json(exclude_unset=True))
+    elif config:
+        switch_on(config)
     return script.run()

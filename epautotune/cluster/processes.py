@@ -6,6 +6,7 @@ import signal
 import sys
 
 PARENT_VARIABLE = "EPAUTOTUNE_PARENT_PID"
+SWITCH_VARIABLE = "EPAUTOTUNE_SWITCH"  # the config with which a script's own processes switch on
 _PR_SET_PDEATHSIG = 1
 
 
@@ -21,7 +22,7 @@ def python_running(module: str) -> list[str]:
 
 
 def child_environment(**extra: str) -> dict[str, str]:
-    return {**os.environ, PARENT_VARIABLE: str(os.getpid()), **extra}
+    return {**os.environ, SWITCH_VARIABLE: "", PARENT_VARIABLE: str(os.getpid()), **extra}
 
 
 def die_with_parent() -> None:

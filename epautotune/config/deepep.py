@@ -48,6 +48,7 @@ class DeepEP(Table):
     nvl_buffer_size: Count | None = None
     rdma_buffer_size: Count | None = None
     num_tokens: Count | None = None
+    max_tokens: Count | None = None
     mode: Literal["training", "inference"] = "training"
     fp8: bool = False
     result: Path | None = None

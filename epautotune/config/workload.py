@@ -28,6 +28,8 @@ def data_parallel_ranks(config: Config, world_size: int) -> int:
 
 def token_capacity(config: Config) -> int:
     """Return the most tokens a call may carry, which some transports must know when they allocate."""
+    if config.deepep.max_tokens:
+        return config.deepep.max_tokens
     stated = config.deepep.num_tokens
     described = {"local_batch_size", "seq_len"} & config.training.model_fields_set
     return stated if stated and not described else max(stated or 0, tokens_per_call(config))

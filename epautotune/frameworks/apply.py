@@ -82,32 +82,14 @@ def _stack() -> list[Applied]:
     return [callback for callback in STATE.on_shutdown if isinstance(callback, Applied)]
 
 
-class _OwnSettings:
-    """Leaves every call to the framework."""
-
-    def settings(self, info: BufferInfo) -> Pair | None:
-        return None
-
-    def room_for(self, info: BufferInfo) -> list[Pair]:
-        return []
+class OwnSettings(PatchPolicy):
+    """Leaves every call to the framework, which may adopt `setup`'s buffer."""
 
     def give_up_backend(self) -> DeepEPBackend | None:
         return give_up_backend()
 
-    def before_build(self, info: BufferInfo) -> None:
-        pass
 
-    def admit(self, info: BufferInfo, pair: Pair) -> None:
-        pass
-
-    def took_effect(self, info: BufferInfo, own_sms: int) -> None:
-        pass
-
-    def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
-        pass
-
-
-class _FixedPolicy(_OwnSettings):
+class _FixedPolicy(OwnSettings):
     """Always gives a result's winners, refuses what they do not fit, and tells the user what became of them."""
 
     def __init__(self, result: Result, origin: str, release: str, warn_unused: bool) -> None:
@@ -214,7 +196,7 @@ def _override(result: Result, origin: str, warn_unused: bool) -> Applied:
 
 def _leave(result: Result, origin: str) -> Applied:
     """Change no call. The framework still finds DeepEP as it does with winners, and may adopt `setup`'s buffer."""
-    policy, patch, transport = _OwnSettings(), None, result.transport
+    policy, patch, transport = OwnSettings(), None, result.transport
     with contextlib.suppress(RunError):  # whether it needs DeepEP is the framework's affair
         if not transport.plain and (installed := find_deep_ep(result.backend)).release in transport.releases:
             patch = transport.patch(transport, installed, policy)

@@ -58,6 +58,7 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
     excluded: dict[str, list[Setting]] = defaultdict(list)
     legal = [s for start in default for s in _legal(target, config, start, axes[start.op], excluded)]
     legal += [s for s in default if s not in baseline and s not in legal and not why_illegal(target, s)]
+    legal = _in_room(target, legal, excluded)
     kept, over_limit = _within(target, legal, baseline, _config_limit(target, config, baseline), excluded)
     fitting, over_memory = _within(target, kept, baseline, _memory_limit(target, baseline, free_bytes), excluded)
     candidates = _paired([*fitting, *(setting for setting in baseline if setting not in fitting)], excluded)
@@ -97,6 +98,16 @@ def _legal(
             f"leaves nothing to try: {breach.reason}."
         )
     return legal
+
+
+def _in_room(target: Target, settings: list[Setting], excluded: dict[str, list[Setting]]) -> list[Setting]:
+    if target.room is None:
+        return settings
+    kept: list[Setting] = []
+    for alike in _size_classes(target, settings):
+        fits = target.room.covering(target.size(alike[:1])) == target.room
+        (kept if fits else excluded["the framework's buffer has no room for it"]).extend(alike)
+    return kept
 
 
 def _config_limit(target: Target, config: Config, baseline: Pair) -> _Limit | None:

@@ -51,6 +51,7 @@ class Target:
     token_capacity: int = 0  # the most that a call may carry; at least the workload's
     facts: Mapping[str, int] = field(default_factory=dict, hash=False)  # what the transport has read off the machine
     baseline: Pair | None = None  # the job's own settings, where it has any
+    room: BufferSize | None = None  # of a buffer that exists already, and that every candidate must fit
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "num_nodes", self.transport.count_nodes(self.workload.num_ranks, self.num_nodes))

@@ -4,17 +4,19 @@ At import DeepEP 2.x refuses a second NCCL, and takes every mapped file with `li
 includes the network and tuner plugins of AWS and HPC-X, which NCCL maps when it makes its first communicator.
 """
 
+import contextlib
 import filecmp
 import importlib
 import importlib.util
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 PACKAGE_VARIABLE = "EPAUTOTUNE_DEEP_EP"
-_PACKAGES = ("deep_ep", "deep_ep_v25")  # SGLang ships 2.5 under the second name, to stand beside the first
+PACKAGES = ("deep_ep", "deep_ep_v25")  # SGLang ships 2.5 under the second name, to stand beside the first
 _SUPPRESS = "EP_SUPPRESS_NCCL_CHECK"
 _RUNTIME = re.compile(r"libnccl(-[0-9a-f]{8})?\.so(\.\d+)*")  # a wheel may add a hash to its own copy
 _MAPS = Path("/proc/self/maps")
@@ -22,27 +24,34 @@ _MAPS = Path("/proc/self/maps")
 
 def package_name(for_v2: bool) -> str:
     """Name the package to import. Of two that are installed, V2 takes the newer."""
-    present = [name for name in _PACKAGES if sys.modules.get(name) or importlib.util.find_spec(name)]
-    return os.environ.get(PACKAGE_VARIABLE) or (present or _PACKAGES[:1])[-1 if for_v2 else 0]
+    present = [name for name in PACKAGES if sys.modules.get(name) or importlib.util.find_spec(name)]
+    return os.environ.get(PACKAGE_VARIABLE) or (present or PACKAGES[:1])[-1 if for_v2 else 0]
 
 
 def import_package(name: str) -> ModuleType:
-    """Import DeepEP. Where a plugin would fail its NCCL check, the same check is made without the plugins."""
-    if name in sys.modules or os.environ.get(_SUPPRESS, "0") != "0":
+    if name in sys.modules:
         return importlib.import_module(name)
+    with sparing_plugins(name):
+        return importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def sparing_plugins(name: str) -> Iterator[None]:
+    """Surround DeepEP's import. Where a plugin would fail its NCCL check, the same check is made without plugins."""
     mapped = _mapped_nccl_files()
     runtimes = [path for path in mapped if _RUNTIME.fullmatch(path.name)]
-    if runtimes == mapped:
-        return importlib.import_module(name)
+    if runtimes == mapped or os.environ.get(_SUPPRESS, "0") != "0":
+        yield
+        return
     os.environ[_SUPPRESS] = "1"
     try:
-        module = importlib.import_module(name)
+        yield
     finally:
         del os.environ[_SUPPRESS]
+    module = sys.modules[name]
     if hasattr(module, "check_nccl_so") and (problem := _nccl_problem(runtimes, Path(module.find_nccl_root()))):
         del sys.modules[name]  # as after any failed import, so that the next one is checked too
         raise ImportError(problem)
-    return module
 
 
 def _mapped_nccl_files() -> list[Path]:

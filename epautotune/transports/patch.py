@@ -7,12 +7,15 @@ import inspect
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 from unittest import mock
+
+import torch
 
 from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
 from epautotune.transports.base import Transport
 from epautotune.transports.deepep_backend import DeepEPBackend
@@ -36,20 +39,50 @@ class BufferInfo(NamedTuple):
     rank: int = 0
 
 
-class PatchPolicy(Protocol):
-    """Decides for a patch. All ranks of a group must get the same answers."""
+class Dispatch(NamedTuple):
+    """What a framework's fresh dispatch sends. The first four fields are its shape."""
+
+    hidden: int
+    num_experts: int
+    top_k: int
+    fp8: bool
+    num_tokens: int
+    capacity: int  # the most tokens that the buffer takes, or 0 for any number
+    device: torch.device
+    topk_idx: torch.Tensor | None
+
+    @classmethod
+    def of(cls, call: Call, num_experts: int, capacity: int = 0) -> "Dispatch":
+        x, topk_idx = call["x"], call.get("topk_idx")
+        rows, top_k = x[0] if isinstance(x, tuple) else x, 1 if topk_idx is None else topk_idx.shape[1]
+        return cls(rows.shape[1], num_experts, top_k, rows is not x, rows.shape[0], capacity, rows.device, topk_idx)
+
+
+class PatchPolicy:
+    """Decides for a patch. All ranks of a group must get the same answers. This one leaves all to the framework."""
+
+    watches = False  # it reads the framework's own settings, which must then stay in view
+
+    def before_call(self, patch: "Patch", op: Op, buffer: Any, call: Call) -> None:
+        """Look at a normal-mode call, as the framework has made it."""
 
     def settings(self, info: BufferInfo) -> Pair | None:
         """Return the pair for a fresh dispatch, or None for the framework's own. Asked often, also between calls."""
+        return None
 
     def room_for(self, info: BufferInfo) -> Sequence[Pair]:
         """Return every pair that a new buffer must have the bytes and queue pairs for."""
+        return ()
+
+    def reserved(self, info: BufferInfo, more_bytes: int) -> None:
+        """Note how much larger that makes a buffer than the framework asked for."""
 
     def before_build(self, info: BufferInfo) -> None:
         """Prepare for a new buffer, which may be another transport's, or refuse it with InputError."""
 
     def give_up_backend(self) -> DeepEPBackend | None:
         """Return the back end that this process has of its own, if any. The patch hands its buffer over or frees it."""
+        return None
 
     def admit(self, info: BufferInfo, pair: Pair) -> None:
         """Raise InputError if the pair cannot run there."""
@@ -132,7 +165,7 @@ class Patch(ABC):
             self.spare_low_latency(call, num_ranks)
         else:
             self.policy.before_build(info)
-            pairs = self.policy.room_for(info) if transport == self.transport else ()
+            pairs = self.policy.room_for(info._replace(hidden=self.width(info))) if transport == self.transport else ()
         # On one node a low-latency Buffer can stand beside another.
         own = None if low_latency and num_ranks <= NVLINK_DOMAIN else self.policy.give_up_backend()
         adopted = own is not None and self._adopt(own, transport, buffer, call, pairs)
@@ -172,6 +205,8 @@ class Patch(ABC):
         return False
 
     def _call(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
+        if not getattr(buffer, "low_latency_mode", False):
+            self.policy.before_call(self, op, buffer, call)
         if (handle := call.get("handle")) is None:
             arguments = self._choose(buffer, call)
         elif (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
@@ -213,6 +248,10 @@ class Patch(ABC):
                 verdicts[info.hidden] = False
         return pair if all(verdicts.values()) else None
 
+    def width(self, info: BufferInfo) -> int:
+        """Return the row width that a new buffer must serve."""
+        return info.hidden
+
     def spare_low_latency(self, call: Call, num_ranks: int) -> None:  # noqa: B027
         """Undo whatever the patch did to the arguments of a low-latency Buffer."""
 
@@ -220,6 +259,17 @@ class Patch(ABC):
     @abstractmethod
     def buffer_class(installed: Installed) -> Any:
         """Return the class that this patch is for, or None if the installation lacks it."""
+
+    @abstractmethod
+    def dispatch_of(self, buffer: Any, call: Call) -> Dispatch: ...
+
+    @abstractmethod
+    def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
+        """Return what a call tells of the framework's own settings, with None for those that cannot be read."""
+
+    @abstractmethod
+    def room(self, buffer: Any) -> BufferSize:
+        """Return the size of the largest settings that the buffer can take."""
 
     @abstractmethod
     def keywords(self, setting: Setting) -> Call:

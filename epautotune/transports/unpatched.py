@@ -17,5 +17,8 @@ _REPLACEABLE = (
 def unpatched(kind: type) -> Any:
     """Return a subclass that keeps DeepEP's own methods, whatever is patched before or after."""
     names = [name for name in _REPLACEABLE if hasattr(kind, name)]
-    kept = {name: getattr(getattr(kind, name), ORIGINAL, inspect.getattr_static(kind, name)) for name in names}
+    kept = {name: inspect.getattr_static(kind, name) for name in names}
+    for name in names:
+        while (earlier := getattr(getattr(kept[name], "__func__", kept[name]), ORIGINAL, None)) is not None:
+            kept[name] = earlier
     return type(kind.__name__, (kind,), {**kept, "__module__": kind.__module__})

@@ -21,6 +21,7 @@ from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
 from epautotune.tuning.progress import open_progress
 from epautotune.tuning.result import build_result
+from epautotune.tuning.sharing import SharedTunes
 from epautotune.tuning.supervisor import BaselineFailed, Supervisor
 from epautotune.tuning.tuner import Findings, Tuner
 from epautotune.workers.messages import Failure
@@ -34,6 +35,8 @@ class Purpose(NamedTuple):
     force: bool = False
     builds: bool = False  # this process builds a buffer next, on which cached winners can be checked
     compares: bool = False  # that buffer must also fit the baseline and the default
+    lent: Backend | None = None  # on a framework's buffer, which serves for that check instead
+    peers: SharedTunes | None = None  # other groups that decide for themselves, and may have the same shape
 
 
 class Decision(NamedTuple):
@@ -69,6 +72,8 @@ def decide(group: TuningGroup, config: Config, purpose: Purpose) -> Decision:
         result, path = look_up(group, config, cache)
         if result and result.source == "cache" and any(doubt := _doubt(group, config, cache, result)):
             result = None
+        if result is None and purpose.peers:
+            result = purpose.peers.claim(cache.key, config.deepep.search.budget_s or HOOK_BUDGET_S)
     result = _share(group, result)
     if result is None:
         return _tune(group, config, cache, purpose, doubt)
@@ -132,7 +137,7 @@ def _doubt(group: TuningGroup, config: Config, cache: Cache, entry: Result) -> _
 def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpose) -> Decision:
     """Run one checked round of the cached winners' calls on the buffer that training gets."""
     result, fallback = cached.result, None
-    with group.open_pool(config.with_deepep(isolate=False), checking=True) as pool:
+    with group.open_pool(config.with_deepep(isolate=False), checking=True, lent=purpose.lent) as pool:
         if cached.cache is None:
             pool.follow()
         else:
@@ -167,6 +172,8 @@ def _fall_back(
 def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purpose, doubt: _Doubt) -> Decision:
     budget_s = config.deepep.search.budget_s or (None if purpose.standalone else HOOK_BUDGET_S)
     result, backend = None, None
+    if cache and purpose.peers:
+        budget_s = purpose.peers.budget_s
     if group.measures:
         with group.open_pool(config, budget_s) as pool:
             if cache:
@@ -174,6 +181,8 @@ def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purp
             else:
                 pool.follow()
         backend = pool.backend
+    if result and purpose.peers:
+        purpose.peers.publish(result)
     result = _share(group, result)
     assert result is not None
     return Decision(result, None, cache, backend)

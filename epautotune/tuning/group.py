@@ -5,8 +5,9 @@ import socket
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -22,6 +23,7 @@ from epautotune.results.format import Environment
 from epautotune.space.rules import check_shape
 from epautotune.space.target import Gpu, Target
 from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.protocol import Backend
 from epautotune.transports.registry import choose_transport, transport_named
 from epautotune.workers.budget import Budget
 from epautotune.workers.pool import WorkerPool, open_pool
@@ -42,18 +44,25 @@ class TuningGroup:
     ranks_per_host: list[int]  # of one expert-parallel group
     first: bool  # of the job's tuning groups
     measures: bool = True  # this rank takes part in the trials
+    routing: np.ndarray | None = None  # this rank's topk_idx in a real call, which replaces the config's routing
+    baseline_source: Literal["config", "framework"] = "config"  # of the target's baseline, if it has one
 
     def open_pool(
-        self, config: Config, budget_s: float | None = None, checking: bool = False
+        self, config: Config, budget_s: float | None = None, checking: bool = False, lent: Backend | None = None
     ) -> AbstractContextManager[WorkerPool]:
         """Open a pool of the ranks that measure, or for `checking` one of all ranks, which times nothing."""
         assignment = Assignment(
-            self.target, config, self.device, self.process_group.rank() if self.process_group else 0, not checking
+            self.target,
+            config,
+            self.device,
+            self.process_group.rank() if self.process_group else 0,
+            not checking,
+            self.routing,
         )
         one_node = len(set(self.nodes.values())) == 1
         members = self.channel.members if checking or not self.channel.leads else list(self.nodes)
         channel = self.channel.among(members, idle=checking and self.channel.crowded)
-        return open_pool(channel, assignment, self.process_group, one_node, Budget(budget_s))
+        return open_pool(channel, assignment, self.process_group, one_node, Budget(budget_s), lent)
 
 
 class RankInfo(NamedTuple):

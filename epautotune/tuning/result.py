@@ -49,10 +49,12 @@ def build_result(
         num_qps_per_rank=target.size(pair).num_qps or None,
         default=timed(target.default(config.deepep), confirmed_us) if found.winner else None,
         baseline=timed(baseline, confirmed_us),
-        baseline_source="config" if target.baseline else "default",
+        baseline_source=group.baseline_source if target.baseline else "default",
         gain=gain,
         traffic=found.traffic,
-        tuning=found.tuning,
+        tuning=found.tuning
+        if group.routing is None or not found.tuning
+        else found.tuning.model_copy(update={"routing": "observed"}),
         notes=[*warnings, *found.notes, *_notes(found, target), *unfinished],
         warnings=warnings,
         sm_curve=[timed(pair_of(point), found.times_us) for point in curve],

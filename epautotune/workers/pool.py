@@ -198,7 +198,12 @@ def _sum_calls(calls: list[list[float]]) -> list[float]:
 
 @contextlib.contextmanager
 def open_pool(
-    channel: Channel, assignment: Assignment, group: dist.ProcessGroup | None, one_node: bool, budget: Budget
+    channel: Channel,
+    assignment: Assignment,
+    group: dist.ProcessGroup | None,
+    one_node: bool,
+    budget: Budget,
+    lent: Backend | None = None,
 ) -> Iterator[WorkerPool]:
     """Make a pool of the channel's members. Collective over them. No child outlives the block."""
     config, target, device = assignment.config, assignment.target, assignment.device
@@ -210,7 +215,7 @@ def open_pool(
     if config.deepep.isolate is False or (config.deepep.isolate is None and target.transport.plain):
         # DeepEP holds the GIL while it waits or compiles, which stops the heartbeat.
         channel.silence_s += config.deepep.startup_timeout_s
-        yield WorkerPool(channel, InProcess(assignment, group), assignment, budget)
+        yield WorkerPool(channel, InProcess(assignment, group, lent), assignment, budget)
         return
     torch.cuda.empty_cache()  # or the trainer's idle blocks count as used
     with open_rendezvous(channel, group, one_node) as rendezvous:

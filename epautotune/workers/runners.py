@@ -17,6 +17,7 @@ import torch.distributed as dist
 from epautotune.cluster.channel import Channel, OutOfStep
 from epautotune.cluster.processes import child_environment, describe_exit, python_running
 from epautotune.cluster.stopwatch import Stopwatch
+from epautotune.transports.protocol import Backend
 from epautotune.workers.messages import Close, Failure, Kill, Measure, Reply, Request, Start
 from epautotune.workers.rendezvous import Rendezvous
 from epautotune.workers.worker import Assignment, Worker
@@ -144,10 +145,10 @@ class InChild:
 class InProcess:
     """Nothing here can be killed or cut short, so only an error that a whole group raises is survived."""
 
-    def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None, lent: Backend | None = None) -> None:
         if assignment.device.type == "cuda":
             torch.cuda.set_device(assignment.device)
-        self.worker = Worker(assignment, group)
+        self.worker = Worker(assignment, group, lent)
         self._ranks = dist.get_process_group_ranks(group) if group else [0]
 
     def run(self, request: Request, channel: Channel) -> Reply:

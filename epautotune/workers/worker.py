@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -29,12 +30,13 @@ class Assignment:
     device: torch.device
     rank: int  # in the expert-parallel group
     timed: bool = True  # otherwise the calls are only checked
+    routing: np.ndarray | None = None  # in place of the config's
 
 
 class Worker:
-    def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None) -> None:
-        self._job, self._group = assignment, group
-        self.backend: Backend | None = None
+    def __init__(self, assignment: Assignment, group: dist.ProcessGroup | None, lent: Backend | None = None) -> None:
+        """A back end that is `lent` serves whatever size is asked for."""
+        self._job, self._group, self._lent, self.backend = assignment, group, lent, lent
         self._probe: Probe | None = None
 
     def answer(self, request: Request, tick: Callable[[], None] | None = None) -> Reply:
@@ -60,14 +62,16 @@ class Worker:
 
     def _open(self, size: BufferSize) -> Opened:
         job = self._job
-        if self.backend is None or size != self.backend.size:
+        if self.backend is None or (size != self.backend.size and not self._lent):
             self._close()
             self.backend = open_backend(job.target, self._group, job.device, size)
         target = self.backend.target
         if not job.timed:  # round-robin routing takes a while to deal, and only timings need it
             self._probe = Probe(self.backend, skewed(target.workload, job.rank, 0), timed=False)
             return Opened(target.num_nodes, dict(target.facts), None)
-        routing = make_routing(target.workload, job.config.deepep.search, job.rank)
+        routing = (
+            make_routing(target.workload, job.config.deepep.search, job.rank) if job.routing is None else job.routing
+        )
         self._probe = Probe(self.backend, routing, job.config.model.expert_width)
         return Opened(target.num_nodes, dict(target.facts), self._probe.traffic() if job.rank == 0 else None)
 

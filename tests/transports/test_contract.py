@@ -144,7 +144,7 @@ def test_v1_keeps_a_setting_that_outgrows_its_buffer_from_deepep(ranks, tmp_path
 
 def test_v2_keeps_more_tokens_than_its_buffer_holds_from_deepep(ranks, tmp_path):
     log = CallLog(tmp_path)
-    ranks(2).run(overreach, target_for("deepep-v2", "2.5", 2), log.env, InputError, "num_tokens", 38)
+    ranks(2).run(overreach, target_for("deepep-v2", "2.5", 2), log.env, InputError, "max_tokens", 38)
     assert log.events("violation") == []
 
 

@@ -82,7 +82,7 @@ def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", purpose=None, enviro
     workers.target = target_of(config, transport_named("deepep-v1"), "1", Gpu("NVIDIA B200", 148), num_ranks)
 
     @contextlib.contextmanager
-    def open_pool(channel, assignment, group, one_node, budget):
+    def open_pool(channel, assignment, group, one_node, budget, lent):
         yield WorkerPool(channel, workers, assignment, budget)
 
     real = time.monotonic()

@@ -3,25 +3,18 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from epautotune.errors import RunError
 from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize
-from epautotune.space.target import Target
 from epautotune.transports.deepep_backend import DeepEPBackend, pending
 from epautotune.transports.deepep_v1.spec import config_keywords
 from epautotune.transports.deepep_v1.tables import size_of
-from epautotune.transports.protocol import Payload, Pending, Received, Route, synchronize
+from epautotune.transports.protocol import Payload, Pending, Received, Route
 from epautotune.transports.unpatched import unpatched
 
 
 class DeepEPV1(DeepEPBackend):
-    def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
-        super().__init__(target, group, device, size)
-        self._configs: dict[Setting, Any] = {}
-
     def build(self) -> None:
         if self.buffer is None:
             # Keywords, since releases differ in the order. A destructor would run its collective whenever it liked.
@@ -80,7 +73,7 @@ class DeepEPV1(DeepEPBackend):
         # One more launch on DeepEP's own stream; this one is local and takes no settings.
         nowhere = torch.full((1, 1), -1, dtype=self.index_dtype, device=self.device)
         self.buffer.get_dispatch_layout(nowhere, self.target.workload.num_experts)
-        synchronize(self.device)
+        self._synchronize()
 
 
 BACKEND = DeepEPV1

@@ -14,10 +14,10 @@ from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
 from epautotune.transports.deepep_backend import DeepEPBackend
-from epautotune.transports.deepep_v1.spec import config_keywords
-from epautotune.transports.deepep_v1.tables import DEFAULT_QPS
+from epautotune.transports.deepep_v1.spec import CONFIG_KEYWORDS, config_keywords
+from epautotune.transports.deepep_v1.tables import CONFIG_DEFAULTS, DEFAULT_QPS
 from epautotune.transports.installed import Installed
-from epautotune.transports.patch import BufferInfo, Call, Patch, replaced
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, replaced
 from epautotune.transports.unpatched import unpatched
 
 _WIDEST_ROW_BYTES = 16352  # a wider row does not pass through V1's shared memory
@@ -34,6 +34,9 @@ class PatchV1(Patch):
         self._plain, self._nvl_hint = unpatched(self.kind), self.installed.module.Config.get_nvl_buffer_size_hint
         self._shown = functools.cache(self._first_reserved)
         self._hinted_row_bytes = 0
+        self._knobs: dict[
+            int, tuple[tuple[int, ...], dict[str, int]]
+        ] = {}  # by id, which a freed Config gives to the next
 
     @staticmethod
     def buffer_class(installed: Installed) -> Any:
@@ -45,8 +48,15 @@ class PatchV1(Patch):
     def replacements(self) -> Iterator[Any]:
         yield from super().replacements()
         # Frameworks size their Buffer from these two before every call, so they ignore the current settings.
-        for op in OPS:
+        for op in () if self.policy.watches else OPS:
             yield replaced(self.kind, f"get_{op}_config", functools.partial(self._getter, op), static=True)
+        construct = self.installed.module.Config.__init__
+
+        def note(config: Any, /, *args: int, **kwargs: int) -> None:  # a Config cannot be read back
+            construct(config, *args, **kwargs)
+            self._knobs[id(config)] = args, kwargs
+
+        yield replaced(self.installed.module.Config, "__init__", note)
 
         # The constructor is not told the row width, but whoever asks for a hint is about to size a Buffer for it.
         def hint(config: Any, hidden_bytes: int, num_ranks: int, /) -> int:
@@ -60,7 +70,7 @@ class PatchV1(Patch):
         return self._shown(num_ranks).get(op) or self._default(op, num_ranks)
 
     def _first_reserved(self, num_ranks: int) -> dict[Op, Any]:
-        pairs = self.policy.room_for(BufferInfo(self.transport, num_ranks))
+        pairs = () if self.policy.watches else self.policy.room_for(BufferInfo(self.transport, num_ranks))
         return dict(zip(OPS, self._configs(pairs), strict=False))
 
     def _configs(self, pairs: Iterable[Pair]) -> list[Any]:
@@ -100,7 +110,36 @@ class PatchV1(Patch):
             if (asked := call.get("num_qps_per_rank", 0)) < num_sms:
                 # Exactly half the SMs is legal too, so the framework's own settings may have twice what it asked for.
                 call.update(num_qps_per_rank=max(num_sms, 2 * asked, self.kind.num_sms, DEFAULT_QPS))
+        asked_bytes = call.get("num_nvl_bytes", 0) + call.get("num_rdma_bytes", 0)
         _grow(call, size)
+        self.policy.reserved(
+            BufferInfo(self.transport, num_ranks), call["num_nvl_bytes"] + call["num_rdma_bytes"] - asked_bytes
+        )
+
+    def width(self, info: BufferInfo) -> int:
+        return self._row_bytes(self.hidden) // 2 if self.policy.watches else info.hidden
+
+    def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
+        return Dispatch.of(call, call["num_tokens_per_expert"].shape[0])
+
+    def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
+        usual = {one: self._read(one, getattr(buffer, f"get_{one}_config")(buffer.group_size)) for one in OPS}
+        own = usual[op] if call.get("config") is None else self._read(op, call["config"])
+        # A framework that takes DeepEP's default for dispatch all but surely does so for combine.
+        return usual if op == "dispatch" and own == usual[op] else {op: own}
+
+    def _read(self, op: Op, config: Any) -> Setting | None:
+        if id(config) not in self._knobs:
+            return None
+        args, kwargs = self._knobs[id(config)]
+        values = {knob: kwargs.get(keyword, CONFIG_DEFAULTS[knob]) for knob, keyword in CONFIG_KEYWORDS.items()}
+        return self.transport.setting(
+            op, **{k: int(v) for k, v in (values | dict(zip(values, args, strict=False))).items()}
+        )
+
+    def room(self, buffer: Any) -> BufferSize:
+        num_qps = max(_queue_pairs(), DEFAULT_QPS) if buffer.group_size > NVLINK_DOMAIN else INT_MAX
+        return BufferSize(buffer.num_nvl_bytes, buffer.num_rdma_bytes, num_qps)
 
     def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         # Only the constructor uses the group, so another one of the same ranks will do.
@@ -170,7 +209,7 @@ class PatchV1(Patch):
         return self.kind.num_sms if self._wants_default(buffer, call) else 0  # a Config cannot be read back
 
     def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:
-        if self._wants_default(buffer, call):
+        if not self.policy.watches and self._wants_default(buffer, call):
             # The getters hide a later `set_num_sms` from the framework, so its Buffer has not grown with it.
             num_sms = handle_sms or min(self.kind.num_sms, getattr(buffer, _OWN_SMS, INT_MAX))
             call.update(config=self._default(op, buffer.group_size, num_sms))

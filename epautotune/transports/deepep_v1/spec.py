@@ -33,7 +33,7 @@ _ACROSS_NODES: dict[Op, Axes] = {
 }
 _SMS_ONE_NODE = (8, 12, 16, 20, 24, 32, 40, 48, 56, 64, 72, 96, 112, 128)
 _SMS_ACROSS_NODES = (8, 12, 16, 20, 24, 28, 32, 40, 48, 56)
-_CONFIG_KEYWORDS = {  # of `deep_ep.Config`, in its order
+CONFIG_KEYWORDS = {  # of `deep_ep.Config`, in its order
     "num_sms": "num_sms",
     "nvl_chunk": "num_max_nvl_chunked_send_tokens",
     "nvl_buffer": "num_max_nvl_chunked_recv_tokens",
@@ -151,7 +151,7 @@ class DeepEPV1Transport(Transport):
 
 
 def config_keywords(setting: Setting) -> dict[str, int]:
-    return {keyword: getattr(setting, knob) for knob, keyword in _CONFIG_KEYWORDS.items()}
+    return {keyword: getattr(setting, knob) for knob, keyword in CONFIG_KEYWORDS.items()}
 
 
 TRANSPORT = DeepEPV1Transport()

@@ -7,6 +7,7 @@ from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target
 
 DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128
+CONFIG_DEFAULTS = {"num_sms": 20, "nvl_chunk": 6, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 256}
 # What DeepEP's hints allow per slot beside the row itself: 128 top-k entries, 128 scales and source data.
 _NVL_EXTRA_BYTES = 2056
 _RDMA_EXTRA_BYTES = 2072

@@ -16,7 +16,7 @@ from epautotune.space.target import Target
 from epautotune.transports.deepep_backend import DeepEPBackend, pending
 from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, FALLBACK_SMS
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.protocol import Payload, Pending, Received, Route, synchronize
+from epautotune.transports.protocol import Payload, Pending, Received, Route
 from epautotune.transports.unpatched import unpatched
 
 # Above this width FP8 and BF16 rows get different channel counts across nodes, and the backward dispatch is refused.
@@ -52,7 +52,6 @@ class DeepEPV2(DeepEPBackend):
         work, buffer_class = target.workload, self.installed.v2_class
         assert buffer_class is not None
         shape = _shape(target, group, device)
-        self.token_capacity = shape["num_max_tokens_per_rank"]
         self.options = {"prefer_overlap_with_compute": not (work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS)}
         self.buffer = unpatched(buffer_class)(
             group,
@@ -72,7 +71,7 @@ class DeepEPV2(DeepEPBackend):
 
     def _qps(self, setting: Setting, num_sms: int) -> int:
         """Return a call's queue pairs. DeepEP's own choice grows with the allocation, which would skew the default."""
-        if setting.num_qps or self.buffer.num_allocated_qps == self.automatic_qps:
+        if setting.num_qps or self.borrowed or self.buffer.num_allocated_qps == self.automatic_qps:
             return setting.num_qps
         return min(int(self.buffer.get_theoretical_num_qps(num_sms)), self.automatic_qps)
 
@@ -92,10 +91,10 @@ class DeepEPV2(DeepEPBackend):
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
     ) -> Pending[Received]:
-        if len(topk_idx) > self.token_capacity:
+        if len(topk_idx) > (capacity := self.buffer.num_max_tokens_per_rank):
             raise InputError(
-                f"dispatch got {len(topk_idx)} tokens, and DeepEP's buffer was built for {self.token_capacity}. "
-                "Set [deepep] num_tokens to the most that one call carries."
+                f"dispatch got {len(topk_idx)} tokens, and DeepEP's buffer was built for {capacity}. "
+                "Set [deepep] max_tokens to the most that one call carries."
             )
         rows, recv_idx, recv_weights, handle, event = self.buffer.dispatch(
             x,
@@ -147,7 +146,7 @@ class DeepEPV2(DeepEPBackend):
 
     def settle(self) -> None:
         self.buffer.barrier()
-        synchronize(self.device)
+        self._synchronize()
 
 
 BACKEND = DeepEPV2

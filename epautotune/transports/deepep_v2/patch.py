@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.space.settings import Op, Pair, Setting
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.sizes import BufferSize, round_up
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.deepep_v2.spec import allocated_qps
 from epautotune.transports.installed import Installed
-from epautotune.transports.patch import BufferInfo, Call, Patch, intercepted
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted
 
 _SHAPE = ("num_max_tokens_per_rank", "hidden", "num_topk", "use_fp8_dispatch")  # these only decide the bytes
 
@@ -73,6 +74,22 @@ class PatchV2(Patch):
         # A framework may have kept an earlier answer. With 0, DeepEP asks its formula again.
         if handle_sms or call.get("num_sms") in self._answers:
             call.update(num_sms=handle_sms)
+
+    def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
+        return Dispatch.of(
+            call, call["num_experts"], call.get("num_max_tokens_per_rank") or buffer.num_max_tokens_per_rank
+        )
+
+    def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
+        if op == "combine":  # it follows its handle
+            return {}
+        num_sms = call.get("num_sms") or buffer.get_theoretical_num_sms(call["num_experts"], call["topk_idx"].shape[1])
+        num_sms = round_up(num_sms, 2) if self.installed.release == "2.5" else num_sms
+        return {one: self.transport.setting(one, num_sms=num_sms, num_qps=call.get("num_qps") or 0) for one in OPS}
+
+    def room(self, buffer: Any) -> BufferSize:
+        # Its bytes serve any setting. Up to DeepEP's least allocation, settings ask for no queue pairs.
+        return BufferSize(2**63 - 1, 0, buffer.num_allocated_qps)
 
     def handle_sms(self, handle: Any) -> int:
         return int(handle.num_sms)

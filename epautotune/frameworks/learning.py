@@ -1,0 +1,177 @@
+"""From a framework's dispatch to the settings for its shape: the cache, another group's tune, or children."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
+
+from epautotune.cluster.channel import open_channel
+from epautotune.cluster.hardware import gpu_of, total_bytes
+from epautotune.config.model import Model
+from epautotune.config.schema import Config
+from epautotune.config.workload import target_of
+from epautotune.errors import InputError
+from epautotune.files import MB, write_atomically
+from epautotune.log import logger
+from epautotune.results.baseline import with_baseline
+from epautotune.results.cache import Cache, digest_of
+from epautotune.results.format import FORMAT, Result
+from epautotune.space.grid import build_space
+from epautotune.space.settings import Pair
+from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.transports.patch import BufferInfo, Dispatch, Patch
+from epautotune.tuning.announcing import announce
+from epautotune.tuning.decide import Purpose, agree_on_baseline, decide
+from epautotune.tuning.group import TuningGroup, form_group
+from epautotune.tuning.sharing import SharedTunes, timeout_s
+
+_ROW_STEP = 256
+_ROOM_SHARE = 0.0125  # of a GPU's memory, for the buffer that serves all candidates
+
+
+class Learnt(NamedTuple):
+    result: Result
+    group: TuningGroup
+    config: Config
+    cache: Cache | None  # on the lead
+
+
+def config_for(
+    switch: Config, info: BufferInfo, num_experts: int, top_k: int, device: torch.device, **deepep: object
+) -> Config:
+    """Make the config that a user would have written for this shape."""
+    search = switch.deepep.search
+    if search.max_buffer_mb is None and device.type == "cuda":
+        search = search.model_copy(update={"max_buffer_mb": float(int(_ROOM_SHARE * total_bytes(device) / MB))})
+    model = Model(dim=info.hidden, num_experts=num_experts, top_k=top_k, moe_inter_dim=switch.model.moe_inter_dim)
+    config = Config(model=model, deepep=switch.deepep, origin=switch.origin)
+    return config.with_deepep(backend=info.transport.name, isolate=True, search=search, **deepep)
+
+
+def room_for(switch: Config, info: BufferInfo, release: str, device: torch.device) -> list[Pair]:
+    """List the candidates' extremes for a buffer that is being built, when only its ranks and its width are known."""
+    hidden = info.hidden // _ROW_STEP * _ROW_STEP or info.hidden  # a width that is only a bound may be no legal one
+    config = config_for(switch, info._replace(hidden=hidden), info.num_ranks, 1, device, num_tokens=1)
+    target = target_of(config, info.transport, release, gpu_of(device), info.num_ranks, info.num_nodes)
+    try:
+        space = build_space(with_baseline(target, config), config)
+    except InputError:  # which the first dispatch reports
+        return []
+    settings = [setting for candidates in space.candidates.values() for setting in candidates]
+    largest = {max(settings, key=lambda setting: target.size([setting])[part]) for part in range(len(space.size))}
+    return [Pair(setting._replace(op="dispatch"), setting._replace(op="combine")) for setting in sorted(largest)]
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hide tensor ops from checkpointing and other modes, for which a pass must equal its recomputation."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def learn(switch: Config, patch: Patch, buffer: Any, call: Dispatch, own: Pair | None, num_tokens: int) -> Learnt:
+    """Find the settings for a call's shape. Collective over its expert-parallel group, and over no other rank."""
+    info, ranks = patch.info(buffer, call.hidden), dist.get_process_group_ranks(buffer.group)
+    with open_channel(members=ranks) as channel, unseen():
+        # A formula may read each host's link rates, so the ranks' own settings can differ.
+        offers = channel.all_gather([num_tokens, own.num_sms if own else 0])
+        num_tokens, own_sms = map(max, zip(*offers, strict=True))
+        stated, serving = switch.deepep, torch.is_inference_mode_enabled()
+        config = config_for(
+            *(switch, info, call.num_experts, call.top_k, call.device),
+            num_tokens=stated.num_tokens or max(num_tokens, 1),
+            max_tokens=call.capacity or None,
+            fp8=call.fp8,
+            mode="inference" if serving and "mode" not in stated.model_fields_set else stated.mode,
+        )
+        if own is None and not (stated.baseline or stated.num_sms):
+            raise InputError(
+                "the framework made its settings before epautotune was switched on, so they cannot be read. "
+                "Switch it on earlier, or name them in [deepep] baseline"
+            )
+        group = form_group(channel, config, buffer.group, call.device)
+        assert group is not None
+        channel.silence_s += stated.startup_timeout_s
+        target = dataclasses.replace(group.target, baseline=own and own.at(own_sms), room=patch.room(buffer))
+        routing = None if "routing" in stated.search.model_fields_set else _routing(call, target.workload.num_tokens)
+        group = dataclasses.replace(
+            group, target=target, routing=routing, baseline_source="framework" if own else "config"
+        )
+        group = agree_on_baseline(group, config.with_deepep(baseline=None) if own else config)
+        config = _fitting_the_baseline(config, switch, group)
+        peers = SharedTunes(timeout_s(buffer.group, call.device))
+        speaks = channel.leads and peers.first_to(
+            f"describe {dataclasses.replace(target.workload, num_tokens=0)} {own}"
+        )
+        if speaks:
+            _describe(group)
+        lent = cast(type[DeepEPBackend], target.transport.backend).borrow(group.target, buffer, call.device)
+        decision = decide(group, config, Purpose(builds=True, lent=lent, peers=peers))
+        result = decision.result
+        if peers.claimed or (speaks and result.source == "cache") or (speaks and not result.tuning):
+            announce(decision, config, group)
+        if peers.claimed and decision.cache and result.source == "default":
+            _offer_config(config, group, decision.cache)
+        if len(set(channel.all_gather(digest_of(result.pair)))) > 1:
+            raise InputError("the ranks of one group came to different winners")
+        return Learnt(result, group, config, decision.cache)
+
+
+def _fitting_the_baseline(config: Config, switch: Config, group: TuningGroup) -> Config:
+    """Raise our own limit on the buffer to what the job takes anyway."""
+    search, needed_mb = (
+        config.deepep.search,
+        -(-group.target.size(group.target.untuned(config.deepep)).total_bytes // MB),
+    )
+    if switch.deepep.search.max_buffer_mb or not search.max_buffer_mb or search.max_buffer_mb >= needed_mb:
+        return config
+    return config.with_deepep(search=search.model_copy(update={"max_buffer_mb": float(needed_mb)}))
+
+
+def _routing(call: Dispatch, num_tokens: int) -> np.ndarray | None:
+    """Return the call's own routing at the tuned size, unless it has none that a top-k router could give."""
+    if call.topk_idx is None or not len(call.topk_idx):
+        return None
+    ids = call.topk_idx.detach().cpu().numpy().astype(np.int64)
+    ordered = np.sort(ids)
+    repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any()
+    usable = not repeats and ids.min() >= -1 and 0 <= ids.max() < call.num_experts
+    return np.resize(ids, (num_tokens, call.top_k)) if usable else None
+
+
+def _describe(group: TuningGroup) -> None:
+    work, target = group.target.workload, group.target
+    assert target.baseline is not None
+    logger.info(
+        "%s, %d ranks x %d tokens, hidden %d, top-%d of %d. The job's own setting is %d SMs",
+        *(target.transport.title, work.num_ranks, work.num_tokens, work.hidden, work.top_k, work.num_experts),
+        target.baseline.num_sms,
+    )
+
+
+def _offer_config(config: Config, group: TuningGroup, cache: Cache) -> None:
+    """Write a config with which `tune` fills this shape's cache entry, on GPUs that hold no model."""
+    import tomli_w
+
+    target, path = group.target, cache.entry_path.parents[1] / "configs" / f"{cache.entry_path.stem}.toml"
+    knobs = {setting.op: target.transport.knobs_of(setting) for setting in target.untuned(config.deepep)}
+    config = config.with_deepep(baseline=path.with_suffix(".json").absolute(), save_to=None)
+    tables = config.model_dump(mode="json", include={"model", "deepep"}, exclude_defaults=True, exclude_none=True)
+    tables["deepep"].get("search", {}).pop("budget_s", None)
+    try:
+        write_atomically(
+            path.with_suffix(".json"), json.dumps({"format": FORMAT, "backend": target.transport.name, **knobs})
+        )
+        write_atomically(
+            path, tomli_w.dumps(tables | {"parallelism": {"expert_parallel_degree": target.workload.num_ranks}})
+        )
+    except OSError as error:
+        logger.warning("%s cannot be written (%s). Set [deepep] cache_dir to a writable folder", path, error.strerror)
+    else:
+        logger.warning("to tune apart from the job, run `epautotune tune %s` on these nodes. It fills the cache", path)

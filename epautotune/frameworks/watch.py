@@ -1,0 +1,183 @@
+"""The policy behind the switch: it watches a framework's calls, and gives each shape the settings learnt for it."""
+
+import atexit
+import statistics
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from epautotune.cluster.channel import OutOfStep, open_channel
+from epautotune.cluster.hardware import device_of
+from epautotune.config.schema import Config
+from epautotune.errors import EpautotuneError, InputError
+from epautotune.files import MB
+from epautotune.frameworks.apply import OwnSettings, apply
+from epautotune.frameworks.learning import learn, room_for
+from epautotune.log import ensure_visible, logger
+from epautotune.results.format import load_result
+from epautotune.space.settings import Op, Pair, Setting
+from epautotune.state import STATE
+from epautotune.transports.installed import Installed, find_deep_ep
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch
+from epautotune.transports.registry import TRANSPORTS
+
+_REVIEWS = (4, 16, 64, 256, 1024)  # forward dispatches after which the ranks compare their token counts with the tuned
+_FAR_OFF = 4  # times as many tokens, or as few, for which it is worth tuning again
+_MOST_UNANSWERED = 256  # forward dispatches with no backward pass, after which none is expected
+
+
+@dataclass
+class _Shape:
+    """One kind of layer on one buffer. It changes only by counts of calls, which are equal throughout a group."""
+
+    call: Dispatch  # the latest forward one
+    pair: Pair | None = None  # None: the framework's own
+    waiting: list[Pair | None] = field(default_factory=list)  # new settings, until no recomputation is due
+    own: dict[Op, Setting | None] = field(default_factory=dict)
+    tuned_tokens: int = 0  # 0 until something is learnt
+    tokens: list[int] = field(default_factory=list)
+    combined: bool = False
+    serves: bool = False
+
+
+class Watcher(OwnSettings):
+    """The policy for one transport."""
+
+    patch: Patch
+    watches = True
+
+    def __init__(self, config: Config, installed: Installed) -> None:
+        self._config, self._release = config, installed.release
+        self._shapes: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Shape]] = weakref.WeakKeyDictionary()
+        self._last: _Shape | None = None
+        self._unanswered = 0  # forward dispatches that have had no backward pass
+        self.used = False
+
+    def settings(self, info: BufferInfo) -> Pair | None:
+        return self._last.pair if self._last and info.hidden else None
+
+    def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
+        in_backward = torch._C._current_graph_task_id() != -1
+        if call.get("handle") is None:
+            seen = self.patch.dispatch_of(buffer, call)
+            shapes, key = self._shapes.setdefault(buffer, {}), seen[:4]
+            if (shape := shapes.get(key)) is None:
+                shape = self._last = shapes[key] = _Shape(seen)
+                _eagerly(self._meet)(shape, buffer, call)
+            self._last = shape
+            if not in_backward:
+                self._forward(shape, buffer, seen)
+        elif (shape := self._last) is None:
+            return
+        elif op == "dispatch":
+            self._unanswered = max(self._unanswered - 1, 0)
+        elif not shape.combined:
+            _eagerly(self._first_combine)(shape, buffer, call)
+
+    def _meet(self, shape: _Shape, buffer: Any, call: Call) -> None:
+        """Decide at a shape's first dispatch, when nothing of it is in flight, unless combine's setting is unknown."""
+        self.used = True
+        shape.own = self.patch.own_settings("dispatch", buffer, call)
+        if "combine" in shape.own:
+            self._learn(shape, buffer, shape.call.num_tokens)
+            shape.pair = shape.waiting.pop() if shape.waiting else None
+
+    def _first_combine(self, shape: _Shape, buffer: Any, call: Call) -> None:
+        shape.combined = True
+        if (own := shape.own | self.patch.own_settings("combine", buffer, call)) != shape.own:
+            shape.own = own
+            self._learn(shape, buffer, shape.call.num_tokens)
+
+    def _forward(self, shape: _Shape, buffer: Any, seen: Dispatch) -> None:
+        shape.call = seen
+        if len(shape.tokens) < _REVIEWS[-1]:
+            shape.tokens.append(seen.num_tokens)
+            if len(shape.tokens) in _REVIEWS and shape.tuned_tokens and not self._config.deepep.num_tokens:
+                _eagerly(self._review)(shape, buffer)
+        # A pass and its recomputation must have the same settings.
+        if shape.waiting and (shape.serves or not 0 < self._unanswered < _MOST_UNANSWERED):
+            shape.pair, shape.waiting = shape.waiting[-1], []
+        self._unanswered += 1
+
+    def _review(self, shape: _Shape, buffer: Any) -> None:
+        """Learn once more if the first call was not typical, as a short warm-up pass is not."""
+        if _is_capturing(shape.call):
+            return
+        with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel:
+            typical = max(channel.all_gather(statistics.median_high(shape.tokens[len(shape.tokens) // 2 :])))
+        if typical >= _FAR_OFF * shape.tuned_tokens:
+            self._learn(shape, buffer, typical)
+
+    def _learn(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
+        dispatch, combine = shape.own["dispatch"], shape.own["combine"]
+        own = Pair(dispatch, combine) if dispatch and combine else None
+        try:
+            if _is_capturing(shape.call) or not isinstance(getattr(buffer, "group", None), dist.ProcessGroup):
+                raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
+            learnt = learn(self._config, self.patch, buffer, shape.call, own, num_tokens)
+        except EpautotuneError as error:
+            if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
+                raise
+            shape.tuned_tokens = 0
+            self.passed_over(self.patch.info(buffer, shape.call.hidden), error, prepared=False)
+            return
+        work = learnt.group.target.workload
+        shape.tuned_tokens, shape.serves = work.num_tokens, work.mode == "inference"
+        shape.waiting.append(None if learnt.result.kept_baseline else learnt.result.pair)
+        STATE.learnt = STATE.learnt if STATE.learnt and shape is not self._first else learnt.result
+
+    @property
+    def _first(self) -> _Shape | None:
+        return next((shape for shapes in self._shapes.values() for shape in shapes.values()), None)
+
+    def room_for(self, info: BufferInfo) -> list[Pair]:
+        return room_for(self._config, info, self._release, device_of(None)) if info.hidden else []
+
+    def reserved(self, info: BufferInfo, more_bytes: int) -> None:
+        if more_bytes > 0 and (not dist.is_initialized() or dist.get_rank() == 0):
+            logger.info(
+                "room for the candidates costs %s MB more buffer on each GPU. [deepep.search] max_buffer_mb limits it",
+                f"{more_bytes / MB:,.0f}",
+            )
+
+    def passed_over(self, info: BufferInfo, error: Exception, prepared: bool) -> None:
+        if info.rank == 0:
+            logger.warning("the framework keeps its own settings at hidden size %d: %s", info.hidden, error)
+
+
+def _is_capturing(call: Dispatch) -> bool:
+    return call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _eagerly(function: Callable[..., None]) -> Callable[..., None]:
+    """Keep torch.compile from tracing a rare path. Importing it just for that would take seconds."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+def watch(module: ModuleType, config: Config, warn_unused: bool) -> list[Callable[[], object]]:
+    """Take over an imported DeepEP as the config says, and return what undoes that."""
+    ensure_visible()
+    installed, undo, watchers = Installed(module), list[Callable[[], object]](), []
+    if config.deepep.result:
+        mine = find_deep_ep(load_result(config.deepep.result).backend).module is module
+        return [apply(config.deepep.result, warn_unused=warn_unused).undo] if mine else []
+    for transport in TRANSPORTS.values() if config.deepep.autotune else ():
+        if transport.releases and transport.patch.buffer_class(installed):
+            watchers.append(watcher := Watcher(config, installed))
+            watcher.patch = transport.patch(transport, installed, watcher)
+            watcher.patch.install()
+            undo.append(watcher.patch.remove)
+
+    def report() -> None:
+        if not any(watcher.used for watcher in watchers) and watchers[0].patch.in_force:
+            logger.warning("nothing was tuned in this process, as it made no normal-mode DeepEP dispatch")
+
+    if watchers and warn_unused:
+        atexit.register(report)
+    return undo

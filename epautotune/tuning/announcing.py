@@ -1,0 +1,36 @@
+"""Telling the user what a start has decided, what that is worth, and where it is saved."""
+
+from epautotune.config.deepep import is_disabled
+from epautotune.config.schema import Config
+from epautotune.log import logger
+from epautotune.results.format import Result
+from epautotune.tuning.decide import Decision
+from epautotune.tuning.group import TuningGroup
+
+
+def announce(decision: Decision, config: Config, group: TuningGroup) -> None:
+    if decision.cache is None:
+        return
+    result, path, asked = decision.result, decision.path, config.deepep.save_to if group.first else None
+    if config.deepep.share_gpu:
+        logger.warning("ranks share one GPU, so this run checks correctness only and its timings mean nothing")
+    if asked or (path is None and not config.deepep.share_gpu):
+        path = decision.cache.save_latest(result, asked)
+    for warning in result.warnings:
+        logger.warning("%s", warning)
+    where = path or "not saved"
+    logger.info("source=%s backend=%s: %s. %s (%s)", result.source, result.backend, result.pair, _worth(result), where)
+
+
+def _worth(result: Result) -> str:
+    if result.source == "default":
+        return "Not tuned, as EPAUTOTUNE_DISABLE is set" if is_disabled() else "Not tuned"
+    if result.kept_baseline:
+        return "No gain: nothing was confirmed to beat the baseline, which is kept"
+    if result.gain is None or result.reference is None:
+        return "Not compared with a baseline"
+    gain, change = result.gain, "less" if result.gain.value >= 0 else "more"
+    return (
+        f"Transfers take {abs(gain.value):.1%} {change} time than with "
+        f"the baseline's {result.reference.pair.num_sms} SMs, a gain between {gain.low:.1%} and {gain.high:.1%}"
+    )
