@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import open_channel
+from epautotune.cluster.job import destroy_groups, temporary_groups
 from epautotune.config.deepep import is_disabled
 from epautotune.config.load import ConfigSource, load_config
 from epautotune.config.schema import Config
@@ -72,7 +73,7 @@ def resolve(
     Without `job_wide` only the ranks of `ep_group` call this, and no other rank is waited for.
     """
     own = dist.get_process_group_ranks(ep_group) if isinstance(ep_group, dist.ProcessGroup) and not job_wide else None
-    with open_channel(members=own) as channel:
+    with temporary_groups(), open_channel(members=own) as channel:
         config = _load(source)
         group, result = join_group(channel, config, ep_group, device), None
         if group:
@@ -94,6 +95,7 @@ def shutdown() -> None:
     STATE.handles.clear()
     if backend is not None:
         backend.close()
+    destroy_groups()
 
 
 def _load(source: ConfigSource) -> Config:

@@ -304,3 +304,16 @@ def test_the_gain_is_in_the_log_and_the_metrics_until_tuning_is_disabled(ranks, 
     assert (metrics["epautotune/source"], metrics["epautotune/num_sms"]) == ("default", 20)
     assert len(wrong.events("buffer", rank=0)) == 2  # one for each start
     assert not list((tmp_path / "cache").glob("entries/*"))
+
+
+def groups_left_behind(config):
+    before = len(dist.distributed_c10d._world.pg_map)
+    hook.resolve(config)
+    epautotune.setup(config)
+    during = len(dist.distributed_c10d._world.pg_map)
+    epautotune.shutdown()
+    return during - before, len(dist.distributed_c10d._world.pg_map) - before
+
+
+def test_the_groups_that_a_start_makes_end_with_it(ranks):
+    assert ranks(4).run(groups_left_behind, planted.config(autotune=False, backend="torch")) == [(1, 0)] * 4

@@ -51,7 +51,7 @@ class Guard:
     def withdraw(self, reason: str, wrong: Sequence[Setting] = ()) -> None:
         """Withdraw the entry and ban the `wrong` settings. Collective."""
         withdraw_winners(self._group, self._config, self._result, reason, wrong)
-        self.channel.all_gather(None)
+        self.channel.barrier()
 
     def repeated(self, counts: Mapping[Setting, int]) -> list[Setting]:
         """Return the first winner that was wrong twice in every expert-parallel group. Collective.

@@ -49,7 +49,7 @@ def _train(args: argparse.Namespace, config: Config, job: "Job") -> int:
         for path in (args.metrics, args.record_routing):
             if path and leads:
                 check_writable(path)
-        channel.all_gather(None)
+        channel.barrier()
     setup(config)
     recording = record_routing(args.record_routing) if args.record_routing else contextlib.nullcontext()
     with explaining_exhaustion(), recording:

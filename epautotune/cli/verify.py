@@ -47,7 +47,7 @@ def _verify(args: argparse.Namespace, config: Config, job: "Job") -> int:
         shallow = config.model_copy(update={"model": model})
         check_verify_fits(shallow, job.device)
         tokens = Text(config).batch(1, job.rank, job.world_size)
-        channel.all_gather(None)
+        channel.barrier()
     start(config, compares=True)
     with explaining_exhaustion():
         for check in verify(shallow, tokens.to(job.device), args.loss_scale):
