@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
@@ -24,6 +25,8 @@ from epautotune.results.cache import Cache, digest_of
 from epautotune.results.format import FORMAT, Result
 from epautotune.space.grid import build_space
 from epautotune.space.settings import Pair
+from epautotune.space.target import Target
+from epautotune.state import STATE
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.patch import BufferInfo, Dispatch, Patch
 from epautotune.tuning.announcing import announce
@@ -54,15 +57,25 @@ def config_for(
     return config.with_deepep(backend=info.transport.name, isolate=True, search=search, **deepep)
 
 
+def states_baseline(switch: Config) -> bool:
+    return bool(switch.deepep.baseline or switch.deepep.num_sms)
+
+
 def room_for(switch: Config, info: BufferInfo, release: str, device: torch.device) -> list[Pair]:
     """List the candidates' extremes for a buffer that is being built, when only its ranks and its width are known."""
-    hidden = info.hidden // _ROW_STEP * _ROW_STEP or info.hidden  # a width that is only a bound may be no legal one
-    config = config_for(switch, info._replace(hidden=hidden), info.num_ranks, 1, device, num_tokens=1)
+    for hidden in (info.hidden, info.hidden // _ROW_STEP * _ROW_STEP):  # a width that is only a bound may be illegal
+        with contextlib.suppress(InputError):  # which the first dispatch reports
+            return _extremes(switch, info._replace(hidden=hidden or info.hidden), release, device)
+    return []
+
+
+def _extremes(switch: Config, info: BufferInfo, release: str, device: torch.device) -> list[Pair]:
+    config = config_for(switch, info, info.num_ranks, 1, device, num_tokens=1)
     target = target_of(config, info.transport, release, gpu_of(device), info.num_ranks, info.num_nodes)
-    try:
-        space = build_space(with_baseline(target, config), config)
-    except InputError:  # which the first dispatch reports
-        return []
+    target = with_baseline(target, config)
+    if not config.deepep.autotune:
+        return [target.untuned(config.deepep)]
+    space = build_space(target, _fitting_the_baseline(config, switch, target))
     settings = [setting for candidates in space.candidates.values() for setting in candidates]
     largest = {max(settings, key=lambda setting: target.size([setting])[part]) for part in range(len(space.size))}
     return [Pair(setting._replace(op="dispatch"), setting._replace(op="combine")) for setting in sorted(largest)]
@@ -80,40 +93,48 @@ def learn(switch: Config, patch: Patch, buffer: Any, call: Dispatch, own: Pair |
     info, ranks = patch.info(buffer, call.hidden), dist.get_process_group_ranks(buffer.group)
     with open_channel(members=ranks) as channel, unseen():
         # A formula may read each host's link rates, so the ranks' own settings can differ.
-        offers = channel.all_gather([num_tokens, own.num_sms if own else 0])
-        num_tokens, own_sms = map(max, zip(*offers, strict=True))
-        stated, serving = switch.deepep, torch.is_inference_mode_enabled()
-        config = config_for(
-            *(switch, info, call.num_experts, call.top_k, call.device),
-            num_tokens=stated.num_tokens or max(num_tokens, 1),
-            max_tokens=call.capacity or None,
-            fp8=call.fp8,
-            mode="inference" if serving and "mode" not in stated.model_fields_set else stated.mode,
-        )
-        if own is None and not (stated.baseline or stated.num_sms):
+        replaceable = states_baseline(switch) and own in (None, patch.default(buffer, call))
+        offers = channel.all_gather([num_tokens, own.num_sms if own else 0, not replaceable])
+        num_tokens, own_sms, keeps_own = map(max, zip(*offers, strict=True))
+        if keeps_own and own is None:
             raise InputError(
                 "the framework made its settings before epautotune was switched on, so they cannot be read. "
                 "Switch it on earlier, or name them in [deepep] baseline"
             )
+        own = own.at(own_sms) if own and keeps_own else None
+        stated, serving = switch.deepep, torch.is_inference_mode_enabled()
+        num_tokens = stated.num_tokens or max(num_tokens, 1)
+        config = config_for(
+            *(switch, info, call.num_experts, call.top_k, call.device),
+            num_tokens=min(num_tokens, call.capacity or num_tokens),
+            max_tokens=call.capacity or None,
+            fp8=call.fp8,
+            mode="inference" if serving and "mode" not in stated.model_fields_set else stated.mode,
+        )
         group = form_group(channel, config, buffer.group, call.device)
         assert group is not None
         channel.silence_s += stated.startup_timeout_s
-        target = dataclasses.replace(group.target, baseline=own and own.at(own_sms), room=patch.room(buffer))
+        target = dataclasses.replace(group.target, baseline=own, room=patch.room(buffer))
         routing = None if "routing" in stated.search.model_fields_set else _routing(call, target.workload.num_tokens)
         group = dataclasses.replace(
             group, target=target, routing=routing, baseline_source="framework" if own else "config"
         )
         group = agree_on_baseline(group, config.with_deepep(baseline=None) if own else config)
-        config = _fitting_the_baseline(config, switch, group)
+        admit = functools.partial(patch.check_room, buffer, call.hidden)
+        if own is None:
+            admit(group.target.untuned(config.deepep))
+        config = _fitting_the_room(_fitting_the_baseline(config, switch, group.target), group.target)
         peers = SharedTunes(timeout_s(buffer.group, call.device))
+        STATE.on_shutdown.append(peers.forget)
         speaks = channel.leads and peers.first_to(
             f"describe {dataclasses.replace(target.workload, num_tokens=0)} {own}"
         )
         if speaks:
             _describe(group)
         lent = cast(type[DeepEPBackend], target.transport.backend).borrow(group.target, buffer, call.device)
-        decision = decide(group, config, Purpose(builds=True, lent=lent, peers=peers))
-        result = decision.result
+        decision = decide(group, config, Purpose(builds=True, lent=lent, admit=admit, peers=peers))
+        if (result := decision.result).overrides_framework:
+            admit(result.pair)
         if peers.claimed or (speaks and result.source == "cache") or (speaks and not result.tuning):
             announce(decision, config, group)
         if peers.claimed and decision.cache and result.source == "default":
@@ -123,15 +144,27 @@ def learn(switch: Config, patch: Patch, buffer: Any, call: Dispatch, own: Pair |
         return Learnt(result, group, config, decision.cache)
 
 
-def _fitting_the_baseline(config: Config, switch: Config, group: TuningGroup) -> Config:
+def _fitting_the_baseline(config: Config, switch: Config, target: Target) -> Config:
     """Raise our own limit on the buffer to what the job takes anyway."""
-    search, needed_mb = (
-        config.deepep.search,
-        -(-group.target.size(group.target.untuned(config.deepep)).total_bytes // MB),
-    )
-    if switch.deepep.search.max_buffer_mb or not search.max_buffer_mb or search.max_buffer_mb >= needed_mb:
+    limit_mb, needed = config.deepep.search.max_buffer_mb, target.size(target.untuned(config.deepep)).total_bytes
+    if switch.deepep.search.max_buffer_mb or not limit_mb or limit_mb * MB >= needed or target.transport.fixed_bytes:
         return config
-    return config.with_deepep(search=search.model_copy(update={"max_buffer_mb": float(needed_mb)}))
+    return _limited(config, needed)
+
+
+def _fitting_the_room(config: Config, target: Target) -> Config:
+    """Lower the limit to a buffer that is too small for some candidates, so that its winners get a key of their own."""
+    assert target.room is not None
+    if target.transport.fixed_bytes or not config.deepep.autotune:
+        return config
+    wanted, room = build_space(dataclasses.replace(target, room=None), config).size, target.room
+    enough = wanted.nvl_bytes <= room.nvl_bytes and wanted.rdma_bytes <= room.rdma_bytes
+    least = target.size(target.untuned(config.deepep)).total_bytes
+    return config if enough else _limited(config, max(min(wanted.total_bytes, room.total_bytes), least))
+
+
+def _limited(config: Config, num_bytes: int) -> Config:
+    return config.with_deepep(search=config.deepep.search.model_copy(update={"max_buffer_mb": num_bytes / MB}))
 
 
 def _routing(call: Dispatch, num_tokens: int) -> np.ndarray | None:

@@ -15,21 +15,23 @@ import torch.distributed as dist
 from epautotune.cluster.channel import OutOfStep, open_channel
 from epautotune.cluster.hardware import device_of
 from epautotune.config.schema import Config
-from epautotune.errors import EpautotuneError, InputError
+from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.frameworks.apply import OwnSettings, apply
-from epautotune.frameworks.learning import learn, room_for
+from epautotune.frameworks.learning import learn, room_for, states_baseline
+from epautotune.frameworks.switch import is_launcher
 from epautotune.log import ensure_visible, logger
+from epautotune.results.export import starved_gemms
 from epautotune.results.format import load_result
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
 from epautotune.transports.installed import Installed, find_deep_ep
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch
 from epautotune.transports.registry import TRANSPORTS
+from epautotune.tuning.sharing import FAR_OFF
 
 _REVIEWS = (4, 16, 64, 256, 1024)  # forward dispatches after which the ranks compare their token counts with the tuned
-_FAR_OFF = 4  # times as many tokens, or as few, for which it is worth tuning again
-_MOST_UNANSWERED = 256  # forward dispatches with no backward pass, after which none is expected
+_MOST_UNANSWERED = 256  # forward dispatches before any backward pass, after which none is expected
 
 
 @dataclass
@@ -57,28 +59,34 @@ class Watcher(OwnSettings):
         self._shapes: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Shape]] = weakref.WeakKeyDictionary()
         self._last: _Shape | None = None
         self._unanswered = 0  # forward dispatches that have had no backward pass
+        self._trains = False
+        self._warned: set[str] = set()
         self.used = False
 
     def settings(self, info: BufferInfo) -> Pair | None:
-        return self._last.pair if self._last and info.hidden else None
+        return self._last.pair if self._last else None
 
     def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
-        in_backward = torch._C._current_graph_task_id() != -1
         if call.get("handle") is None:
-            seen = self.patch.dispatch_of(buffer, call)
-            shapes, key = self._shapes.setdefault(buffer, {}), seen[:4]
-            if (shape := shapes.get(key)) is None:
-                shape = self._last = shapes[key] = _Shape(seen)
-                _eagerly(self._meet)(shape, buffer, call)
-            self._last = shape
-            if not in_backward:
-                self._forward(shape, buffer, seen)
-        elif (shape := self._last) is None:
-            return
+            self._fresh_dispatch(buffer, call)
         elif op == "dispatch":
-            self._unanswered = max(self._unanswered - 1, 0)
-        elif not shape.combined:
+            self._unanswered, self._trains = max(self._unanswered - 1, 0), True
+        elif (shape := self._last) and not shape.combined and call["x"].shape[-1] == shape.call.hidden:
             _eagerly(self._first_combine)(shape, buffer, call)
+
+    def _fresh_dispatch(self, buffer: Any, call: Call) -> None:
+        try:
+            seen = self.patch.dispatch_of(buffer, call)
+        except (KeyError, AttributeError, IndexError):  # DeepEP says best what is wrong with the call
+            self._last = None
+            return
+        shapes, key = self._shapes.setdefault(buffer, {}), seen[:4]
+        if (shape := shapes.get(key)) is None:
+            shape = shapes[key] = _Shape(seen)
+            _eagerly(self._meet)(shape, buffer, call)
+        self._last = shape
+        if torch._C._current_graph_task_id() == -1:  # or else it is a recomputation
+            self._forward(shape, buffer, seen)
 
     def _meet(self, shape: _Shape, buffer: Any, call: Call) -> None:
         """Decide at a shape's first dispatch, when nothing of it is in flight, unless combine's setting is unknown."""
@@ -101,9 +109,12 @@ class Watcher(OwnSettings):
             if len(shape.tokens) in _REVIEWS and shape.tuned_tokens and not self._config.deepep.num_tokens:
                 _eagerly(self._review)(shape, buffer)
         # A pass and its recomputation must have the same settings.
-        if shape.waiting and (shape.serves or not 0 < self._unanswered < _MOST_UNANSWERED):
+        if shape.waiting and (shape.serves or self._no_recomputation_is_due()):
             shape.pair, shape.waiting = shape.waiting[-1], []
         self._unanswered += 1
+
+    def _no_recomputation_is_due(self) -> bool:
+        return self._unanswered == 0 or (self._unanswered >= _MOST_UNANSWERED and not self._trains)
 
     def _review(self, shape: _Shape, buffer: Any) -> None:
         """Learn once more if the first call was not typical, as a short warm-up pass is not."""
@@ -111,7 +122,7 @@ class Watcher(OwnSettings):
             return
         with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel:
             typical = max(channel.all_gather(statistics.median_high(shape.tokens[len(shape.tokens) // 2 :])))
-        if typical >= _FAR_OFF * shape.tuned_tokens:
+        if typical >= FAR_OFF * shape.tuned_tokens:
             self._learn(shape, buffer, typical)
 
     def _learn(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
@@ -120,16 +131,21 @@ class Watcher(OwnSettings):
         try:
             if _is_capturing(shape.call) or not isinstance(getattr(buffer, "group", None), dist.ProcessGroup):
                 raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
+            if shape.call.topk_idx is None:
+                raise InputError("it dispatches without topk_idx, so its routing cannot be seen")
             learnt = learn(self._config, self.patch, buffer, shape.call, own, num_tokens)
-        except EpautotuneError as error:
+        except Exception as error:  # the channel has told the other ranks, so all go on alike
             if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
                 raise
             shape.tuned_tokens = 0
+            shape.waiting.append(None)
             self.passed_over(self.patch.info(buffer, shape.call.hidden), error, prepared=False)
             return
         work = learnt.group.target.workload
         shape.tuned_tokens, shape.serves = work.num_tokens, work.mode == "inference"
-        shape.waiting.append(None if learnt.result.kept_baseline else learnt.result.pair)
+        for warning in starved_gemms(learnt.result) if shape.serves and learnt.cache else ():
+            logger.warning("%s", warning)
+        shape.waiting.append(learnt.result.pair if learnt.result.overrides_framework else None)
         STATE.learnt = STATE.learnt if STATE.learnt and shape is not self._first else learnt.result
 
     @property
@@ -147,8 +163,10 @@ class Watcher(OwnSettings):
             )
 
     def passed_over(self, info: BufferInfo, error: Exception, prepared: bool) -> None:
-        if info.rank == 0:
-            logger.warning("the framework keeps its own settings at hidden size %d: %s", info.hidden, error)
+        text = f"the framework keeps its own settings at hidden size {info.hidden}: {error}"
+        if info.rank == 0 and text not in self._warned:
+            self._warned.add(text)
+            logger.warning("%s", text)
 
 
 def _is_capturing(call: Dispatch) -> bool:
@@ -167,7 +185,7 @@ def watch(module: ModuleType, config: Config, warn_unused: bool) -> list[Callabl
     if config.deepep.result:
         mine = find_deep_ep(load_result(config.deepep.result).backend).module is module
         return [apply(config.deepep.result, warn_unused=warn_unused).undo] if mine else []
-    for transport in TRANSPORTS.values() if config.deepep.autotune else ():
+    for transport in TRANSPORTS.values() if config.deepep.autotune or states_baseline(config) else ():
         if transport.releases and transport.patch.buffer_class(installed):
             watchers.append(watcher := Watcher(config, installed))
             watcher.patch = transport.patch(transport, installed, watcher)
@@ -175,7 +193,7 @@ def watch(module: ModuleType, config: Config, warn_unused: bool) -> list[Callabl
             undo.append(watcher.patch.remove)
 
     def report() -> None:
-        if not any(watcher.used for watcher in watchers) and watchers[0].patch.in_force:
+        if not any(watcher.used for watcher in watchers) and watchers[0].patch.in_force and not is_launcher():
             logger.warning("nothing was tuned in this process, as it made no normal-mode DeepEP dispatch")
 
     if watchers and warn_unused:

@@ -165,7 +165,8 @@ class Patch(ABC):
             self.spare_low_latency(call, num_ranks)
         else:
             self.policy.before_build(info)
-            pairs = self.policy.room_for(info._replace(hidden=self.width(info))) if transport == self.transport else ()
+            if transport == self.transport and self.can_grow(num_ranks):
+                pairs = self.policy.room_for(info._replace(hidden=self.width(info)))
         # On one node a low-latency Buffer can stand beside another.
         own = None if low_latency and num_ranks <= NVLINK_DOMAIN else self.policy.give_up_backend()
         adopted = own is not None and self._adopt(own, transport, buffer, call, pairs)
@@ -214,7 +215,7 @@ class Patch(ABC):
             arguments = self._by_sms.get(buffer, {}).get(self.handle_sms(handle))
         if arguments:
             call.update(arguments[op])
-        else:
+        elif not self.policy.watches:  # which has hidden nothing from the framework
             self.leave(op, buffer, call, 0 if handle is None else self.handle_sms(handle))
         outputs = proceed()
         if handle is None and isinstance(outputs, tuple):  # a deferred dispatch returns an event alone
@@ -226,10 +227,10 @@ class Patch(ABC):
         info = self.info(buffer, (rows[0] if isinstance(rows, tuple) else rows).shape[-1])
         if (pair := self.current(buffer, info)) is None:
             return None
-        if buffer not in self._by_sms:
-            self._by_sms[buffer] = {}
+        if (by_sms := self._by_sms.get(buffer)) is None:
+            by_sms = self._by_sms[buffer] = {}
             self.policy.took_effect(info, self.own_sms(buffer, call))
-        arguments = self._by_sms[buffer][pair.num_sms] = self.arguments(pair)
+        arguments = by_sms[pair.num_sms] = self.arguments(pair)
         return arguments
 
     def current(self, buffer: Any, info: BufferInfo) -> Pair | None:
@@ -252,6 +253,10 @@ class Patch(ABC):
         """Return the row width that a new buffer must serve."""
         return info.hidden
 
+    def can_grow(self, num_ranks: int) -> bool:
+        """Tell whether a new buffer is to get room for the policy's pairs."""
+        return True
+
     def spare_low_latency(self, call: Call, num_ranks: int) -> None:  # noqa: B027
         """Undo whatever the patch did to the arguments of a low-latency Buffer."""
 
@@ -266,6 +271,10 @@ class Patch(ABC):
     @abstractmethod
     def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
         """Return what a call tells of the framework's own settings, with None for those that cannot be read."""
+
+    @abstractmethod
+    def default(self, buffer: Any, call: Dispatch) -> Pair | None:
+        """Return what DeepEP runs when it is told nothing, if it has anything for this group."""
 
     @abstractmethod
     def room(self, buffer: Any) -> BufferSize:

@@ -1,6 +1,7 @@
 """Deciding a tuning group's settings: a given result, then the cache, then tuning, then the baseline."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Purpose(NamedTuple):
     builds: bool = False  # this process builds a buffer next, on which cached winners can be checked
     compares: bool = False  # that buffer must also fit the baseline and the default
     lent: Backend | None = None  # on a framework's buffer, which serves for that check instead
+    admit: Callable[[Pair], None] | None = None  # raises InputError for settings that this buffer has no room for
     peers: SharedTunes | None = None  # other groups that decide for themselves, and may have the same shape
 
 
@@ -73,10 +75,12 @@ def decide(group: TuningGroup, config: Config, purpose: Purpose) -> Decision:
         if result and result.source == "cache" and any(doubt := _doubt(group, config, cache, result)):
             result = None
         if result is None and purpose.peers:
-            result = purpose.peers.claim(cache.key, config.deepep.search.budget_s or HOOK_BUDGET_S)
+            result = purpose.peers.claim(cache, config.deepep.search.budget_s or HOOK_BUDGET_S)
     result = _share(group, result)
     if result is None:
         return _tune(group, config, cache, purpose, doubt)
+    if purpose.admit and result.overrides_framework:
+        purpose.admit(result.pair)
     if result.source == "cache" and purpose.builds and not result.kept_baseline:
         return _check(group, config, Decision(result, path, cache), purpose)
     return Decision(result, path, cache)
@@ -174,15 +178,18 @@ def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purp
     result, backend = None, None
     if cache and purpose.peers:
         budget_s = purpose.peers.budget_s
-    if group.measures:
-        with group.open_pool(config, budget_s) as pool:
-            if cache:
-                result = _lead(pool, group, config, cache, purpose, doubt)
-            else:
-                pool.follow()
-        backend = pool.backend
-    if result and purpose.peers:
-        purpose.peers.publish(result)
+    try:
+        if group.measures:
+            with group.open_pool(config, budget_s) as pool:
+                if cache:
+                    result = _lead(pool, group, config, cache, purpose, doubt)
+                else:
+                    pool.follow()
+            backend = pool.backend
+    finally:  # after an error too, or the groups next in line would wait out the budget
+        if cache and purpose.peers:
+            stored = bool(result and result.key) and cache.entry_path.exists()
+            purpose.peers.publish(result or build_result(group, group.target, config), stored)
     result = _share(group, result)
     assert result is not None
     return Decision(result, None, cache, backend)

@@ -116,3 +116,19 @@ def tune_apart(config, env):
     with fresh_deep_ep("1", env):
         epautotune.setup(config, dist.group.WORLD)
         epautotune.shutdown()
+
+
+def v2_default_steps():
+    glue.V2().step().step()
+
+
+@pytest.mark.parametrize(
+    ("release", "scene", "num_sms"),
+    [("1", v1_steps, 28), ("1", own_config_steps, 24), ("2.1", v2_default_steps, 28), ("2.1", v2_steps, 12)],
+)
+def test_a_stated_baseline_replaces_deep_eps_default_alone_even_untuned(ranks, tmp_path, release, scene, num_sms):
+    log = CallLog(tmp_path)
+    (_, metrics), _ = ranks(2).run(switched_on, scene, tmp_path / "cache", log.env, release, num_sms=28, autotune=False)
+    assert {call["num_sms"] for call in log.events("dispatch", "combine")} == {num_sms}
+    assert metrics.get("epautotune/num_sms") == (28 if num_sms == 28 else None)
+    assert (len(log.events("buffer")), log.events("violation")) == (2, [])

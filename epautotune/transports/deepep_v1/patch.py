@@ -1,5 +1,6 @@
 """The patch for DeepEP V1's `Buffer`."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -15,7 +16,7 @@ from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.deepep_v1.spec import CONFIG_KEYWORDS, config_keywords
-from epautotune.transports.deepep_v1.tables import CONFIG_DEFAULTS, DEFAULT_QPS
+from epautotune.transports.deepep_v1.tables import CONFIG_DEFAULTS, DEFAULT_QPS, DEFAULT_SMS
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, replaced
 from epautotune.transports.unpatched import unpatched
@@ -34,9 +35,9 @@ class PatchV1(Patch):
         self._plain, self._nvl_hint = unpatched(self.kind), self.installed.module.Config.get_nvl_buffer_size_hint
         self._shown = functools.cache(self._first_reserved)
         self._hinted_row_bytes = 0
-        self._knobs: dict[
-            int, tuple[tuple[int, ...], dict[str, int]]
-        ] = {}  # by id, which a freed Config gives to the next
+        self._knobs: dict[int, tuple[tuple[int, ...], dict[str, int]]] = {}  # by a Config's id, until it is reused
+        self._table = functools.cache(self._default)
+        self._granted: dict[int, BufferSize] = {}  # by rank count
 
     @staticmethod
     def buffer_class(installed: Installed) -> Any:
@@ -48,7 +49,7 @@ class PatchV1(Patch):
     def replacements(self) -> Iterator[Any]:
         yield from super().replacements()
         # Frameworks size their Buffer from these two before every call, so they ignore the current settings.
-        for op in () if self.policy.watches else OPS:
+        for op in OPS:
             yield replaced(self.kind, f"get_{op}_config", functools.partial(self._getter, op), static=True)
         construct = self.installed.module.Config.__init__
 
@@ -67,6 +68,8 @@ class PatchV1(Patch):
         yield replaced(self.installed.module.Config, "get_nvl_buffer_size_hint", hint)
 
     def _getter(self, op: Op, num_ranks: int) -> Any:
+        if self.policy.watches:  # DeepEP makes a Config for every rank count each time, and each would be noted
+            return self._table(op, num_ranks, self.kind.num_sms)
         return self._shown(num_ranks).get(op) or self._default(op, num_ranks)
 
     def _first_reserved(self, num_ranks: int) -> dict[Op, Any]:
@@ -102,6 +105,8 @@ class PatchV1(Patch):
         row_bytes = self._row_bytes(self.hidden)
         # DeepEP's default is covered too, as the Buffer outlives an undo and DeepEP never checks its RDMA bytes.
         size = self._size(self._configs(pairs), row_bytes, num_ranks).covering(self._default_size(row_bytes, num_ranks))
+        if self.policy.watches:  # the handles of a Buffer that the framework replaces come back on this one
+            size = self._granted[num_ranks] = size.covering(self._granted.get(num_ranks, size))
         setattr(buffer, _OWN_SMS, self.kind.num_sms)
         if num_ranks > NVLINK_DOMAIN:
             size = BufferSize(*(min(value, _MOST_BYTES) for value in size))
@@ -119,14 +124,27 @@ class PatchV1(Patch):
     def width(self, info: BufferInfo) -> int:
         return self._row_bytes(self.hidden) // 2 if self.policy.watches else info.hidden
 
+    def can_grow(self, num_ranks: int) -> bool:
+        # NVSHMEM keeps the queue pairs of an older Buffer. Only given winners are worth an error for that.
+        return not (self.policy.watches and num_ranks > NVLINK_DOMAIN and _queue_pairs() and self._older_buffers())
+
     def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
         return Dispatch.of(call, call["num_tokens_per_expert"].shape[0])
 
     def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
-        usual = {one: self._read(one, getattr(buffer, f"get_{one}_config")(buffer.group_size)) for one in OPS}
+        usual: dict[Op, Setting | None] = dict.fromkeys(OPS)
+        with contextlib.suppress(AssertionError):  # no table for this rank count
+            usual = {one: self._read(one, getattr(buffer, f"get_{one}_config")(buffer.group_size)) for one in OPS}
         own = usual[op] if call.get("config") is None else self._read(op, call["config"])
         # A framework that takes DeepEP's default for dispatch all but surely does so for combine.
         return usual if op == "dispatch" and own == usual[op] else {op: own}
+
+    def default(self, buffer: Any, call: Dispatch) -> Pair | None:
+        try:
+            dispatch, combine = (self._read(op, self._table(op, buffer.group_size, DEFAULT_SMS)) for op in OPS)
+        except AssertionError:
+            return None
+        return dispatch and combine and Pair(dispatch, combine)
 
     def _read(self, op: Op, config: Any) -> Setting | None:
         if id(config) not in self._knobs:
@@ -209,7 +227,7 @@ class PatchV1(Patch):
         return self.kind.num_sms if self._wants_default(buffer, call) else 0  # a Config cannot be read back
 
     def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:
-        if not self.policy.watches and self._wants_default(buffer, call):
+        if self._wants_default(buffer, call):
             # The getters hide a later `set_num_sms` from the framework, so its Buffer has not grown with it.
             num_sms = handle_sms or min(self.kind.num_sms, getattr(buffer, _OWN_SMS, INT_MAX))
             call.update(config=self._default(op, buffer.group_size, num_sms))

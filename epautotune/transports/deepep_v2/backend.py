@@ -93,8 +93,8 @@ class DeepEPV2(DeepEPBackend):
     ) -> Pending[Received]:
         if len(topk_idx) > (capacity := self.buffer.num_max_tokens_per_rank):
             raise InputError(
-                f"dispatch got {len(topk_idx)} tokens, and DeepEP's buffer was built for {capacity}. "
-                "Set [deepep] max_tokens to the most that one call carries."
+                f"dispatch got {len(topk_idx)} tokens, and DeepEP's buffer was built for max_tokens = {capacity}. "
+                "Set [deepep] max_tokens to the most that one call carries on any rank."
             )
         rows, recv_idx, recv_weights, handle, event = self.buffer.dispatch(
             x,

@@ -7,7 +7,7 @@ from epautotune.errors import InputError
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.transports.deepep_backend import DeepEPBackend
-from epautotune.transports.deepep_v2.spec import allocated_qps
+from epautotune.transports.deepep_v2.spec import FALLBACK_SMS, allocated_qps
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted
 
@@ -31,7 +31,8 @@ class PatchV2(Patch):
     def replacements(self) -> Iterator[Any]:
         yield from super().replacements()
         # Frameworks leave the other SMs to their GEMMs, and the formula can divide by zero.
-        yield intercepted(self.kind, "get_theoretical_num_sms", self._formula)
+        if not self.policy.watches:
+            yield intercepted(self.kind, "get_theoretical_num_sms", self._formula)
 
     def _formula(self, buffer: Any, call: Call, proceed: Callable[[], int]) -> int:
         if (pair := self.current(buffer, self.info(buffer, 0))) is None:
@@ -83,9 +84,18 @@ class PatchV2(Patch):
     def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
         if op == "combine":  # it follows its handle
             return {}
-        num_sms = call.get("num_sms") or buffer.get_theoretical_num_sms(call["num_experts"], call["topk_idx"].shape[1])
+        num_sms = call.get("num_sms") or self.default(buffer, self.dispatch_of(buffer, call)).num_sms
+        return dict(zip(OPS, self._pair(num_sms, call.get("num_qps") or 0), strict=True))
+
+    def default(self, buffer: Any, call: Dispatch) -> Pair:
+        try:
+            return self._pair(buffer.get_theoretical_num_sms(call.num_experts, call.top_k), 0)
+        except (ZeroDivisionError, AssertionError):  # maybe on this host alone, whose peers must not be left waiting
+            return self._pair(FALLBACK_SMS, 0)
+
+    def _pair(self, num_sms: int, num_qps: int) -> Pair:
         num_sms = round_up(num_sms, 2) if self.installed.release == "2.5" else num_sms
-        return {one: self.transport.setting(one, num_sms=num_sms, num_qps=call.get("num_qps") or 0) for one in OPS}
+        return Pair(*(self.transport.setting(op, num_sms=num_sms, num_qps=num_qps) for op in OPS))
 
     def room(self, buffer: Any) -> BufferSize:
         # Its bytes serve any setting. Up to DeepEP's least allocation, settings ask for no queue pairs.
