@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from epautotune.config.model import Model
 from epautotune.config.schema import Config
+from epautotune.config.workload import describes_batch, tokens_per_call
 
 
 def conflicts(config: Config) -> Iterator[str]:
@@ -25,6 +26,15 @@ def conflicts(config: Config) -> Iterator[str]:
             f"[parallelism] pipeline_parallel_microbatch_size = {parallelism.pipeline_parallel_microbatch_size} does "
             f"not divide [training] local_batch_size = {batch}. Change one of them."
         )
+    yield from _capacity(config)
+
+
+def _capacity(config: Config) -> Iterator[str]:
+    most, tuned = config.deepep.max_tokens, config.deepep.num_tokens
+    if most and tuned and most < tuned:
+        yield f"[deepep] max_tokens = {most} is less than num_tokens = {tuned}. Raise it, or tune for fewer tokens."
+    elif most and not tuned and describes_batch(config) and most < (sent := tokens_per_call(config)):
+        yield f"[deepep] max_tokens = {most} is less than the {sent} tokens a call that [training] gives. Raise it."
 
 
 def _routing(model: Model) -> Iterator[str]:

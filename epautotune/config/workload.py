@@ -26,13 +26,16 @@ def data_parallel_ranks(config: Config, world_size: int) -> int:
     return max(world_size // (others * parallelism.pipeline_parallel_degree), replicas)
 
 
+def describes_batch(config: Config) -> bool:
+    return bool({"local_batch_size", "seq_len"} & config.training.model_fields_set)
+
+
 def token_capacity(config: Config) -> int:
     """Return the most tokens a call may carry, which some transports must know when they allocate."""
     if config.deepep.max_tokens:
         return config.deepep.max_tokens
     stated = config.deepep.num_tokens
-    described = {"local_batch_size", "seq_len"} & config.training.model_fields_set
-    return stated if stated and not described else max(stated or 0, tokens_per_call(config))
+    return stated if stated and not describes_batch(config) else max(stated or 0, tokens_per_call(config))
 
 
 def target_of(

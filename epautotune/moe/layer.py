@@ -1,5 +1,6 @@
 """The MoE layer."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.moe.exchange import combine, dispatch
 from epautotune.moe.experts import Experts, SharedExperts
+from epautotune.moe.ops import refuse
 from epautotune.moe.router import Router
 from epautotune.state import STATE
 
@@ -29,7 +31,6 @@ class MoE(nn.Module):
 
     expert_bias: Tensor | None
     tokens_per_expert: Tensor | None
-    _dispatch = staticmethod(dispatch)  # `verify` steps in here to see each token's gradient
 
     def __init__(
         self,
@@ -53,6 +54,8 @@ class MoE(nn.Module):
         super().__init__()
         shape = _shape(given, expert_parallel)
         self.dim, self.expert_parallel, self.load_balance_coeff = shape.dim, expert_parallel, shape.load_balance_coeff
+        # `verify` steps in here to see each token's gradient.
+        self._dispatch: Callable[..., Any] = functools.partial(dispatch, num_experts=shape.num_experts)
         self.router = Router(shape)
         self.experts = Experts(shape, _held_experts(shape) if expert_parallel else range(shape.num_experts))
         self.shared_experts = SharedExperts(shape) if shape.num_shared_experts else None
@@ -63,7 +66,12 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dim() == 0 or x.shape[-1] != self.dim:
-            raise InputError(f"MoE: the input is {list(x.shape)}. Its last size must be the layer's dim, {self.dim}.")
+            problem = f"MoE: the input is {list(x.shape)}. Its last size must be the layer's dim, {self.dim}."
+            if not self.expert_parallel:
+                raise InputError(problem)
+            device = x.device.type
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+            torch.compiler.disable(refuse)(problem, (self.dim, self.router.top_k, dtype))
         tokens = x.reshape(-1, self.dim)
         topk_idx, topk_weights = self.router(tokens, self.expert_bias)
         if self.tokens_per_expert is not None and self.training:

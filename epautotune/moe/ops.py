@@ -5,13 +5,15 @@ dispatch to combine, and whose gradient leads back. Without it autograd skips bo
 experts did not run, and inductor deletes a call that returns no rows.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from epautotune.errors import InputError
+from epautotune.moe import fp8
 from epautotune.moe.handles import issue, look_up
+from epautotune.moe.peers import peers_of
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
 from epautotune.transports.protocol import Backend, Route
@@ -32,7 +34,7 @@ def _on_wire(x: Tensor, backend: Backend) -> Tensor:
 
 def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
     """Refuse an id that is too large, which DeepEP would drop or write out of bounds."""
-    message = f"dispatch: topk_idx must hold -1 or expert ids below {num_experts}. Check num_experts in the config."
+    message = f"dispatch: topk_idx must hold -1 or expert ids below {num_experts}. Check num_experts."
     valid = ((topk_idx >= -1) & (topk_idx < num_experts)).all()
     if valid.device.type != "cpu":
         torch._assert_async(valid, message)
@@ -40,34 +42,80 @@ def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
         raise InputError(message)
 
 
+def refuse(problem: str, like: tuple[int, int, torch.dtype] | None = None) -> NoReturn:
+    """Raise in place of a dispatch, on all ranks. `like` is the others' width, k and dtype, by default the last."""
+    backend, settings = STATE.active()
+    peers = peers_of(backend)
+    hidden, top_k, dtype = like or peers.last_call
+
+    def take_part() -> None:
+        x, weights = (torch.zeros(0, width, dtype=torch.float32, device=backend.device) for width in (hidden, top_k))
+        payload = fp8.quantize(x) if backend.target.workload.fp8 else _on_wire(x.to(dtype), backend)
+        backend.dispatch(payload, weights.long(), weights, settings.dispatch).wait()
+
+    peers.refuse(problem, take_part)
+
+
+def _spread(topk_idx: Tensor, local_experts: int, places: int) -> Tensor:
+    """Renumber the experts of a smaller layer, so that each rank's share takes the first of that rank's places."""
+    if local_experts == places:
+        return topk_idx
+    return torch.where(topk_idx < 0, topk_idx, topk_idx + topk_idx // local_experts * (places - local_experts))
+
+
 @torch.library.custom_op("epautotune::dispatch", mutates_args=())
 def dispatch(
-    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int, values: Tensor | None, scales: Tensor | None
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    local_experts: int,
+    values: Tensor | None,
+    scales: Tensor | None,
+    stated: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the received rows, ids and weights, the counts, the ticket, the link, and the FP8 values and scales.
 
     Given `values` and `scales` it sends those in place of `x`, and the rows only carry the gradient: they have a shape
-    but no content. The casts are left to the caller, where a compiler can fuse them.
+    but no content. The casts are left to the caller, where a compiler can fuse them. `stated` says that `local_experts`
+    is the caller's word, and not an assumption.
     """
     backend, settings = STATE.active()
-    _check_ids(topk_idx, backend.target.workload.num_experts)
+    work, peers = backend.target.workload, peers_of(backend)
+    peers.last_call = x.shape[1], topk_idx.shape[1], x.dtype
+    payload = _on_wire(x, backend) if values is None or scales is None else (values.contiguous(), scales.contiguous())
+    try:
+        _check_ids(topk_idx, local_experts * work.num_ranks)
+        topk_idx = _spread(topk_idx, local_experts, work.local_experts)
+        got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
+    except InputError as error:  # which comes before anything is sent
+        refuse(str(error))
+    except RuntimeError:
+        peers.hear(failed=True)
+        raise
+    peers.hear()
+    if not stated:
+        peers.review_experts(got.route.counts)
     recomputing = torch._C._current_graph_task_id() != -1
     if STATE.recorder and not recomputing:
         STATE.recorder(topk_idx)
-    payload = _on_wire(x, backend) if values is None or scales is None else (values.contiguous(), scales.contiguous())
-    got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
     if isinstance(got.x, tuple):
         rows, values, scales = x.new_empty_strided(got.x[0].shape, (0, 0)), got.x[0], got.x[1].contiguous()
     else:
         rows, values, scales = got.x.to(x.dtype), x.new_empty(0), x.new_empty(0)
     ticket = issue(_Dispatched(backend, settings, got.route, rows.shape))
-    counts = torch.tensor(got.route.counts, dtype=torch.int64, device="cpu")
+    counts = torch.tensor(got.route.counts[:local_experts], dtype=torch.int64, device="cpu")
     return rows, got.topk_idx, got.topk_weights, counts, ticket, topk_weights.new_zeros(1), values, scales
 
 
 @dispatch.register_fake
 def _(
-    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int, values: Tensor | None, scales: Tensor | None
+    x: Tensor,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    local_experts: int,
+    values: Tensor | None,
+    scales: Tensor | None,
+    stated: bool,
 ) -> tuple[Tensor, ...]:
     num_rows = torch.library.get_ctx().new_dynamic_size()
 
@@ -110,7 +158,7 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _differentiate_dispatch(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     recv_topk_idx, ticket = ctx.saved_tensors
     grad_x, grad_weights = dispatch_backward(grads[0], grads[2], recv_topk_idx, ticket, grads[5], ctx.num_tokens)
-    return grad_x, None, grad_weights, None, None, None
+    return grad_x, None, grad_weights, None, None, None, None
 
 
 dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)

@@ -1,6 +1,7 @@
 """`dispatch` and `combine` inside a layer of the user's own."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 import epautotune
 from epautotune import InputError, RunError, combine, dispatch
-from epautotune.moe import ops
+from epautotune.moe import ops, peers
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
 from tests.moe.support import (
     JOBS,
+    SHAPE,
     TOKENS,
     assert_within,
     bound_of,
@@ -209,7 +211,7 @@ def test_the_ops_pass_torchs_own_checks(alone):
     x, idx, weights = alone
     # The fourth check compares two runs, whose tickets differ.
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(ops.dispatch, (x.requires_grad_(), idx, weights, 8, None, None), test_utils=checks)
+    torch.library.opcheck(ops.dispatch, (x.requires_grad_(), idx, weights, 8, None, None, True), test_utils=checks)
     rows, recv_idx, recv_weights, handle = dispatch(x.detach(), idx, weights)
     torch.library.opcheck(ops.combine_start, (rows, handle.ticket, False), test_utils=checks)
     torch.library.opcheck(ops.combine_backward, (x.detach(), handle.ticket, len(rows)), test_utils=checks)
@@ -236,6 +238,88 @@ def test_the_ops_pass_torchs_own_checks(alone):
 def test_dispatch_explains_bad_arguments(alone, spoil, message):
     with pytest.raises(InputError, match=message):
         dispatch(*spoil(*alone))
+
+
+def refuse_on_one_rank(backend, env):
+    """Returns the errors, and whether a call after each of them is right."""
+    rank = dist.get_rank()
+    x, idx, weights = randn(rank, 49, 256).bfloat16(), torch.arange(49)[:, None] % 8, torch.ones(49, 1)
+    fine = x[:48], idx[:48], weights[:48]
+    spoilt = [(x[:48], idx[:48], None), (x[:48], idx[:48] + 1, weights[:48]), (x[:48].repeat(1, 2), *fine[1:])]
+    errors = []
+    with (
+        logging_calls(env),
+        mock.patch.object(peers, "LOOK_EVERY_S", 0.05),
+        started(backend, num_tokens=16, max_tokens=48),
+    ):
+        for arguments in spoilt + [(x, idx, weights)] * (backend == "deepep-v2"):
+            with pytest.raises(InputError) as caught:
+                dispatch(*(arguments if rank == 1 else fine))
+            errors.append(str(caught.value))
+            rows, *_, handle = dispatch(*fine)
+            assert torch.equal(combine(rows, handle), fine[0])
+    return errors
+
+
+@pytest.mark.parametrize("job", ["torch-2", "v1-2", "v2-4"])
+def test_input_that_one_rank_refuses_is_an_error_on_all(ranks, tmp_path, job):
+    log = CallLog(tmp_path)
+    first, *others = run_on(ranks, job, refuse_on_one_rank, log.env)
+    assert all(errors == first for errors in others)
+    causes = ["NoneType", "ids below 8", "dim is 512"] + [
+        "49 tokens, and DeepEP's buffer was built for max_tokens = 48"
+    ] * (job == "v2-4")
+    for message, cause in zip(first, causes, strict=True):
+        assert message.startswith("on rank 1: ") and cause in message
+    assert not log.events("violation")
+
+
+def four_experts(backend):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    idx = (torch.arange(TOKENS)[:, None] + torch.arange(3)) % 4
+    idx[0, 1] = -1
+    with started(backend) as dtype, mock.patch.object(peers, "logger") as logger:
+        x = torch.ones(TOKENS, 256, dtype=dtype)
+        rows, local, _, handle = dispatch(x, idx, torch.ones(TOKENS, 3), num_experts=4)
+        gain = ((local + 1 + rank * 4 // size) * (local >= 0)).sum(1, keepdim=True)
+        assert torch.equal(combine(rows * gain, handle), x * (idx + 1).sum(1, keepdim=True))
+        assert handle.counts.tolist() == (size * idx[idx >= 0].bincount()).chunk(size)[rank].tolist()
+        for ids in [idx + 4] * 3:
+            dispatch(x, ids, torch.ones(TOKENS, 3))
+        assert not logger.warning.called
+        dispatch(x, idx, torch.ones(TOKENS, 3))
+        return [call.args[1:] for call in logger.warning.call_args_list]
+
+
+@pytest.mark.parametrize("job", ["torch-2", "v1-2", "v2-4"])
+def test_a_layer_with_fewer_experts_is_routed_rightly_if_it_says_so_and_else_noticed(ranks, job):
+    first, *others = run_on(ranks, job, four_experts)
+    assert first == [(4, 7, 4, 8)] and not any(others)
+
+
+@pytest.mark.parametrize(
+    ("counts", "suspected"),
+    [([9, 9, 9, 9, 0, 0, 0, 0], 4), ([1, 2, 0, 0] + [0] * 4, 0), ([900] * 7 + [0], 0), ([0] * 8, 0)],
+)
+def test_few_tokens_or_an_idle_expert_do_not_point_to_a_smaller_layer(counts, suspected):
+    assert peers.suspected_experts(counts, 2) == suspected
+
+
+@pytest.mark.parametrize(("num_experts", "message"), [(16, "up to 8"), (0, "up to 8"), (4.0, "is 4.0"), (4, "below 4")])
+def test_dispatch_checks_the_stated_expert_count(alone, num_experts, message):
+    with pytest.raises(InputError, match=message):
+        dispatch(*alone, num_experts=num_experts)
+
+
+def test_max_tokens_must_hold_the_tuned_size():
+    with (
+        pytest.raises(InputError, match="max_tokens = 63 is less than num_tokens = 64"),
+        started("torch", max_tokens=63),
+    ):
+        pass
+    batch = {"local_batch_size": 2, "seq_len": 32}
+    with pytest.raises(InputError, match="max_tokens = 63 is less than the 64 tokens"):
+        epautotune.setup({"model": SHAPE, "training": batch, "deepep": {"max_tokens": 63}})
 
 
 def test_combine_explains_bad_arguments(alone):

@@ -121,6 +121,7 @@ def host_reads(backend):
     with started(backend, SHAPES["biases"] | {"num_expert_groups": 4, "num_limited_groups": 2}) as dtype:
         layer, x = MoE().to(dtype), randn(dist.get_rank(), TOKENS, 256).to(dtype).requires_grad_()
         active, pair = STATE.active()
+        active.build()  # which setup() leaves to the first call
         with torch.no_grad():
             idx, weights = layer.router(x, layer.expert_bias)
 
