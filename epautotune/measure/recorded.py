@@ -30,6 +30,10 @@ class Recording:
         for rank, calls in enumerate(calls_by_rank):
             for index, call in enumerate(calls):
                 table[index, rank, : len(call), : call.shape[1]] = call
+        # Frameworks pad with ids that are no expert's, or with one expert in every slot, on which V2 would trap.
+        table[(table < 0) | (table >= num_experts)] = -1
+        for slot in range(1, top_k):
+            table[..., slot][(table[..., :slot] == table[..., slot, None]).any(-1)] = -1
         return cls(table, num_experts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -72,6 +76,8 @@ class Recording:
             )
         busiest = [np.bincount(call[call >= 0] // workload.local_experts, minlength=1).max() for call in self.topk_idx]
         call = self.topk_idx[np.argsort(busiest, kind="stable")[len(busiest) // 2]]
+        if (used := np.flatnonzero((call >= 0).any((0, 2)))).size:
+            call = call[:, : used[-1] + 1]  # the rest is padding to the longest call
         ordered = np.sort(call)
         if ((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any():
             raise InputError(f"{origin}: a token names one expert twice, which no top-k router does. {_REMEDY}.")
