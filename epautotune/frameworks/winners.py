@@ -1,11 +1,12 @@
 """Checking a result's winners before DeepEP gets them. The file may be hand-written, so nothing is taken on trust."""
 
 import dataclasses
+import os
 from typing import TYPE_CHECKING
 
 from epautotune.errors import InputError
 from epautotune.results.fit import check_fit
-from epautotune.results.format import Result
+from epautotune.results.format import Result, load_result
 from epautotune.space.rules import INT_MAX
 from epautotune.space.target import Gpu, Target, Workload
 
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
     from epautotune.transports.patch import BufferInfo
 
 _ANY_GPU = Gpu("", INT_MAX)
+
+
+def load_given(path: str | os.PathLike[str]) -> Result:
+    """Read a result, and refuse it if it can run nowhere. This needs neither torch nor DeepEP."""
+    result = load_result(path)
+    if result.overrides_framework or (result.environment and result.environment.shared_gpu):
+        check_winners(result, os.fspath(path))
+    return result
 
 
 def check_winners(
@@ -24,7 +33,7 @@ def check_winners(
             f"{origin}: was tuned on the torch back end, whose settings say nothing about DeepEP. "
             'Tune again on the GPUs with [deepep] backend = "deepep".'
         )
-    _, num_ranks, num_nodes, hidden, _ = info or BufferInfo(result.transport, num_ranks=0)
+    _, num_ranks, num_nodes, hidden, _ = info or (None, 0, 1, 0, 0)
     work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
     check_fit(result, Target(result.transport, release, gpu, work, num_nodes), origin)
