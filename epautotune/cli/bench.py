@@ -90,7 +90,7 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     rounds = args.rounds or max(config.deepep.autotune_repeat, MIN_ROUNDS)
     config = config.with_deepep(autotune=True, result=args.result or config.deepep.result)
     with reported_as("the benchmark", job.rank, _REMEDY):
-        result = hook.start(config, compares=True, capacity=counts[-1])
+        result = hook.start(config, compares=True, capacity=max(counts[-1], config.deepep.max_tokens or 0))
         if is_disabled():
             raise RunError("EPAUTOTUNE_DISABLE is set, so there is no winner to time. Unset it for this command.")
         if result.source == "default":
