@@ -1,14 +1,15 @@
 """`epautotune run`."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 from epautotune.cli.options import add_overrides
-from epautotune.errors import InputError
+from epautotune.errors import InputError, RunError
 from epautotune.frameworks.script import Script
-from epautotune.frameworks.switch import load_switch, pass_on, switch_on, switched_off
-from epautotune.frameworks.winners import check_winners
-from epautotune.results.format import load_result
+from epautotune.frameworks.switch import load_switch, switch_on, switched_off
+from epautotune.frameworks.winners import load_given
+from epautotune.transports.importing import package_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,15 +36,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("nothing to run. Give a SCRIPT or -m MODULE.")
     config = None if switched_off() else load_switch(args.config, args.overrides)
     path = config and (args.result or config.deepep.result)
-    if path and (result := load_result(path)).overrides_framework:
-        check_winners(result, str(path))
+    result = load_given(path) if path else None
     script = Script(words[0], words[1:], is_module=args.module is not None)
     script.enter()
-    if config and path:
-        from epautotune.frameworks.apply import apply  # imports torch, which a mistake above should not wait for
-
-        apply(path)
-        pass_on(config.with_deepep(result=Path(path).absolute()).model_dump_json(exclude_unset=True))
-    elif config:
-        switch_on(config)
+    if result and result.overrides_framework and not importlib.util.find_spec(package_name(for_v2=False)):
+        raise RunError(f"deep_ep cannot be imported, so {path} cannot be applied. Build DeepEP for this Python.")
+    if config:
+        switch_on(config.with_deepep(result=Path(path).absolute()) if path else config)
     return script.run()

@@ -4,21 +4,26 @@ import atexit
 import contextlib
 import os
 import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError, RunError
-from epautotune.frameworks.switch import is_first_rank, switched_off
+from epautotune.frameworks.agreement import compare_winners
+from epautotune.frameworks.switch import is_first_rank, is_launcher, switched_off
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result, load_result
-from epautotune.space.settings import Pair
+from epautotune.space.settings import Op, Pair
 from epautotune.state import STATE
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.patch import BufferInfo, Patch, PatchPolicy
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, intercepted
 
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
 _SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
+_SIZES = ("num_nvl_bytes", "num_rdma_bytes", "num_qps_per_rank", "num_allocated_qps")  # that follow the winners
 
 
 class Applied:
@@ -29,6 +34,7 @@ class Applied:
     def __init__(self, result: Result | None, policy: PatchPolicy | None = None, patch: Patch | None = None) -> None:
         """Install the patch. With no policy the handle is inert, and `result` is None if no file was read."""
         self._result, self._policy, self._patch = result, policy, patch
+        self._open = contextlib.ExitStack()
         if policy is None:
             return
         for earlier in _stack()[-1:]:
@@ -47,12 +53,14 @@ class Applied:
     def _install(self) -> None:
         self._in_force = True
         if self._patch:
+            if isinstance(self._policy, _FixedPolicy):  # beneath the patch, so that it sees the final sizes
+                self._open.enter_context(intercepted(self._patch.kind, "__init__", self._policy.build_alike))
             self._patch.install(calls=isinstance(self._policy, _FixedPolicy))
+            self._open.callback(self._patch.remove)
 
     def _lift(self) -> None:
         self._in_force = False
-        if self._patch:
-            self._patch.remove()
+        self._open.close()
 
     def _report(self) -> None:
         if self._in_force and isinstance(self._policy, _FixedPolicy):
@@ -90,24 +98,63 @@ class OwnSettings(PatchPolicy):
 
 
 class _FixedPolicy(OwnSettings):
-    """Always gives a result's winners, refuses what they do not fit, and tells the user what became of them."""
+    """Gives a result's winners wherever they fit, and tells the user what became of them."""
 
     def __init__(self, result: Result, origin: str, release: str, warn_unused: bool) -> None:
         self._result, self._pair, self._origin, self._release = result, result.pair, origin, release
         self._warn_unused, self._used, self._refused = warn_unused, False, False
         self._name = "the stated settings" if result.kept_baseline else "the winners"
+        self._agreed: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._usable = True  # on the buffer of the latest dispatch
+        self._seen: dict[str, int] = {}  # what that buffer's first dispatch sent
+        self._said: set[str] = set()
 
-    def settings(self, info: BufferInfo) -> Pair:
-        return self._pair
+    def build_alike(self, buffer: Any, call: Call, proceed: Callable[[], None]) -> None:
+        """Build a buffer of one size on all ranks, as DeepEP needs, also where they hold different winners."""
+        if not call.get("low_latency_mode"):
+            sizes = {name: call[name] for name in _SIZES if call.get(name)}
+            sizes, problem = compare_winners(call.get("group"), self._pair, sizes)
+            if problem:
+                call.update(sizes)
+                self._disagree(buffer, problem)
+        proceed()
+
+    def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
+        if call.get("handle") is None:
+            if buffer not in self._agreed:
+                self._meet(buffer, patch.dispatch_of(buffer, call))
+            self._usable = self._agreed[buffer]
+
+    def _meet(self, buffer: Any, seen: Dispatch) -> None:
+        shape = {key: getattr(seen, key) for key in ("num_experts", "top_k", "num_tokens")}
+        if seen.topk_idx is None:
+            del shape["top_k"]
+        self._seen, problem = compare_winners(getattr(buffer, "group", None), self._pair, shape)
+        self._agreed[buffer] = True
+        if problem:
+            self._disagree(buffer, problem)
+
+    def _disagree(self, buffer: Any, problem: str) -> None:
+        self._agreed[buffer], self._refused = False, True
+        # A group's first rank may be the one with no patch, so each speaks.
+        self._warn_once(f"the framework keeps its own settings: {problem}. Give every rank the same result.")
+
+    def settings(self, info: BufferInfo) -> Pair | None:
+        return self._pair if self._usable else None
 
     def room_for(self, info: BufferInfo) -> list[Pair]:
+        try:
+            self.admit(info, self._pair)
+        except InputError:  # which the first dispatch reports
+            return []
         return [self._pair]
 
     def before_build(self, info: BufferInfo) -> None:
-        try:
-            self.admit(info, self._pair)
-        except InputError as error:
-            self.passed_over(info, error, prepared=True)
+        if info.transport != self._result.transport:  # whose calls are not seen
+            try:
+                self.admit(info, self._pair)
+            except InputError as error:
+                self.passed_over(info._replace(rank=0 if is_first_rank() else 1), error, prepared=False)
 
     def admit(self, info: BufferInfo, pair: Pair) -> None:
         if info.transport != self._result.transport:
@@ -119,6 +166,10 @@ class _FixedPolicy(OwnSettings):
 
     def took_effect(self, info: BufferInfo, own_sms: int) -> None:
         first, self._used = not self._used, True
+        if info.rank == 0 and (work := self._result.workload):
+            tuned = {key: getattr(work, key) for key in self._seen}
+            if other := [f"{key} = {tuned[key]} (here {n})" for key, n in self._seen.items() if n != tuned[key]]:
+                self._warn_once(f"{self._origin} was tuned for {', '.join(other)}, so other settings may be faster")
         if not first or info.rank != 0:
             return
         logger.info("%s took effect on %d ranks: %s", self._name, info.num_ranks, self._pair)
@@ -137,25 +188,25 @@ class _FixedPolicy(OwnSettings):
 
     def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
         self._refused = True
-        if prepared:
-            raise error
         if info.rank == 0:
-            logger.warning("a buffer built before apply() keeps its own settings: %s", error)
+            self._warn_once(f"the framework keeps its own settings: {error}")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            logger.warning("%s", text)
 
     @property
     def turned_away(self) -> bool:
         return self._refused and not self._used
 
     def warn_if_unused(self) -> None:
-        if self._used or not self._warn_unused:
-            return
-        cause = (
-            "they did not fit the framework's buffer"
-            if self._refused
-            else f"it made no normal-mode dispatch on {self._result.transport.buffer_title}. Check that the "
-            "framework has DeepEP switched on, and that it runs the model in this process and not in one that it starts"
-        )
-        logger.warning("%s of %s never took effect in this process: %s.", self._name, self._origin, cause)
+        if self._warn_unused and not (self._used or self._refused or is_launcher()):
+            logger.warning(
+                "%s of %s never took effect in this process: it made no normal-mode dispatch on %s. "
+                "Check that the framework has DeepEP switched on, and that it runs the model in this process",
+                *(self._name, self._origin, self._result.transport.buffer_title),
+            )
 
 
 def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) -> Applied:
@@ -163,7 +214,8 @@ def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) 
 
     Call it on every rank, before the framework is imported or at least before it builds its buffer. It needs neither
     torch.distributed nor a GPU. `warn_unused=False` is for a process that may rightly make no DeepEP call.
-    With no confirmed winner, or with EPAUTOTUNE_DISABLE set, the framework keeps its own settings.
+    With no confirmed winner, on a buffer that the winners do not fit, or with EPAUTOTUNE_DISABLE set, the framework
+    keeps its own settings.
     """
     ensure_visible()
     if not isinstance(result, Result | str | os.PathLike):

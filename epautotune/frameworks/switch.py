@@ -3,7 +3,7 @@
 Nothing heavy is imported before that: a script may still choose its GPUs, and a process may never need DeepEP.
 """
 
-import contextlib
+import atexit
 import importlib.machinery
 import importlib.util
 import os
@@ -23,22 +23,30 @@ if TYPE_CHECKING:
     from epautotune.config.schema import Config
 
 _SITE = str(Path(__file__).with_name("site"))
+_STATE = "epautotune.state"  # imports torch, so it is waited for too
+_WORKER_S = 0.5  # of CPU time: less than importing torch takes, and more than a library's look at the machine
 
 
 class Switch:
     """A finder that takes over DeepEP once it is imported. `undo()` switches it off, as `shutdown()` does."""
 
-    def __init__(self, config_json: str, inherited: bool) -> None:
-        self.config_json, self._inherited = config_json, inherited
+    def __init__(self, config_json: str, quiet: bool) -> None:
+        """`quiet` is for a process that may rightly make no DeepEP call."""
+        self.config_json, self._quiet = config_json, quiet
         self._undo: list[Callable[[], object]] = []
         self._finding = False
         sys.meta_path.insert(0, self)
-        for name in PACKAGES:
-            if module := sys.modules.get(name):
-                self._take_over(module)
+        if not quiet:
+            atexit.register(self._report)
+        try:
+            for module in [module for name in (_STATE, *PACKAGES) if (module := sys.modules.get(name))]:
+                self._imported(module)
+        except BaseException:
+            self.undo()
+            raise
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name not in PACKAGES or self._finding:
+        if name not in (_STATE, *PACKAGES) or self._finding:
             return None
         self._finding = True
         try:
@@ -52,26 +60,34 @@ class Switch:
                 with sparing_plugins(name):
                     execute(module)
                 if self in sys.meta_path:
-                    self._take_over(module)
+                    self._imported(module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
-    def _take_over(self, module: ModuleType) -> None:
+    def _imported(self, module: ModuleType) -> None:
+        if module.__name__ == _STATE:
+            module.STATE.on_shutdown.append(self.undo)
+            return
+        from epautotune.config.deepep import is_disabled
         from epautotune.config.schema import Config
         from epautotune.frameworks.watch import watch
-        from epautotune.state import STATE
 
-        if self.undo not in STATE.on_shutdown:
-            STATE.on_shutdown.append(self.undo)
-        self._undo += watch(module, Config.model_validate_json(self.config_json), warn_unused=not self._inherited)
+        atexit.unregister(self._report)
+        if not is_disabled():  # a script may set it for itself, or for one of its processes
+            self._undo += watch(module, Config.model_validate_json(self.config_json), warn_unused=not self._quiet)
+
+    def _report(self) -> None:
+        if is_first_rank() and not is_launcher():
+            logger.warning("epautotune never took effect in this process, as it did not import DeepEP")
 
     def undo(self) -> None:
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
-            os.environ.pop(SWITCH_VARIABLE, None)
+        atexit.unregister(self._report)
         while self._undo:
             self._undo.pop()()
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+            _stop_passing_on()
 
 
 def _current() -> Switch | None:
@@ -82,9 +98,11 @@ def enable(config: "ConfigSource | None" = None) -> None:
     """Tune inside any framework that uses DeepEP, for the shapes that it sends and against its own settings.
 
     Call it on every rank, before the framework builds its buffer. `config` is a path or a mapping with a [deepep]
-    table, and needs no [model]. Processes that this one starts inherit the switch.
+    table, and needs no [model]. Processes that this one starts inherit the switch. With no `config`,
+    a switch that is on already stays as it is.
     """
-    switch_on(load_switch(config))
+    if not switched_off() and (config is not None or _current() is None):
+        switch_on(load_switch(config))
 
 
 def load_switch(source: "ConfigSource | None", overrides: Sequence[str] = ()) -> "Config":
@@ -96,31 +114,52 @@ def load_switch(source: "ConfigSource | None", overrides: Sequence[str] = ()) ->
     return config if "autotune" in config.deepep.model_fields_set else config.with_deepep(autotune=True)
 
 
-def switch_on(config: "Config") -> None:
+def switch_on(config: "Config", quiet: bool = False) -> None:
+    from epautotune.frameworks.winners import load_given
+
     ensure_visible()
-    if switched_off():
-        return
+    if config.deepep.result:
+        load_given(config.deepep.result)
     config_json = config.model_dump_json(exclude_unset=True)
     if (earlier := _current()) and earlier.config_json != config_json:
         if any(name in sys.modules for name in PACKAGES):
             raise InputError("epautotune is switched on already, with another config. Keep one of the two.")
         earlier.undo()
-    pass_on(config_json)
-    if _current() is None:
-        Switch(config_json, inherited=False)
-
-
-def pass_on(config_json: str) -> None:
-    """Have the processes that this one starts switch on too."""
     os.environ[SWITCH_VARIABLE] = config_json
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
-    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE, *paths])
+    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE, *_other_paths()])
+    if _current() is None:
+        Switch(config_json, quiet)
+
+
+def _other_paths() -> list[str]:
+    paths = os.environ.get("PYTHONPATH")
+    return [path for path in paths.split(os.pathsep) if path != _SITE] if paths else []
+
+
+def _stop_passing_on() -> None:
+    os.environ.pop(SWITCH_VARIABLE, None)
+    if paths := _other_paths():
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    else:
+        os.environ.pop("PYTHONPATH", None)
 
 
 def resume() -> None:
-    """Switch on in a process that has inherited the switch."""
-    if (config_json := os.environ.get(SWITCH_VARIABLE)) and _current() is None:
-        Switch(config_json, inherited=True)
+    """Switch on in a process that has inherited the switch, unless it runs one of our own commands."""
+    if not (config_json := os.environ.get(SWITCH_VARIABLE)) or _current():
+        return
+    # While Python starts, sys.argv has only "-m" where the module's name will be.
+    program = "".join(sys.orig_argv[-len(sys.argv) :][:1])
+    if (program.removeprefix("-m").partition(".")[0] if sys.argv[0] == "-m" else Path(program).name) == "epautotune":
+        _stop_passing_on()
+    else:
+        Switch(config_json, quiet=True)
+
+
+def is_launcher() -> bool:
+    """Tell, as it ends, whether this process is no rank and has left the work to others that got the switch."""
+    started_workers = "ray" in sys.modules or os.times().children_user > _WORKER_S
+    return started_workers and "RANK" not in os.environ and bool(os.environ.get(SWITCH_VARIABLE))
 
 
 def is_first_rank() -> bool:

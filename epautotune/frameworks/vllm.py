@@ -1,14 +1,26 @@
-"""A vLLM plugin. vLLM calls `register` in each of its processes; it does nothing unless the variable is set."""
+"""A vLLM plugin. vLLM calls `register` in each of its processes; it does nothing unless a variable is set."""
 
 import os
 
+from epautotune.frameworks.serving import serve, warn_of_caveats
+
 VARIABLE = "EPAUTOTUNE_VLLM_RESULT"
+_OURS, _RAY_PREFIXES = "EPAUTOTUNE_", "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
 def register() -> None:
-    path = os.environ.get(VARIABLE)
-    if not path:
-        return
+    # vLLM gives its Ray actors only the variables that it knows, and those with these prefixes.
+    prefixes = [prefix for prefix in os.environ.get(_RAY_PREFIXES, "").split(",") if prefix]
+    if _OURS not in prefixes and any(name.startswith(_OURS) for name in os.environ):
+        os.environ[_RAY_PREFIXES] = ",".join([*prefixes, _OURS])
+    if path := os.environ.get(VARIABLE):
+        os.environ[VARIABLE] = os.path.abspath(path)  # an actor has another working directory
+        _apply_given(path)
+    else:
+        serve()
+
+
+def _apply_given(path: str) -> None:
     # Imported late, so that an installation that does not use the plugin pays nothing for it.
     from epautotune.frameworks.switch import switched_off
 
@@ -20,8 +32,8 @@ def register() -> None:
     from epautotune.files import MB
     from epautotune.frameworks.apply import apply
     from epautotune.frameworks.winners import check_winners
-    from epautotune.log import ensure_visible, logger
-    from epautotune.results.export import buffer_needs, caveats
+    from epautotune.log import ensure_visible
+    from epautotune.results.export import buffer_needs
     from epautotune.results.format import load_result
 
     ensure_visible()
@@ -39,8 +51,7 @@ def register() -> None:
                 f"{origin}: the winners need a buffer of {needed_mb} MB, and vLLM's has {have_mb}. "
                 f"Set VLLM_DEEPEP_BUFFER_SIZE_MB={needed_mb}, or tune with a lower [deepep.search] max_sms."
             )
-    for caveat in caveats(result):
-        logger.warning("%s: %s", origin, caveat)
+    warn_of_caveats(path, origin)
     # Dual-batch overlap takes this many SMs from the GEMMs, and must leave as many as the winners use.
     os.environ.setdefault("VLLM_DBO_COMM_SMS", str(result.pair.num_sms))
     apply(path, warn_unused=False)  # the API server and the engine core never dispatch

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
-from epautotune.results.export import export
+from epautotune.results.export import export, starved_gemms
 from epautotune.results.format import Choice, Knobs, Result
 from epautotune.space.settings import OPS
 
@@ -18,6 +18,8 @@ _BASELINE_SOURCES = {"config": "the settings that the config states", "framework
 def describe_result(result: Result, path: str | None = None) -> Report:
     """Build the report. `path` is where the result is saved, for the lines to paste."""
     warnings = [*result.notes, *result.warnings, *fabric_warnings(result.ranks, on_gpu(result))]
+    if is_inference(result):
+        warnings += [f"{warning}." for warning in starved_gemms(result)]
     if result.tuning and not result.tuning.finished:
         warnings.insert(0, "The search ended early, so better settings may exist.")
     return Report(
@@ -181,7 +183,10 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
     lines: dict[str, str] = {}
     if result.environment and result.environment.shared_gpu:
         return lines
-    if path is not None and printable(path) == path:
+    if path is not None and printable(path) == path and is_inference(result) and not result.transport.plain:
+        lines["For vLLM"] = f"EPAUTOTUNE_VLLM_RESULT={shlex.quote(path)} vllm serve ..."
+        lines["For SGLang"] = f"epautotune run --result {shlex.quote(path)} -m sglang.launch_server ..."
+    elif path is not None and printable(path) == path:
         lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
         if not result.transport.plain:
             lines["For an unmodified script"] = f"epautotune run --result {shlex.quote(path)} train.py"

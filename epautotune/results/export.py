@@ -5,6 +5,7 @@ from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Gpu, Target
 
 FORMS = ("sglang", "python")
+_B200_SMS = 148
 
 
 def export(result: Result, form: str) -> str:
@@ -31,6 +32,18 @@ def scope(result: Result) -> str:
 
 def caveats(result: Result) -> list[str]:
     """Say what someone who serves with the winners should know."""
-    if result.workload is None or result.workload.mode != "training":
+    training = (
+        'tuned for training, so the backward calls counted too. For serving, tune with [deepep] mode = "inference"'
+    )
+    return [training] * bool(result.workload and result.workload.mode == "training") + starved_gemms(result)
+
+
+def starved_gemms(result: Result) -> list[str]:
+    """Warn of winners that take most of the GPU. Where the result names none, it is taken for a B200."""
+    total, num_sms = (result.environment and result.environment.gpu_sms) or _B200_SMS, result.pair.num_sms
+    if result.transport.plain or not result.overrides_framework or 2 * num_sms <= total:
         return []
-    return ['tuned for training, so the backward calls counted too. For serving, tune with [deepep] mode = "inference"']
+    return [
+        f"{num_sms} SMs leave the GEMMs {max(total - num_sms, 0)} of {total} under two-batch overlap. If the server "
+        'uses it, tune with [deepep.search] objective = "overlap" or a lower max_sms'
+    ]

@@ -5,14 +5,14 @@ import importlib.util
 import os
 import sys
 
-_HERE = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [path for path in sys.path if os.path.abspath(path) != os.path.dirname(os.path.abspath(__file__))]
+try:
+    # This file hides the installation's own, which must still run, and may be what makes epautotune importable.
+    if (_spec := importlib.machinery.PathFinder.find_spec("sitecustomize")) and _spec.loader:
+        sys.modules["sitecustomize"] = _hidden = importlib.util.module_from_spec(_spec)
+        _spec.loader.exec_module(_hidden)
+finally:
+    if importlib.util.find_spec("epautotune"):  # the script may start another Python
+        from epautotune.frameworks.switch import resume
 
-# This file hides the installation's own, which must still run.
-_others = [path for path in sys.path if os.path.abspath(path) != _HERE]
-if (_spec := importlib.machinery.PathFinder.find_spec("sitecustomize", _others)) and _spec.loader:
-    _spec.loader.exec_module(importlib.util.module_from_spec(_spec))
-
-if importlib.util.find_spec("epautotune"):  # the script may start another Python
-    from epautotune.frameworks.switch import resume
-
-    resume()
+        resume()
