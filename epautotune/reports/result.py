@@ -1,10 +1,12 @@
 """The report on a tuning result."""
 
+import contextlib
 import json
 import shlex
 from collections import Counter
 from collections.abc import Callable
 
+from epautotune.errors import InputError
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
 from epautotune.results.export import export, starved_gemms
@@ -186,6 +188,8 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
     if path is not None and printable(path) == path and is_inference(result) and not result.transport.plain:
         lines["For vLLM"] = f"EPAUTOTUNE_VLLM_RESULT={shlex.quote(path)} vllm serve ..."
         lines["For SGLang"] = f"epautotune run --result {shlex.quote(path)} -m sglang.launch_server ..."
+        with contextlib.suppress(InputError):  # not every transport has such a file
+            lines["Or as SGLang's --deepep-config"] = export(result, "sglang")
     elif path is not None and printable(path) == path:
         lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
         if not result.transport.plain:

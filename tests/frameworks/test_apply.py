@@ -1,6 +1,7 @@
 import copy
 import gc
 import inspect
+import re
 import sys
 import types
 import weakref
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 import epautotune
 from epautotune.errors import InputError
+from epautotune.frameworks import agreement
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.frameworks import glue
 from tests.frameworks.scenes import apply, play
@@ -133,7 +135,7 @@ def too_late(result):
 def test_an_earlier_buffer_that_is_too_small_keeps_its_settings(ranks, tmp_path, result, reason):
     played = play(ranks(2), tmp_path, too_late, result, release="2.1")
     assert len(set(played.sms())) == 1 and 32 not in played.sms()
-    assert (played.said(reason), played.said("never took effect")) == (1, 2)
+    assert (played.said(reason), len(played.lines)) == (1, 1)
 
 
 def low_latency():
@@ -152,10 +154,15 @@ def test_low_latency_buffers_are_left_alone(ranks, tmp_path):
     assert played.said("never took effect") == 2
 
 
-def refused(result, generation, message):
-    apply(result)
-    with pytest.raises(InputError, match=message):
-        getattr(glue, generation)().step()
+def misfit(result, generation):
+    if result:
+        apply(result)
+    getattr(glue, generation)().step().step()
+
+
+def calls_and_sizes(played):
+    keys = ("event", "num_sms", "nvl_chunk", "nvl_bytes", "rdma_bytes", "num_qps")
+    return [[event.get(key) for key in keys] for event in played.log.events("buffer", "dispatch", "combine", rank=0)]
 
 
 @pytest.mark.parametrize(
@@ -169,25 +176,71 @@ def refused(result, generation, message):
         (changed(V1, num_sms=134), "V1", "the GPU has 132 SMs"),
     ],
 )
-def test_a_misfit_is_refused_before_a_buffer_exists(ranks, tmp_path, result, generation, message):
-    assert play(ranks(2), tmp_path, refused, result, generation, message, release="2.1").log.events() == []
+def test_a_misfit_changes_nothing_and_warns_once(ranks, tmp_path, result, generation, message):
+    (tmp_path / "plain").mkdir()
+    plain = play(ranks(2), tmp_path / "plain", misfit, None, generation, release="2.1")
+    played = play(ranks(2), tmp_path, misfit, result, generation, release="2.1")
+    assert calls_and_sizes(played) == calls_and_sizes(plain) != []
+    assert len(played.lines) == 1 and re.search(message, played.lines[0])
 
 
-def other_rows(result, message):
-    apply(result)
-    framework = glue.V1(hidden=256)
-    framework.get_buffer()
-    framework.hidden, framework.fixed = 1024, True
-    with pytest.raises(InputError, match=message):
+def draft_model():
+    apply(tuned_for(V1, 2))
+    model, draft = glue.V1(hidden=256), glue.V1(hidden=512)
+    for framework in (model, draft, model, draft):
         framework.step()
 
 
+def test_a_second_buffer_of_another_width_keeps_its_settings_beside_the_winners(ranks, tmp_path):
+    played = play(ranks(2), tmp_path, draft_model)
+    assert played.sms() == ([32] * 4 + [20] * 4) * 2
+    assert (played.said("its hidden size is 256, and this job's 512"), len(played.lines)) == (1, 2)
+
+
+def wider_rows():
+    apply(changed(V1, num_sms=64))
+    framework = glue.V1(hidden=256)
+    framework.get_buffer()
+    framework.hidden, framework.fixed = 512, True
+    framework.step()
+
+
+def test_rows_too_wide_for_the_winners_keep_the_frameworks_settings(ranks, tmp_path):
+    played = play(ranks(2), tmp_path, wider_rows)
+    assert played.sms() == [20] * 4
+    assert (played.said("at hidden size 512 the winners need"), len(played.lines)) == (1, 1)
+
+
+def test_a_result_for_another_workload_is_used_with_a_warning(ranks, tmp_path):
+    result = tuned_for(V1, 2, num_experts=8, top_k=4, num_tokens=4096)
+    played = play(ranks(2), tmp_path, misfit, result, "V1")
+    assert_winners(played.calls, V1, 2)
+    assert played.said("tuned for num_experts = 8 (here 4), top_k = 4 (here 2), num_tokens = 4096 (here 8)") == 1
+
+
+def each_its_own(results, generation, built_before):
+    import deep_ep
+
+    options = {"buffer": deep_ep.Buffer(dist.group.WORLD, 2**28)} if built_before else {}
+    with mock.patch.object(agreement, "ARRIVAL_S", 30 if all(results) else 0.2):
+        if result := results[dist.get_rank()]:
+            apply(result)
+        getattr(glue, generation)(**options).step()
+
+
 @pytest.mark.parametrize(
-    ("result", "message"),
-    [(V1, "at hidden size 1024 the winners need"), (tuned_for(V1, 2), "its hidden size is 256, and this job's 1024")],
+    ("results", "generation", "built_before", "message"),
+    [
+        ([V1, changed(V1, num_sms=48)], "V1", False, "ranks 0 and 1 hold different winners"),
+        ([V1, changed(V1, nvl_chunk=5)], "V1", True, "ranks 0 and 1 hold different winners"),
+        ([V2, changed(V2, num_qps=200)], "V2", False, "ranks 0 and 1 hold different winners"),
+        ([None, V1], "V1", True, "rank 0 did not join"),
+    ],
 )
-def test_rows_of_another_width_never_reach_deep_ep(ranks, tmp_path, result, message):
-    assert play(ranks(2), tmp_path, other_rows, result, message).calls == []
+def test_ranks_that_disagree_keep_the_frameworks_settings(ranks, tmp_path, results, generation, built_before, message):
+    played = play(ranks(2), tmp_path, each_its_own, results, generation, built_before, release="2.1")
+    assert len({call["num_sms"] for call in played.calls} - {32, 48}) == 1 and 32 not in played.sms()
+    assert played.said(message) == len(played.lines) == sum(map(bool, results))
 
 
 def hook_then_framework(path):
@@ -286,4 +339,5 @@ def test_across_nodes_an_earlier_buffer_keeps_its_queue_pairs(ranks, tmp_path):
 
 @pytest.mark.ranks16
 def test_across_nodes_a_minimal_result_is_checked_for_the_real_group(ranks, tmp_path):
-    play(ranks(16), tmp_path, refused, changed(V1, rdma_chunk=8), "V1", "on 2 nodes combine needs an RDMA chunk of 12")
+    played = play(ranks(16), tmp_path, misfit, changed(V1, rdma_chunk=8), "V1")
+    assert played.sms() == [20] * 8 and played.said("on 2 nodes combine needs an RDMA chunk of 12") == 1

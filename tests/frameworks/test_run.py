@@ -22,14 +22,8 @@ if "raise" in sys.argv:
     raise BrokenPipeError("the script's own")
 sys.exit(7)
 """
-FLAGS = ["--result", "x", "-m", "--help", "--", "-h", "--version", "a b"]
-# What `run` does after applying, without the seconds that importing torch takes.
-WITHOUT_APPLY = """
-import sys, types
-sys.modules["epautotune.frameworks.apply"] = types.SimpleNamespace(apply=lambda path: None)
-from epautotune.cli.main import main
-sys.exit(main())
-"""
+FLAGS = ["--result", "x", "-m", "--help", "--", "-h", "--version", "a b", "--set", "x", "--config"]
+UNUSED = "epautotune: warning: epautotune never took effect in this process, as it did not import DeepEP\n"
 
 
 def python(*args, cwd, env=None):
@@ -58,7 +52,8 @@ def test_a_script_cannot_tell_run_from_python(tmp_path, words):
     (tmp_path / "broken.py").write_text("def (")
     expected = python(*words, cwd=tmp_path)
     assert expected[0] in (1, 7)
-    assert python("-c", WITHOUT_APPLY, "run", "--result", write(tmp_path, V1), *words, cwd=tmp_path) == expected
+    code, stdout, stderr = python("-m", "epautotune", "run", *words, cwd=tmp_path)
+    assert (code, stdout, stderr.replace(UNUSED, "")) == expected and UNUSED in stderr
 
 
 @pytest.mark.parametrize(
@@ -81,6 +76,52 @@ def test_winners_that_never_took_effect_are_reported_at_exit(tmp_path):
     assert done.stderr.count("never took effect") == 1
 
 
+LAUNCHER = """
+import multiprocessing, os, subprocess, sys
+
+def look():
+    from epautotune.frameworks.switch import _current
+    switch = _current()
+    print(switch and switch.config_json, "torch" in sys.modules or "deep_ep" in sys.modules, flush=True)
+
+if __name__ == "__main__":
+    from epautotune.cluster.processes import child_environment
+
+    look()
+    worker = multiprocessing.get_context("spawn").Process(target=look)
+    worker.start()
+    worker.join()
+    code = "import launch; launch.look()"
+    subprocess.run([sys.executable, "-c", code + "; import sitecustomize; print(sitecustomize.SITE)"])
+    subprocess.run([sys.executable, "-c", code], env=child_environment())
+    subprocess.run([sys.executable, "bin/epautotune", "tune"])
+    subprocess.run([sys.executable, "-c", "import os\\nwhile os.times().user < 0.5: sum(range(10**5))"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "key"),
+    [(["--result", "tuned.json"], "result"), (["--config", "job.toml", "--set", "deepep.num_sms=24"], "num_sms")],
+)
+def test_the_scripts_processes_inherit_the_switch_and_ours_do_not(tmp_path, flags, key):
+    files = {
+        "launch.py": LAUNCHER,
+        "job.toml": "[deepep]\ncache = false",
+        "bin/epautotune": "import runpy; runpy.run_path('launch.py')['look']()",
+        "own/sitecustomize.py": "SITE = 'its own'",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    result = write(tmp_path, V1)
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "own"), double_env()["PYTHONPATH"]])}
+    code, stdout, stderr = python("-m", "epautotune", "run", *flags, "launch.py", cwd=tmp_path, env=env)
+    assert (code, stderr) == (0, "")
+    config = stdout.partition(" False")[0]
+    assert json.loads(config)["deepep"][key] == {"result": str(result), "num_sms": 24}[key]
+    assert stdout.splitlines() == [*[f"{config} False"] * 3, "its own", "None False", "None False"]
+
+
 TRAINER = """
 import json, sys
 import torch.distributed as dist
@@ -97,12 +138,12 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_under_torchrun(tmp_path):
+def test_under_a_torchrun_that_the_script_starts(tmp_path):
     (tmp_path / "train.py").write_text(TRAINER)
     log, result = CallLog(tmp_path), write(tmp_path, V1)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = ["-m", "epautotune", "run", "--result", result, "train.py", "--lr", "1"]
-    code, stdout, stderr = python(*torchrun, f"--master-port={free_port()}", *command, cwd=tmp_path, env=log.env)
+    command = ["-m", "epautotune", "run", "--result", result, *torchrun, f"--master-port={free_port()}"]
+    code, stdout, stderr = python(*command, "train.py", "--lr", "1", cwd=tmp_path, env=log.env)
     assert (code, json.loads(stdout or "null")) == (0, ["--lr", "1"]), stderr
     assert stderr.count("took effect") == 1
     assert_winners(log.events("dispatch", "combine"), V1, 2)

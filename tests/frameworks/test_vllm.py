@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -8,12 +9,17 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+import epautotune
 from epautotune.errors import InputError
+from epautotune.frameworks import learning, serving, sglang, vllm
 from epautotune.frameworks.vllm import VARIABLE
+from epautotune.reports.result import describe_result
+from epautotune.results.format import Result
+from epautotune.tuning.decide import decide
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.frameworks.scenes import play
-from tests.frameworks.winners import V1, V2, assert_winners, tuned_for, write
+from tests.frameworks.winners import V1, V2, assert_winners, changed, tuned_for, write
 
 
 def load_plugin(path, size_mb=1024):
@@ -78,8 +84,63 @@ def test_winners_that_overflow_the_buffer_are_refused_with_the_size_to_set(tmp_p
             load_plugin(write(tmp_path, tuned_for(V1, 8, hidden=7168)), needed_mb - 1)
 
 
+def test_ray_actors_get_our_variables_and_resume_from_them():
+    prefixes = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+    with fresh_deep_ep(env={serving.VARIABLE: "1", prefixes: "MINE_"}):
+        vllm.register()
+        vllm.register()
+        assert os.environ[prefixes] == "MINE_,EPAUTOTUNE_"
+        switch = os.environ["EPAUTOTUNE_SWITCH"]
+        epautotune.shutdown()
+    with fresh_deep_ep(env={serving.VARIABLE: "on/the/head/node.toml", "EPAUTOTUNE_SWITCH": switch}):
+        vllm.register()
+        import deep_ep
+
+        patched = hasattr(deep_ep.Buffer.dispatch, "__wrapped__")
+        epautotune.shutdown()
+    assert patched and json.loads(switch)["deepep"]["mode"] == "inference"
+
+
+def server(plugin, config):
+    os.environ[serving.VARIABLE] = config
+    {"vllm": vllm, "sglang": sglang}[plugin].register()
+    with mock.patch.object(learning, "decide", decide_on_128_sms):
+        glue.V1().forward().forward()
+
+
+def decide_on_128_sms(group, config, purpose):
+    assert (group.target.workload.mode, group.target.workload.num_tokens) == ("inference", 8)
+    decision = decide(group, config.with_deepep(autotune=False), purpose)
+    return decision._replace(result=Result.model_validate(changed(V1, num_sms=128, nvl_buffer=256)))
+
+
+@pytest.mark.parametrize("plugin", ["vllm", "sglang"])
+def test_a_plugin_learns_for_inference_and_warns_of_starved_gemms(ranks, tmp_path, plugin):
+    (tmp_path / "serve.toml").write_text("[deepep.search]\nnum_sms = [20, 128]\nmax_sms = 128")
+    played = play(ranks(2), tmp_path, server, plugin, str(tmp_path / "serve.toml"))
+    assert played.sms() == [128] * 4, played.lines
+    assert played.said("128 SMs leave the GEMMs 20 of 148") == 1
+
+
+@pytest.mark.parametrize(("num_sms", "starves"), [(64, False), (128, True)])
+def test_an_inference_result_has_hints_for_servers(ranks, tmp_path, num_sms, starves):
+    result = tuned_for(changed(V1, num_sms=num_sms), 2, mode="inference")
+    report = describe_result(Result.model_validate(result), "my result.json")
+    assert list(report.paste) == [
+        "For vLLM",
+        "For SGLang",
+        "Or as SGLang's --deepep-config",
+        "In your own DeepEP calls",
+    ]
+    assert report.paste["For vLLM"].startswith(f"{VARIABLE}='my result.json' ")
+    assert any("two-batch overlap" in warning for warning in report.warnings) == starves
+    assert play(ranks(2), tmp_path, load_plugin, write(tmp_path, result)).said("two-batch overlap") == 2 * starves
+
+
 def test_without_the_variable_it_imports_nothing():
-    code = "import sys; from epautotune.frameworks.vllm import register; register(); print(*sys.modules)"
+    code = "import sys; from epautotune.frameworks import sglang, vllm; vllm.register(); sglang.register()"
     env = {name: value for name, value in os.environ.items() if name != VARIABLE}
-    modules = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=60).split()
+    modules = subprocess.check_output(
+        [sys.executable, "-c", f"{code}; print(*sys.modules)"], env=env, text=True, timeout=60
+    ).split()
     assert not {"torch", "deep_ep", "vllm", "pydantic"} & set(modules)
