@@ -58,7 +58,8 @@ def config_for(
 
 
 def states_baseline(switch: Config) -> bool:
-    return bool(switch.deepep.baseline or switch.deepep.num_sms)
+    stated = switch.deepep
+    return bool(stated.baseline or stated.num_sms or stated.nvl_buffer_size or stated.rdma_buffer_size)
 
 
 def room_for(switch: Config, info: BufferInfo, release: str, device: torch.device) -> list[Pair]:
