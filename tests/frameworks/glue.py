@@ -4,37 +4,38 @@ import torch
 import torch.distributed as dist
 
 
-def routing(hidden):
+def routing(hidden, group=None, tokens=8):
     generator = torch.Generator().manual_seed(dist.get_rank())
-    weights, chosen = torch.rand(8, 2 * dist.get_world_size(), generator=generator).topk(2)
-    x = torch.randint(-8, 8, (8, hidden), generator=generator).bfloat16()
+    weights, chosen = torch.rand(tokens, 2 * dist.get_world_size(group), generator=generator).topk(2)
+    x = torch.randint(-8, 8, (tokens, hidden), generator=generator).bfloat16()
     return x, chosen, weights, x * (1 + (chosen[:, :1] // 2 != chosen[:, 1:] // 2))
 
 
 class V1:
     """Sizes its Buffer from `config`, or else from DeepEP's getters, and replaces it when they ask for more."""
 
-    def __init__(self, config=None, hidden=256, buffer=None, **options):
+    def __init__(self, config=None, hidden=256, buffer=None, group=None, tokens=8, **options):
         import deep_ep
 
         self.Buffer, self.config, self.hidden, self.options = deep_ep.Buffer, config, hidden, options
         self.buffer, self.fixed = buffer, buffer is not None
+        self.group, self.tokens = group or dist.group.WORLD, tokens
 
     def get_buffer(self):
         if not self.fixed:
-            shape = 2 * self.hidden, dist.get_world_size()
+            shape = 2 * self.hidden, self.group.size()
             getters = self.Buffer.get_dispatch_config, self.Buffer.get_combine_config
             configs = [self.config or get(shape[1]) for get in getters]
             nvl = max(config.get_nvl_buffer_size_hint(*shape) for config in configs)
             rdma = max(config.get_rdma_buffer_size_hint(*shape) for config in configs)
             if self.buffer is None or self.buffer.num_nvl_bytes < nvl or self.buffer.num_rdma_bytes < rdma:
-                self.buffer = self.Buffer(dist.group.WORLD, nvl, rdma, **self.options)
+                self.buffer = self.Buffer(self.group, nvl, rdma, **self.options)
         return self.buffer
 
     def forward(self):
-        x, chosen, weights, self.expected = routing(self.hidden)
+        x, chosen, weights, self.expected = routing(self.hidden, self.group, self.tokens)
         per_rank, per_node, per_expert, in_rank, _ = self.get_buffer().get_dispatch_layout(
-            chosen, 2 * dist.get_world_size()
+            chosen, 2 * self.group.size()
         )
         self.rows, _, self.weights, _, self.handle, _ = self.buffer.dispatch(
             x, None, per_rank, per_node, in_rank, per_expert, chosen, weights, 1, 0, self.config
@@ -43,7 +44,9 @@ class V1:
         return self
 
     def backward(self):
-        rows = self.get_buffer().dispatch(routing(self.hidden)[0], handle=self.handle, config=self.config)[0]
+        rows = self.get_buffer().dispatch(
+            routing(self.hidden, self.group, self.tokens)[0], handle=self.handle, config=self.config
+        )[0]
         summed = self.get_buffer().combine(rows, self.handle, self.weights, None, self.config)[0]
         assert torch.equal(summed, self.expected)
         return self

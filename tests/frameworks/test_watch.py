@@ -1,18 +1,22 @@
 """`enable()`: tuning inside a framework that is told nothing, on the double."""
 
+import contextlib
 import logging
 import re
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import epautotune
-from tests.double.fresh import fresh_deep_ep
+from epautotune.files import MB
+from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.frameworks import glue
 from tests.support.deep_ep_env import CallLog
 from tests.tuning import planted
 
 SEARCH = {"num_sms": [32], "dispatch_nvl_chunk": [8, 16], "combine_nvl_chunk": [2, 8], "objective": "transfer"}
+HURRIED = SEARCH | {"budget_s": 0.01}
 
 
 class Lines(logging.Handler):
@@ -68,6 +72,39 @@ def test_v1_ends_on_the_optimum_with_one_buffer_and_a_second_start_has_no_child(
     assert set(settings_of(again.events("dispatch", "combine"))) == {(32, 16), (32, 8)}
     assert not again.events("violation")
 
+    # The entry serves beside other shapes, which here have no time to tune.
+    wider = CallLog(tmp_path)
+    (said, _), _ = ranks(2).run(switched_on, two_widths, tmp_path / "cache", wider.env, search=HURRIED)
+    used = {(call["hidden"], call["num_sms"]) for call in wider.events("dispatch", "combine")}
+    assert (used, len(wider.events("buffer")), wider.events("violation")) == ({(256, 32), (384, 20)}, 2, [])
+    assert said.count("tuning did not finish") == 1
+
+    # It serves a rank with no tokens too, but no Buffer that was built without room for it.
+    (_, metrics), _ = ranks(2).run(switched_on, idle_rank, tmp_path / "cache", {})
+    assert metrics["epautotune/source"] == "cache"
+    early = CallLog(tmp_path)
+    ranks(2).run(enabled_late, tmp_path / "cache", early.env)
+    assert ({call["num_sms"] for call in early.events("dispatch")}, early.events("violation")) == ({20}, [])
+    assert len(list((tmp_path / "cache" / "entries").iterdir())) == 1
+
+
+def two_widths():
+    framework = glue.V1()
+    for framework.hidden in (256, 384, 256, 384):
+        framework.step()
+
+
+def idle_rank():
+    glue.V1(tokens=8 * dist.get_rank()).step()
+
+
+def enabled_late(cache, env):
+    with fresh_deep_ep("1", env):
+        framework = glue.V1().step()
+        epautotune.enable({"deepep": {"cache_dir": str(cache), "search": HURRIED}})
+        framework.step().step()
+        epautotune.shutdown()
+
 
 def v2_steps():
     glue.V2(num_sms=12).step().step()
@@ -100,24 +137,6 @@ def test_a_config_of_the_frameworks_own_is_the_baseline_and_stays_for_the_pass_i
     assert settings_of(in_trainer(log, "dispatch", "combine")) == [(24, 12)] * 4 + then, said
 
 
-def test_a_failed_tune_keeps_the_frameworks_settings_and_writes_a_config_that_fills_the_cache(ranks, tmp_path):
-    log = CallLog(tmp_path)
-    search = SEARCH | {"budget_s": 0.01}
-    (said, _), _ = ranks(2).run(switched_on, v1_steps, tmp_path / "cache", log.env, search=search)
-    assert {num_sms for num_sms, _ in settings_of(log.events("dispatch", "combine"))} == {20}
-
-    config = re.search(r"`epautotune tune (\S+)`", said)[1]
-    ranks(2).run(tune_apart, config, planted.slow_elsewhere(tmp_path).env)
-    (_, metrics), _ = ranks(2).run(switched_on, v1_steps, tmp_path / "cache", {}, search=search)
-    assert (metrics["epautotune/source"], metrics["epautotune/num_sms"]) == ("cache", 32)
-
-
-def tune_apart(config, env):
-    with fresh_deep_ep("1", env):
-        epautotune.setup(config, dist.group.WORLD)
-        epautotune.shutdown()
-
-
 def v2_default_steps():
     glue.V2().step().step()
 
@@ -132,3 +151,61 @@ def test_a_stated_baseline_replaces_deep_eps_default_alone_even_untuned(ranks, t
     assert {call["num_sms"] for call in log.events("dispatch", "combine")} == {num_sms}
     assert metrics.get("epautotune/num_sms") == (28 if num_sms == 28 else None)
     assert (len(log.events("buffer")), log.events("violation")) == (2, [])
+
+
+def test_the_room_stays_within_max_buffer_mb(ranks, tmp_path):
+    sizes = []
+    for limit in ({}, {"max_buffer_mb": 24}):
+        log = CallLog(tmp_path)
+        ranks(2).run(switched_on, v1_steps, tmp_path, log.env, search=HURRIED | {"num_sms": [32, 128]} | limit)
+        sizes.append(log.events("buffer")[0]["nvl_bytes"])
+    assert 20 * MB < sizes[1] <= 24 * MB < sizes[0]
+
+
+def test_with_too_little_memory_the_baseline_stays(ranks, tmp_path):
+    (said, metrics), _ = ranks(2).run(switched_on, on_a_full_gpu, tmp_path, {})
+    assert (metrics["epautotune/source"], "`epautotune tune " in said) == ("default", True)
+
+
+def on_a_full_gpu():
+    def start(pool):
+        pool.free_bytes = 1000
+
+    with mock.patch("epautotune.workers.pool.WorkerPool.start", start):
+        v1_steps()
+
+
+def without_topk_idx():
+    buffer, (x, chosen, _, expected) = glue.V1().get_buffer(), glue.routing(256)
+    for _ in range(2):
+        per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(chosen, 4)
+        rows, *_, handle, _ = buffer.dispatch(x, None, per_rank, per_node, in_rank, per_expert)
+        assert buffer.combine(rows, handle)[0].equal(expected)
+
+
+def failing_on_one_rank():
+    fault = mock.patch("epautotune.frameworks.learning._routing", side_effect=[TypeError("odd")], autospec=True)
+    with fault if dist.get_rank() == 1 else contextlib.nullcontext():
+        v1_steps()
+
+
+@pytest.mark.parametrize(("scene", "cause"), [(without_topk_idx, "without topk_idx"), (failing_on_one_rank, "odd")])
+def test_what_cannot_be_learnt_costs_one_warning(ranks, tmp_path, scene, cause):
+    log = CallLog(tmp_path)
+    (said, _), _ = ranks(2).run(switched_on, scene, tmp_path, log.env)
+    assert (said.count("keeps its own settings"), cause in said) == (1, True)
+    assert {call["num_sms"] for call in log.events("dispatch", "combine")} == {20}
+
+
+def v2_told_nothing():
+    with mock.patch.object(glue.V2, "_sms", return_value=0):
+        v2_default_steps()
+
+
+@own_double_only
+@pytest.mark.parametrize(("scene", "num_sms"), [(v2_steps, 12), (v2_told_nothing, 28)])
+def test_a_formula_that_divides_by_zero_does_no_harm(ranks, tmp_path, scene, num_sms):
+    log = CallLog(tmp_path)
+    env = log.env | {"DEEP_EP_STANDIN_FORMULA": "fail"}
+    ranks(2).run(switched_on, scene, tmp_path, env, "2.1", num_sms=28, autotune=False)
+    assert {call["num_sms"] for call in log.events("dispatch", "combine")} == {num_sms}

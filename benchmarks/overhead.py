@@ -1,0 +1,104 @@
+"""What `enable` adds to a framework's DeepEP call in steady state, on the test double with its transfers taken out.
+
+Run from the repository's root: python -m benchmarks.overhead
+"""
+
+import logging
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+
+from tests.double.fresh import fresh_deep_ep
+from tests.support.deep_ep_env import double_env
+from tests.support.ranks import Ranks
+
+LIMIT_US = 20
+RELEASES = {"V1": "1", "V2": "2.1"}
+_WARM_UP, _CALLS, _REPEATS = 1100, 500, 20  # the warm-up outlasts the watcher's last look at the token counts
+
+
+def hollow_out(kind: type, outputs: dict[str, Any]) -> None:
+    """Make the calls return at once, as the double's transfers vary by far more than is measured here."""
+    for op in outputs:
+
+        def method(*_: Any, _op: str = op, **__: Any) -> Any:
+            return outputs[_op]
+
+        method.__wrapped__ = getattr(kind, op)  # type: ignore[attr-defined]
+        setattr(kind, op, method)
+
+
+def calls_of(release: str) -> dict[str, Callable[[], object]]:
+    """Return a layer's calls, each with what Megatron does before it: V1's getters and hints, or V2's formula."""
+    from tests.frameworks import glue
+
+    x, chosen, weights, _ = glue.routing(256)
+    framework = (glue.V1() if release == "1" else glue.V2()).forward()
+    buffer, handle = framework.buffer, framework.handle
+    layout = buffer.get_dispatch_layout(chosen, 4) if release == "1" else None
+    hollow_out(type(buffer), {"dispatch": (x, None, None, handle, None), "combine": (x, None, None)})
+
+    def options() -> dict[str, Any]:
+        if layout:
+            framework.get_buffer()
+        return {"previous_event": None, "allocate_on_comm_stream": False} | (
+            {"async_finish": False} if layout else {"num_sms": buffer.get_theoretical_num_sms(4, 2)}
+        )
+
+    routed = {"topk_idx": chosen, "topk_weights": weights} | (
+        {"num_tokens_per_rank": layout[0], "num_tokens_per_expert": layout[2], "is_token_in_rank": layout[3]}
+        if layout
+        else {"num_experts": 4}
+    )
+    return {
+        "dispatch": lambda: buffer.dispatch(x, **routed, **options()),
+        "combine": lambda: buffer.combine(x, handle, **options()),
+        "dispatch with a handle": lambda: buffer.dispatch(x, handle=handle, **options()),
+    }
+
+
+def time_calls(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    times_us = {}
+    for name, call in calls.items():
+        timeit.timeit(call, number=_WARM_UP)
+        times_us[name] = min(timeit.repeat(call, timer=time.thread_time, number=_CALLS, repeat=_REPEATS)) / _CALLS * 1e6
+    return times_us
+
+
+def measure(release: str, cache_dir: str) -> dict[str, tuple[float, float]]:
+    """Return each call's microseconds without and with the switch."""
+    import epautotune
+
+    logging.getLogger("epautotune").setLevel(logging.ERROR)
+    with fresh_deep_ep(release):
+        calls = calls_of(release)
+        before = time_calls(calls)
+        # A stated baseline takes the same path as winners do, with no tune. This one fits the Buffer as it is.
+        epautotune.enable({"deepep": {"autotune": False, "num_sms": 16, "cache_dir": cache_dir}})
+        after = time_calls(calls)
+        assert epautotune.metrics()["epautotune/num_sms"] == 16
+        epautotune.shutdown()
+    return {name: (before[name], after[name]) for name in calls}
+
+
+def main() -> int:
+    ranks, worst_us = Ranks(2, double_env()), 0.0
+    print("| Call | Unpatched, us | Under `enable`, us | Added, us |\n|---|---|---|---|")
+    try:
+        with tempfile.TemporaryDirectory() as cache_dir:
+            for title, release in RELEASES.items():
+                for name, (before, after) in ranks.run(measure, release, cache_dir)[0].items():
+                    print(f"| {title} {name} | {before:.1f} | {after:.1f} | {after - before:.1f} |")
+                    worst_us = max(worst_us, after - before)
+    finally:
+        ranks.stop()
+    return int(worst_us >= LIMIT_US)
+
+
+if __name__ == "__main__":
+    from benchmarks import overhead  # the ranks import `measure` by its module's name
+
+    sys.exit(overhead.main())
