@@ -30,7 +30,7 @@ GAIN = {"gain": {"value": 0.25, "low": 0.2, "high": 0.3, "rounds": 9}}
 
 def run_nothing(path):
     with mock.patch.object(run, "Script") as script:
-        run.run(types.SimpleNamespace(result=str(path), module=None, script=["train.py"]))
+        run.run(types.SimpleNamespace(result=str(path), config=None, overrides=[], module=None, script=["train.py"]))
     script.return_value.run.assert_called_once()
 
 
