@@ -49,15 +49,8 @@ def titan_start(**keys):
     from epautotune.frameworks.torchtitan.start import start
     from epautotune.frameworks.torchtitan.table import DeepEP
 
-    parallelism = types.SimpleNamespace(
-        expert_parallel_degree=dist.get_world_size(),
-        context_parallel_degree=1,
-        pipeline_parallel_degree=1,
-        pipeline_parallel_microbatch_size=1,
-    )
-    training = types.SimpleNamespace(local_batch_size=1, seq_len=8)
-    job = types.SimpleNamespace(deepep=DeepEP(**keys), parallelism=parallelism, training=training)
-    start(job, "deepep-v1", _model(), dist.group.WORLD, tensor_shards=1, warn_unused=True)
+    parallelism = types.SimpleNamespace(pipeline_parallel_degree=1)
+    start(types.SimpleNamespace(deepep=DeepEP(**keys), parallelism=parallelism), "deepep-v1", "outputs")
 
 
 def on_rank(module, name, args, release, env, settings):

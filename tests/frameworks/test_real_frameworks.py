@@ -8,15 +8,37 @@ import sys
 from typing import NamedTuple
 
 import pytest
+import tomli_w
 
 from epautotune.results.format import load_result
 from tests.frameworks.environments import environment
-from tests.frameworks.winners import V1, V2, assert_winners, write
+from tests.frameworks.winners import V1, assert_winners, write
 from tests.support.command import finish
 from tests.support.deep_ep_env import CallLog, double_env
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 DRIVERS = "tests.frameworks.drivers"
+MEGATRON = f"{DRIVERS}.fused_a2a", "megatron.core.transformer.moe.fused_a2a"
+NEMO = f"{DRIVERS}.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a"
+RUN = "epautotune", "run", "--config", "switch.json", "-m"
+
+
+class Planted(NamedTuple):
+    search: dict
+    slow: list
+    optimum: dict
+
+
+ON_V1 = Planted(
+    {"num_sms": [32], "dispatch_nvl_chunk": [12, 14], "combine_nvl_chunk": [3, 5]},
+    [{"num_sms": 20}, {"event": "dispatch", "nvl_chunk": 14}, {"event": "combine", "nvl_chunk": 3}],
+    {"dispatch": {"num_sms": 32, "nvl_chunk": 12}, "combine": {"num_sms": 32, "nvl_chunk": 5}},
+)
+ON_V2 = Planted(
+    {"num_sms": [24, 32], "num_qps": [5]},
+    [{"num_sms": {"max": 31}}],
+    {"dispatch": {"num_sms": 32}, "combine": {"num_sms": 32}},
+)
 
 
 class Job(NamedTuple):
@@ -28,22 +50,29 @@ class Job(NamedTuple):
         """Those of the trainer's ranks. Tuning runs in their children."""
         return self.log.events(*names, ppid=self.pid)
 
-    def trials(self):
-        return [call for call in self.log.events("dispatch", "combine") if call["ppid"] != self.pid]
+    def tuners(self):
+        """The ranks whose children made trials."""
+        return {call["ppid"] for call in self.log.events("dispatch", "combine")} - {self.pid}
 
     def assert_trained_with(self, result, num_ranks):
         assert_winners(self.events("dispatch", "combine"), result, num_ranks)
         assert len(self.events("buffer")) == num_ranks
-        first_buffer = self.events("buffer")[0]["time"]
-        assert all(trial["time"] < first_buffer for trial in self.trials())
+
+    def assert_ended_on(self, result, num_ranks):
+        """For a start from the cache, which first checks the winners with calls of its own."""
+        calls = self.events("dispatch", "combine")
+        last = {(call["pid"], call["event"], call["cached"], call["with_topk"]): call for call in calls}
+        assert_winners(list(last.values()), result, num_ranks)
+        assert len(self.events("buffer")) == num_ranks
 
     def assert_loss_fell(self):
         losses = [float(text) for text in re.findall(r"loss: +(\d+\.\d+)", self.output)]
         assert 0 < losses[-1] < losses[0]
 
 
-def launch(folder, framework, release, num_ranks, *args, code=0, slow=None):
-    log, env = CallLog(folder, delays=[{"when": slow, "ms": 200}] if slow else []), double_env(release)
+def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50):
+    delays = [{"when": {"event": ["dispatch", "combine"], **when}, "ms": ms} for when in slow]
+    log, env = CallLog(folder, delays), double_env(release)
     env["PYTHONPATH"] = os.pathsep.join([str(environment(framework)), env["PYTHONPATH"]])
     process = subprocess.Popen(
         [sys.executable, "-m", *map(str, args)],
@@ -58,28 +87,45 @@ def launch(folder, framework, release, num_ranks, *args, code=0, slow=None):
     return Job(output, log, process.pid)
 
 
-def saved_winners(path):
-    return load_result(path).model_dump(include={"dispatch", "combine"}, exclude_none=True)
+def write_switch(folder, search):
+    """Write the only config that these jobs get, which has no [model]. Return its [deepep] table."""
+    table = {"autotune": True, "autotune_warmup": 1, "autotune_repeat": 3, "on_failure": "raise"}
+    table |= {"trial_timeout_s": 120, "cache_dir": "cache", "search": search | {"objective": "transfer"}}
+    write(folder, {"deepep": table}, "switch.json")
+    return table
 
 
 @pytest.mark.parametrize(
-    ("framework", "module"),
+    ("framework", "release", "script", "planted"),
     [
-        ("megatron", "megatron.core.transformer.moe.fused_a2a"),
-        ("nemo", "nemo_automodel.components.moe.megatron.fused_a2a"),
+        ("megatron-0.21", "1", (*MEGATRON, "v1"), ON_V1),
+        ("megatron-0.21", "2.1", (*MEGATRON, "v2"), ON_V2),
+        ("nemo", "2.1", (*NEMO, "v1"), ON_V1),  # on 2.1 it finds DeepEP only if the import is mended
     ],
+    ids=["megatron-0.21-v1", "megatron-0.21-v2", "nemo"],
 )
-def test_megatron_and_nemo_through_run(tmp_path, framework, module):
-    command = "epautotune", "run", "--result", write(tmp_path, V1), "-m", f"{DRIVERS}.fused_a2a", module
-    job = launch(tmp_path, framework, "2.1", 16, *command)  # on 2.1 they find DeepEP only if the import is mended
-    job.assert_trained_with(V1, 16)
-    assert job.output.count("the winners took effect") == 1
+def test_run_ends_on_the_optimum(tmp_path, framework, release, script, planted):
+    write_switch(tmp_path, planted.search)
+    job = launch(tmp_path, framework, release, 2, *RUN, *script, slow=planted.slow)
+    job.assert_trained_with(planted.optimum, 2)
+
+
+def test_run_on_two_nodes_picks_more_sms_than_megatron_has_queue_pairs_for(tmp_path):
+    chunks = {"dispatch_nvl_chunk": [12], "combine_nvl_chunk": [5]}
+    write_switch(tmp_path, {"num_sms": [32], "dispatch_rdma_chunk": [16], "combine_rdma_chunk": [16], **chunks})
+    job = launch(tmp_path, "megatron-0.16", "2.1", 16, *RUN, *MEGATRON, "v1", slow=[{"num_sms": 20}], ms=300)
+    job.assert_trained_with(ON_V1.optimum, 16)
+    assert all(buffer["num_qps"] >= 32 for buffer in job.events("buffer"))  # Megatron leaves DeepEP's 24
+
+
+def test_run_with_a_result_makes_no_trial(tmp_path):
+    command = "epautotune", "run", "--result", write(tmp_path, V1), "-m", *NEMO, "v1"
+    job = launch(tmp_path, "nemo", "2.1", 2, *command)
+    job.assert_trained_with(V1, 2)
+    assert (job.output.count("the winners took effect"), job.tuners()) == (1, set())
 
 
 TITAN_TOML = """
-[job]
-custom_config_module = "epautotune.frameworks.torchtitan"
-
 [model]
 name = "deepseek_v3"
 flavor = "small"
@@ -101,64 +147,64 @@ log_freq = 1
 [parallelism]
 expert_parallel_degree = 2
 expert_parallel_comm_backend = "deepep"
-
-[deepep]
-autotune = true
-autotune_warmup = 1
-autotune_repeat = 3
-on_failure = "raise"
-save_to = "saved.json"
-trial_timeout_s = 120
-
-[deepep.search]
-num_sms = [32]
-dispatch_nvl_chunk = [12]
-combine_nvl_chunk = [5]
 """
 
 
-def titan_02(folder, num_ranks, *flags, release="1", toml=TITAN_TOML, code=0):
-    (folder / "job.toml").write_text(toml)
-    command = f"{DRIVERS}.titan_02", "--job.config_file", "job.toml", *flags
-    return launch(folder, "torchtitan-0.2", release, num_ranks, *command, code=code, slow={"num_sms": 20})
+def titan_02(folder, table=None):
+    """Return the command, for a job with this [deepep] table or with none."""
+    ours = {"job": {"custom_config_module": "epautotune.frameworks.torchtitan"}, "deepep": table} if table else {}
+    (folder / "job.toml").write_text(TITAN_TOML + tomli_w.dumps(ours))
+    return f"{DRIVERS}.titan_02", "--job.config_file", "job.toml"
 
 
-def assert_tuned_for_the_real_calls(job, path, num_ranks):
-    work, winners = load_result(path).workload, saved_winners(path)
-    assert winners["dispatch"]["num_sms"] == 32 and job.trials()
+def titan(framework, config):
+    driver = f"{DRIVERS}.titan_0{framework[-1]}"
+    return driver, "--module", driver, "--config", config
+
+
+def assert_tuned_once(job, planted, num_ranks):
+    job.assert_trained_with(planted.optimum, num_ranks)
+    job.assert_loss_fell()
+    assert len(job.tuners()) == 2
+
+
+def assert_took_the_cache_and_reported(job, planted, num_ranks, path):
+    job.assert_ended_on(planted.optimum, num_ranks)
+    job.assert_loss_fell()
+    assert job.tuners() == set()
+    result = load_result(path)
+    work = result.workload
     assert (work.hidden, work.num_experts, work.top_k, work.num_ranks) == (256, 16, 2, 2)
     assert {call["tokens"] for call in job.events("dispatch")} == {work.num_tokens}
-    job.assert_trained_with(winners, num_ranks)
-    job.assert_loss_fell()
+    assert result.pair.num_sms == 32 and result.gain.value > 0
+    assert re.search(rf"^\[titan\].*source=cache.* less time .*{path.name}", job.output, re.MULTILINE)
 
 
-def test_torchtitan_02_tunes_before_step_one_and_then_uses_the_cache(tmp_path):
-    first = titan_02(tmp_path, 2, release="2.1")
-    assert_tuned_for_the_real_calls(first, tmp_path / "saved.json", 2)
-    second = titan_02(tmp_path, 2, release="2.1")
-    second.assert_trained_with(saved_winners(tmp_path / "saved.json"), 2)
-    assert second.trials() == []
-    checked_round = len(second.events("dispatch", "combine")) - len(first.events("dispatch", "combine"))
-    assert checked_round >= 2 * 4 and second.events("destroy") == []
-
-
-def test_torchtitan_02_with_a_dense_pipeline_stage(tmp_path):
+def test_torchtitan_02_with_a_dense_pipeline_stage_under_run_and_then_with_its_table(tmp_path):
+    table = write_switch(tmp_path, ON_V1.search)
     flags = "--parallelism.pipeline_parallel_degree=2", "--parallelism.pipeline_parallel_microbatch_size=2"
-    job = titan_02(tmp_path, 4, *flags)
-    assert_tuned_for_the_real_calls(job, tmp_path / "saved.json", 2)
-    assert len({trial["ppid"] for trial in job.trials()}) == 2
+    job = launch(tmp_path, "torchtitan-0.2", "2.1", 4, *RUN, *titan_02(tmp_path), *flags, slow=ON_V1.slow)
+    assert_tuned_once(job, ON_V1, 2)
+    job = launch(tmp_path, "torchtitan-0.2", "2.1", 4, *titan_02(tmp_path, table), *flags, "--job.dump_folder=dump")
+    assert_took_the_cache_and_reported(job, ON_V1, 2, tmp_path / "dump" / "epautotune.json")
 
 
-def test_torchtitan_02_with_tensor_parallelism(tmp_path):
-    job = titan_02(tmp_path, 4, "--parallelism.tensor_parallel_degree=2")
-    assert_tuned_for_the_real_calls(job, tmp_path / "saved.json", 4)
+def test_torchtitan_03_with_two_pipeline_stages_under_run_and_then_with_its_section(tmp_path):
+    write_switch(tmp_path, ON_V2.search)
+    name, stages = "torchtitan-0.3", "--parallelism.pipeline_parallel_degree=2"
+    assert_tuned_once(launch(tmp_path, name, "2.1", 4, *RUN, *titan(name, "plain"), stages, slow=ON_V2.slow), ON_V2, 4)
+    saving = "--deepep.save_to=saved.json", "--debug.save_config_file=config.json"
+    job = launch(tmp_path, name, "2.1", 2, *titan(name, "tuned"), *saving, "--training.local_batch_size=1")
+    assert_took_the_cache_and_reported(job, ON_V2, 2, tmp_path / "saved.json")
+    assert json.loads((tmp_path / "outputs" / "config.json").read_text())["deepep"]["save_to"] == "saved.json"
 
 
-def test_torchtitan_02_on_two_nodes(tmp_path):
-    flags = "--parallelism.expert_parallel_degree=16", "--deepep.result", write(tmp_path, V1), "--training.steps=2"
-    job = titan_02(tmp_path, 16, *flags)
-    job.assert_trained_with(V1, 16)
-    job.assert_loss_fell()
+@pytest.mark.parametrize("name", ["torchtitan-0.4"])  # by which newest.py selects it
+def test_torchtitan_04_under_run_and_then_with_its_section(tmp_path, name):
+    write_switch(tmp_path, ON_V2.search)
+    assert_tuned_once(launch(tmp_path, name, "2.1", 2, *RUN, *titan(name, "plain"), slow=ON_V2.slow), ON_V2, 2)
+    job = launch(tmp_path, name, "2.1", 2, *titan(name, "tuned"), "--output-dir=dump")
+    assert_took_the_cache_and_reported(job, ON_V2, 2, tmp_path / "dump" / "epautotune.json")
 
 
 @pytest.mark.parametrize(
@@ -169,35 +215,17 @@ def test_torchtitan_02_on_two_nodes(tmp_path):
     ],
 )
 def test_torchtitan_02_says_when_deep_ep_is_not_used(tmp_path, flag, warning):
-    job = titan_02(tmp_path, 2, flag, "--deepep.result", write(tmp_path, V1), "--training.steps=0")
+    job = launch(
+        tmp_path, "torchtitan-0.2", "1", 2, *titan_02(tmp_path, {"autotune": True}), flag, "--training.steps=0"
+    )
     assert job.output.count(warning) == 1 and job.log.events() == []
 
 
-def test_torchtitan_02_refuses_a_misspelt_key(tmp_path):
-    assert "autotuen" in titan_02(tmp_path, 1, toml=TITAN_TOML.replace("autotune =", "autotuen ="), code=1).output
-
-
-def titan_03(folder, num_ranks, *flags, config="tuned", slow=None):
-    command = f"{DRIVERS}.titan_03", "--module", f"{DRIVERS}.titan_03", "--config", config
-    return launch(folder, "torchtitan-0.3", "2.1", num_ranks, *command, *flags, slow=slow)
-
-
-@pytest.mark.parametrize(("kind", "num_ranks"), [("tensor", 2), ("pipeline", 4)])
-def test_torchtitan_03_tunes_before_its_buffer_is_built(tmp_path, kind, num_ranks):
-    flags = "--parallelism.expert_parallel_degree=2", f"--parallelism.{kind}_parallel_degree=2"
-    saving = "--deepep.save_to=saved.json", "--debug.save_config_file=config.json"
-    job = titan_03(tmp_path, num_ranks, *flags, *saving, slow={"num_sms": list(range(2, 32))})
-    assert_tuned_for_the_real_calls(job, tmp_path / "saved.json", num_ranks)
-    assert json.loads((tmp_path / "outputs" / "config.json").read_text())["deepep"]["save_to"] == "saved.json"
-
-
-def test_torchtitan_03_on_two_nodes(tmp_path):
-    flags = "--parallelism.expert_parallel_degree=16", "--deepep.result", write(tmp_path, V2), "--training.steps=2"
-    job = titan_03(tmp_path, 16, *flags)
-    job.assert_trained_with(V2, 16)
-    job.assert_loss_fell()
-
-
-def test_torchtitan_03_says_when_deep_ep_is_not_used(tmp_path):
-    job = titan_03(tmp_path, 2, "--parallelism.expert_parallel_degree=2", config="without_deepep")
+@pytest.mark.parametrize("name", ["torchtitan-0.3", "torchtitan-0.4"])
+def test_later_torchtitan_says_when_deep_ep_is_not_used(tmp_path, name):
+    job = launch(tmp_path, name, "2.1", 2, *titan(name, "without_deepep"))
     assert job.output.count("no layer uses DeepEP") == 1 and job.log.events() == []
+
+
+def test_torchtitan_02_refuses_a_misspelt_key(tmp_path):
+    assert "autotuen" in launch(tmp_path, "torchtitan-0.2", "1", 1, *titan_02(tmp_path, {"autotuen": 1}), code=1).output

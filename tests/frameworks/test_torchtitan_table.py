@@ -10,6 +10,8 @@ from epautotune.errors import InputError
 from epautotune.frameworks.torchtitan import DeepEP, JobConfig, with_deepep
 from epautotune.frameworks.torchtitan.start import is_asked_for, start
 from epautotune.frameworks.torchtitan.table import Search, changed_keys
+from tests.frameworks import glue
+from tests.frameworks.scenes import play, titan_start
 
 
 def test_the_dataclass_has_the_keys_and_defaults_of_the_schema():
@@ -24,26 +26,45 @@ def test_only_our_changed_keys_reach_the_config():
     assert config.deepep.search.num_sms == (8, 16)
 
 
-def job(mode="default", **keys):
-    return types.SimpleNamespace(deepep=DeepEP(**keys), comm=types.SimpleNamespace(mode=mode), parallelism=None)
+def job(comm=(), **keys):
+    return types.SimpleNamespace(deepep=DeepEP(**keys), comm=types.SimpleNamespace(**dict(comm)))
 
 
 def test_nothing_happens_unless_the_table_asks_for_it():
     assert all(map(is_asked_for, [job(autotune=True), job(result="tuned.json"), job(num_sms=0)]))
-    assert not any(map(is_asked_for, [job(), job(autotune_verbose=True), job("fake_backend", autotune=True)]))
+    assert not any(map(is_asked_for, [job(), job(autotune_verbose=True)]))
+
+
+@pytest.mark.parametrize("comm", [{"mode": "fake_backend"}, {"backend": "fake"}, {"backend": "real_pp_fake_spmd"}])
+def test_a_dry_run_is_left_alone(comm):
+    assert not is_asked_for(job(comm, autotune=True))
+
+
+def stated(keys):
+    titan_start(**keys)
+    glue.V1().step().step()
+
+
+@pytest.mark.parametrize(
+    ("keys", "knob", "value"), [({"num_sms": 12}, "num_sms", 12), ({"nvl_buffer_size": 512}, "nvl_buffer", 512)]
+)
+def test_a_stated_setting_applies_with_no_tune(ranks, tmp_path, keys, knob, value):
+    played = play(ranks(2), tmp_path, stated, keys)
+    assert {call[knob] for call in played.calls} == {value}
+    assert len(played.log.events("buffer")) == 2
 
 
 def test_a_back_end_that_torchtitan_does_not_use_is_refused():
     with pytest.raises(InputError, match='this torchtitan runs on "deepep-v1"'):
-        start(job(backend="torch"), "deepep-v1", {}, None, tensor_shards=1, warn_unused=True)
+        start(job(backend="torch"), "deepep-v1", "outputs")
 
 
 @pytest.mark.parametrize(
     ("config", "keys", "message"),
     [
         (JobConfig(), {}, "custom_config_module"),
-        (types.SimpleNamespace(model_spec=None), {"autotuen": True}, "autotuen"),
-        (types.SimpleNamespace(model_spec=None), {"search": {"sms": [8]}}, "sms"),
+        (types.SimpleNamespace(model_spec=None, _owner=object), {"autotuen": True}, "autotuen"),
+        (types.SimpleNamespace(model_spec=None, _owner=object), {"search": {"sms": [8]}}, "sms"),
     ],
 )
 def test_with_deepep_names_the_mistake(config, keys, message):

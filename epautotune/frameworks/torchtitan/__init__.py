@@ -1,7 +1,7 @@
 """torchtitan with no fork.
 
 0.2: set `custom_config_module = "epautotune.frameworks.torchtitan"` under [job], and add a [deepep] table.
-0.3: return `with_deepep(config, autotune=True)` from the config function.
+0.3 and 0.4: return `with_deepep(config, autotune=True)` from the config function.
 """
 
 from epautotune.frameworks.torchtitan.python_config import with_deepep

@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import json
 import runpy
+from pathlib import Path
 
 import torch
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
@@ -66,13 +68,17 @@ def _small(moe_comm_backend):
     config.optimizer.implementation = "for-loop"
     config.dataloader, config.tokenizer = _Data(), _NoTokenizer()
     config.training.seq_len, config.training.steps = 16, 3
+    config.parallelism.expert_parallel_degree = 2
     config.parallelism.spmd_backend = "partial_dtensor"  # the default needs a newer torch
     return config
 
 
+def plain():
+    return _small("deepep")
+
+
 def tuned():
-    search = {"num_sms": [32], "num_qps": [5], "strategy": "grid"}
-    return with_deepep(_small("deepep"), autotune=True, autotune_warmup=1, autotune_repeat=3, search=search)
+    return with_deepep(plain(), **json.loads(Path("switch.json").read_text())["deepep"])
 
 
 def without_deepep():

@@ -1,4 +1,4 @@
-"""What both generations of torchtitan need to train on CPU ranks. Import it before torchtitan.
+"""What every release of torchtitan needs to train on CPU ranks. Import it before torchtitan.
 
 Their parser, trainer, models, parallelism and DeepEP glue run as released. Replaced are the device queries, the data,
 and imports that these jobs never call into.
