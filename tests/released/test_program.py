@@ -87,6 +87,11 @@ def test_the_pair_has_every_knob_and_0_for_those_that_the_back_end_lacks(name):
 
 
 def test_every_config_key_is_known(cli):
+    # `plan` refuses a job that must fail, as one does whose result is missing.
+    winner = {"num_sms": 20, "nvl_chunk": 6, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 128}
+    Path("tuned.json").write_text(
+        json.dumps({"format": 1, "backend": "deepep-v1", "dispatch": winner, "combine": winner})
+    )
     plan = cli("plan every_key.toml --json")
     assert json.loads(plan)
     # --set refuses a key that it does not know, where a file's other tables may hold another program's.
@@ -116,7 +121,7 @@ def test_every_config_key_is_known(cli):
 )
 def test_every_choice_of_a_key_is_accepted(cli, key, values):
     for value in values.split():
-        assert json.loads(cli(f"plan every_key.toml --json --set {key}={value}"))
+        assert json.loads(cli(f"plan every_key.toml --json --set deepep.result= --set {key}={value}"))
 
 
 def test_init_and_plan(cli):

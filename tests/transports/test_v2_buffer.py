@@ -75,7 +75,7 @@ def test_the_export_names_the_allocation_where_it_matters():
 
 def step_with_result_then_default(config, env, release):
     with fresh_deep_ep(release, env, fast_atomics=1, ranks_per_host=1):
-        hook.start(config, cover_default=True)
+        hook.start(config, compares=True)
         step()
         backend, _ = STATE.active()
         with STATE.using(backend, backend.target.default()):
