@@ -95,7 +95,7 @@ class SharedTunes:
         return _SHARE_OF_TIMEOUT * self._timeout_s - _covered_s(spans.items(), max(now - self._timeout_s, _BEGAN), now)
 
     def _note_end(self, end: float) -> None:
-        self._store.append(_SPANS, f"[{self._start},{end}]\n")
+        self._store.append(_SPANS, f"[{self._start},{end}]\n")  # type: ignore[attr-defined]
 
     def first_to(self, what: str) -> bool:
         """Tell whether no other group has done this, so that a job of many says a thing once."""

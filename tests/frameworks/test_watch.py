@@ -112,7 +112,7 @@ def v2_steps():
 
 @pytest.mark.parametrize("release", ["2.1", pytest.param("2.5", marks=pytest.mark.slow)])
 def test_v2_is_measured_against_the_frameworks_own_sms(ranks, tmp_path, release):
-    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], "num_sms": {"max": 31}}, "ms": 25}])
+    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], "num_sms": [*range(32)]}, "ms": 25}])
     for source in ("tuned", "cache"):
         (_, metrics), _ = ranks(2).run(switched_on, v2_steps, tmp_path / "cache", log.env, release)
         assert [metrics[f"epautotune/{name}"] for name in ("source", "num_sms", "baseline_num_sms")] == [source, 32, 12]
