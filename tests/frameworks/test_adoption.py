@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import epautotune
 from tests.frameworks import glue
-from tests.frameworks.scenes import play, setup, titan_start
+from tests.frameworks.scenes import play, setup
 from tests.frameworks.winners import V1, V2, assert_winners, changed, write
 
 
@@ -13,8 +13,8 @@ def lives(played):
     return [event["event"] for event in played.log.events("buffer", "destroy", rank=0)]
 
 
-def through_shutdown(path, way, options):
-    titan_start(result=path) if way == "torchtitan" else epautotune.apply(setup(result=path))
+def through_shutdown(path, options):
+    epautotune.apply(setup(result=path))
     framework = glue.V1(**options).step()
     epautotune.shutdown()
     framework.buffer.get_dispatch_layout(glue.routing(256)[1], 2 * dist.get_world_size())
@@ -23,17 +23,16 @@ def through_shutdown(path, way, options):
 
 
 @pytest.mark.parametrize(
-    ("release", "num_sms", "way", "options"),
+    ("release", "num_sms", "options"),
     [
-        ("1.2.1", 32, "apply", {}),
-        ("1", 4, "apply", {"num_qps_per_rank": 64}),
-        ("2.1", 32, "apply", {"explicitly_destroy": True}),
-        ("1", 32, "torchtitan", {}),
+        ("1.2.1", 32, {}),
+        ("1", 4, {"num_qps_per_rank": 64}),
+        ("2.1", 32, {"explicitly_destroy": True}),
     ],
 )
-def test_v1_has_one_buffer_until_the_framework_lets_go(ranks, tmp_path, release, num_sms, way, options):
+def test_v1_has_one_buffer_until_the_framework_lets_go(ranks, tmp_path, release, num_sms, options):
     result = changed(V1, num_sms=num_sms)
-    played = play(ranks(2), tmp_path, through_shutdown, str(write(tmp_path, result)), way, options, release=release)
+    played = play(ranks(2), tmp_path, through_shutdown, str(write(tmp_path, result)), options, release=release)
     assert_winners(played.calls, result, 2)
     assert lives(played) == ["buffer", "destroy"]
 
@@ -72,7 +71,7 @@ def test_a_larger_buffer_is_built_after_ours_is_gone_with_a_warning_across_nodes
 
 @pytest.mark.ranks16
 def test_across_nodes_v1_has_one_buffer(ranks, tmp_path):
-    played = play(ranks(16), tmp_path, through_shutdown, str(write(tmp_path, V1)), "apply", {})
+    played = play(ranks(16), tmp_path, through_shutdown, str(write(tmp_path, V1)), {})
     assert_winners(played.calls, V1, 16)
     assert lives(played) == ["buffer", "destroy"]
 
