@@ -1,4 +1,4 @@
-"""epautotune replay: scores the shipped search on a recorded sweep."""
+"""epautotune replay: scores the shipped search on a recorded sweep, or the step comparison on recorded steps."""
 
 import argparse
 import json
@@ -12,9 +12,11 @@ from epautotune.search.pick import edges
 from epautotune.search.replay import NOISE, ReplayTimer, recorded_problem
 from epautotune.search.strategies import STRATEGIES, search
 from epautotune.space.settings import Setting
+from epautotune.sweeps.step_times import read_curve, read_trace
 from epautotune.sweeps.sweep import read_sweep
 
 _PICKS_SHOWN = 5
+_SEARCH_DEFAULTS = {"strategy": "adaptive", "noise": NOISE, "sm_tolerance": 0.0}
 
 
 def _share(text: str) -> float:
@@ -28,18 +30,27 @@ def _share(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sweep", metavar="SWEEP.csv", help="recorded timings, as `import` writes them")
-    parser.add_argument("--strategy", choices=list(STRATEGIES), default="adaptive", help="(default: %(default)s)")
+    parser.add_argument("--strategy", choices=list(STRATEGIES), help="(default: %(default)s)")
     parser.add_argument("--runs", type=positive, default=1, help="searches, each with fresh noise (default: 1)")
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each later run adds 1 (default: 0)")
-    parser.add_argument("--noise", type=_share, default=NOISE, help="of one call (default: %(default)s)")
+    parser.add_argument("--noise", type=_share, help="of one call (default: %(default)s)")
     parser.add_argument("--max-sms", type=positive, help="pick under this cap (default: none)")
-    parser.add_argument(
-        "--sm-tolerance", type=_share, default=0.0, help="the time that fewer SMs may cost (default: 0)"
-    )
+    parser.add_argument("--sm-tolerance", type=_share, help="the time that fewer SMs may cost (default: 0)")
     parser.add_argument("--json", action="store_true", help="print JSON, with every run")
+    parser.add_argument(
+        "--step-times", metavar="TRACE.csv", help="replay the step comparison on these; SWEEP.csv then has whole steps"
+    )
+    parser.add_argument("--baseline-sms", type=positive, help="the job's own SM count, with --step-times")
+    parser.set_defaults(**_SEARCH_DEFAULTS)
 
 
 def run(args: argparse.Namespace) -> int:
+    if (args.step_times is None) != (args.baseline_sms is None):
+        raise InputError("--step-times and --baseline-sms go together. Give both or neither.")
+    return _replay_search(args) if args.step_times is None else _replay_steps(args)
+
+
+def _replay_search(args: argparse.Namespace) -> int:
     times_us, timed = read_sweep(args.sweep)
     problem = recorded_problem(times_us, args.max_sms, args.sm_tolerance)
     allowed = [setting for setting in sorted(times_us) if problem.allows(setting.num_sms)]
@@ -75,6 +86,54 @@ def run(args: argparse.Namespace) -> int:
     print(f"mean    regret {regret:.2%} after {calls:.0f} calls; the grid takes {grid_calls / calls:.1f}x as many")
     for sentence in edges(problem, {best.op: picks.most_common(1)[0][0]}, lambda op, axis: axis):
         print(f"note    {sentence}")
+    return 0
+
+
+def _curve(args: argparse.Namespace) -> dict[int, float]:
+    """Return the step time of each SM count that takes part. The baseline does, whatever the cap."""
+    curve = read_curve(args.sweep)
+    if args.baseline_sms not in curve:
+        counts = ", ".join(map(str, curve))
+        raise InputError(f"{args.sweep}: no row has the baseline's {args.baseline_sms} SMs. Choose one of {counts}.")
+    return {sms: curve[sms] for sms in curve if sms <= (args.max_sms or sms) or sms == args.baseline_sms}
+
+
+def _replay_steps(args: argparse.Namespace) -> int:
+    from epautotune.search.step_replay import WORSE, replay_steps, score  # numpy is slow to import
+
+    for name, default in _SEARCH_DEFAULTS.items():
+        if getattr(args, name) != default:
+            raise InputError(f"--{name.replace('_', '-')} has no meaning with --step-times. Leave it out.")
+    if args.seed < 0:
+        raise InputError("with --step-times, --seed is the trace's first row to use. Give 0 or more.")
+    curve, trace_s = _curve(args), read_trace(args.step_times)
+    seeds = range(args.seed, args.seed + args.runs)
+    try:
+        runs = [replay_steps(curve, trace_s, args.baseline_sms, seed) for seed in seeds]
+    except InputError as error:
+        raise InputError(f"{args.step_times}: {error}") from None
+    scores = [score([(curve, entry)], args.baseline_sms) for entry in runs]
+    total = score([(curve, entry) for entry in runs], args.baseline_sms)
+    best = min(curve, key=curve.__getitem__)
+
+    def describe(num_sms: int) -> dict[str, Any]:
+        return {"num_sms": num_sms, "time_us": curve[num_sms], "gain": 1 - curve[num_sms] / curve[args.baseline_sms]}
+
+    if args.json:
+        entries = [
+            {"seed": seed, "regret": own.mean_regret, "steps": own.most_steps, "lost": own.mean_lost, **entry._asdict()}
+            for seed, entry, own in zip(seeds, runs, scores, strict=True)
+        ]
+        summary = {"points": len(curve), "baseline_sms": args.baseline_sms, **total._asdict(), "best": describe(best)}
+        print(json.dumps({**summary, "runs": entries}, indent=2))
+        return 0
+    print(f"{len(curve)} SM counts against a baseline of {args.baseline_sms}, replayed on recorded step times")
+    print(f"best    {best} SMs, gain {describe(best)['gain']:.2%}")
+    for num_sms, count in Counter(entry.num_sms for entry in runs).most_common(_PICKS_SHOWN):
+        print(f"picked  {num_sms} SMs in {count} of {args.runs} runs, gain {describe(num_sms)['gain']:.2%}")
+    print(f"mean    regret {total.mean_regret:.2%} after {total.mean_steps:.0f} steps, {total.mean_lost:.1f} lost")
+    print(f"worse   more than {WORSE:.1%} slower than the baseline in {total.worse:.0%} of runs")
+    print(f"covered the reported interval held the true gain in {total.covered:.0%} of runs")
     return 0
 
 

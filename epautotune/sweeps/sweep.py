@@ -16,7 +16,7 @@ LIMIT_MB, LIMIT_ROWS = 16, 100_000
 _KNOBS = ("num_sms", "nvl_chunk", "rdma_chunk")
 _FIGURES = ("time_us", "nvl_gbps", "rdma_gbps")  # the most exact first
 _BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
-_UNITS = {"time_us": r"\s*(us|\u00b5s|\u03bcs)$", "nvl_gbps": r"\s*gb/s$", "rdma_gbps": r"\s*gb/s$"}
+_UNITS = {"time_us": r"\s*(us|\u00b5s|\u03bcs)$", "nvl_gbps": r"\s*gb/s$", "rdma_gbps": r"\s*gb/s$", "step_s": r"\s*s$"}
 _NUMBER = {
     mark: re.compile(rf"\+?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{group}'\u2019 ]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?")
     for mark, group in (".,", ",.")
@@ -39,17 +39,40 @@ class Recording(NamedTuple):
     timed: bool  # False where only bandwidths are given: the times are then right in proportion only
 
 
+class Columns(NamedTuple):
+    """The columns of one kind of CSV. Its header needs the first count and one of the figures."""
+
+    counts: tuple[str, ...]
+    figures: tuple[str, ...]
+    remedy: str  # for a file with no such header
+
+
+_SWEEP = Columns(
+    _KNOBS, _FIGURES, f"The columns are {','.join(Row._fields)}; `epautotune import` makes such a file from a log."
+)
+
+
 def format_sweep(rows: Iterable[Row]) -> str:
     lines = [Row._fields, *(["" if value is None else f"{value:.12g}" for value in row] for row in rows)]
     return "".join(",".join(line) + "\n" for line in lines)
 
 
-def read_sweep(path: str | os.PathLike[str]) -> Recording:
+def read_rows(path: str | os.PathLike[str], columns: Columns) -> dict[int, dict[str, float]]:
+    """Return the numbers of each data row by column name, under its line number. Blank cells are left out."""
     text = read_text(path, LIMIT_MB)
     try:
-        cells = dict(_cells(text))
-        mark = _decimal_mark(cells)
-        rows = {line: {name: _number(line, name, row[name], mark) for name in row} for line, row in cells.items()}
+        cells = dict(_cells(text, columns))
+        mark = _decimal_mark(cells, columns)
+        return {
+            line: {name: _number(line, name, row[name], mark, columns) for name in row} for line, row in cells.items()
+        }
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_sweep(path: str | os.PathLike[str]) -> Recording:
+    rows = read_rows(path, _SWEEP)
+    try:
         recording, untimed = _recording(rows)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -58,20 +81,20 @@ def read_sweep(path: str | os.PathLike[str]) -> Recording:
     return recording
 
 
-def _cells(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+def _cells(text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each data row's line number, and its cells that are not blank by column name."""
     lines = text.split("\n")
-    start, delimiter, names = _header(lines)
+    start, delimiter, names = _header(lines, columns)
     reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
     count = 0
     try:
         for row in reader:
             row = [" ".join(cell.lower().split()) for cell in row]
-            if not any(row) or re.match(r"#(?!n/a)|```", row[0]) or list(map(_column, row)) == names:
+            if not any(row) or re.match(r"#(?!n/a)|```", row[0]) or [_column(cell, columns) for cell in row] == names:
                 continue
             line, count = start + reader.line_num, count + 1
             if count > LIMIT_ROWS:
-                raise InputError(f"more than the limit of {LIMIT_ROWS:,} rows. Split the sweep.")
+                raise InputError(f"more than the limit of {LIMIT_ROWS:,} rows. Split the file.")
             if any(row[len(names) :]):
                 raise InputError(f"line {line} has more cells than the header. Quote numbers that hold a comma.")
             yield line, {name: cell for name, cell in zip(names, row, strict=False) if name and cell not in _BLANKS}
@@ -79,7 +102,7 @@ def _cells(text: str) -> Iterator[tuple[int, dict[str, str]]]:
         raise InputError(f"line {start + reader.line_num} is not CSV ({error}). Check its quotes.") from None
 
 
-def _header(lines: Sequence[str]) -> tuple[int, str, list[str | None]]:
+def _header(lines: Sequence[str], columns: Columns) -> tuple[int, str, list[str | None]]:
     """Return the header's line number, delimiter and columns. Titles and comments may come before it."""
     for number, line in enumerate(lines[:100], 1):
         for delimiter in ",;\t| ":
@@ -87,28 +110,26 @@ def _header(lines: Sequence[str]) -> tuple[int, str, list[str | None]]:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             except csv.Error:
                 continue
-            names = list(map(_column, cells))
-            if "num_sms" in names and any(name in names for name in _FIGURES):
-                if twice := next((name for name in Row._fields if names.count(name) > 1), None):
+            names = [_column(cell, columns) for cell in cells]
+            if columns.counts[0] in names and any(name in names for name in columns.figures):
+                if twice := next((name for name in names if name and names.count(name) > 1), None):
                     raise InputError(f"line {number} has two {twice} columns. Remove one.")
                 return number, delimiter, names
-    raise InputError(
-        f"no header with num_sms and one of {', '.join(_FIGURES)}. The columns are {','.join(Row._fields)}; "
-        "`epautotune import` makes such a file from a log."
-    )
+    figures = ("one of " if len(columns.figures) > 1 else "") + ", ".join(columns.figures)
+    raise InputError(f"no header with {columns.counts[0]} and {figures}. {columns.remedy}")
 
 
-def _column(cell: str) -> str | None:
+def _column(cell: str, columns: Columns) -> str | None:
     """Name a column, whatever its case and punctuation: `Time (µs)` is time_us. None for the user's own."""
     letters = re.sub(r"[\W_]", "", re.sub("[\u00b5\u03bc]", "u", cell.lower()).replace("gb/s", "gbps"))
-    return next((name for name in Row._fields if name.replace("_", "") == letters), None)
+    return next((name for name in columns.counts + columns.figures if name.replace("_", "") == letters), None)
 
 
 def _bare(name: str, cell: str) -> str:
     return re.sub(_UNITS[name], "", cell) if name in _UNITS else cell
 
 
-def _decimal_mark(rows: dict[int, dict[str, str]]) -> str:
+def _decimal_mark(rows: dict[int, dict[str, str]], columns: Columns) -> str:
     """Choose one mark for the file, from the first number that reads only one way. 1,234 and 1.234 read both ways."""
     unclear = None
     for line, row in rows.items():
@@ -118,7 +139,7 @@ def _decimal_mark(rows: dict[int, dict[str, str]]) -> str:
                 return marks[0]
             if marks and "," in cell:
                 unclear = unclear or (line, name, cell)
-    for name in _FIGURES:
+    for name in columns.figures:
         # 1.250 among 980 and 875 is likelier a German 1250 than 1.25.
         column = [(line, name, row[name]) for line, row in rows.items() if name in row]
         if any(cell.isdecimal() and len(cell) == 3 for _, _, cell in column):
@@ -131,10 +152,10 @@ def _decimal_mark(rows: dict[int, dict[str, str]]) -> str:
     return "."
 
 
-def _number(line: int, name: str, cell: str, mark: str) -> float:
+def _number(line: int, name: str, cell: str, mark: str, columns: Columns) -> float:
     bare = _bare(name, cell)
     value = float(re.sub(rf"[^\de+{mark}-]", "", bare).replace(",", ".")) if _NUMBER[mark].fullmatch(bare) else -1.0
-    if name in _KNOBS:
+    if name in columns.counts:
         if not (value.is_integer() and (name == "num_sms") <= value < 2**31):
             raise InputError(f"line {line}: {name} {cell[:40]!r} is not a count. Correct it or remove the row.")
     elif not 1e-9 <= value <= 1e15:
