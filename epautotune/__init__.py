@@ -21,6 +21,7 @@ __all__ = [
     "selective_contexts",
     "setup",
     "shutdown",
+    "step",
 ]
 
 # Loaded on first use, so that importing the package costs nothing and touches neither torch nor deep_ep.
@@ -41,13 +42,14 @@ _HOMES = {
     "enable": "frameworks.switch",
     "setup": "hook",
     "shutdown": "hook",
+    "step": "hook",
 }
 
 if TYPE_CHECKING:
     from epautotune.errors import EpautotuneError, InputError, RunError
     from epautotune.frameworks.apply import apply
     from epautotune.frameworks.switch import enable
-    from epautotune.hook import setup, shutdown
+    from epautotune.hook import setup, shutdown, step
     from epautotune.moe.checkpointing import SAVED_OPS, selective_contexts
     from epautotune.moe.exchange import combine, dispatch
     from epautotune.moe.layer import MoE

@@ -1,5 +1,7 @@
 """The start-up hook: decide the settings, build the one Buffer, and store both in the process-wide state."""
 
+import itertools
+
 import torch
 import torch.distributed as dist
 
@@ -12,6 +14,8 @@ from epautotune.errors import InputError
 from epautotune.results.format import Result
 from epautotune.space.rules import check_shape
 from epautotune.state import STATE
+from epautotune.steps.board import Board
+from epautotune.steps.start import start_steps
 from epautotune.transports.protocol import Backend, open_backend
 from epautotune.tuning.announcing import announce
 from epautotune.tuning.decide import Decision, Purpose, decide
@@ -39,7 +43,7 @@ def setup(config: ConfigSource, ep_group: GroupSource = FROM_CONFIG) -> Result:
             "setup() was called before with another config or group, and its Buffer and handles may be in use. "
             "Call epautotune.shutdown() on every rank first."
         )
-    return STATE.result
+    return STATE.stepper.result if STATE.stepper else STATE.result
 
 
 def start(
@@ -50,13 +54,18 @@ def start(
         config = _load(source)
         group, result = join_group(channel, config, ep_group, None, capacity), None
         if group:
-            decision = decide(group, config, Purpose(builds=True, compares=compares))
+            steps = group.first and not compares  # two comparisons at once would disturb each other
+            decision = decide(group, config, Purpose(builds=True, compares=compares, steps=steps))
             backend, result = _backend_for(group, config, decision, compares), decision.result
             check_shape(backend.target, config.origin)  # some transports learn their nodes from the live buffer
             if result.source == "default" and result.tuning is None:  # and their default too
                 result = build_result(group, backend.target, config, Findings(warnings=result.warnings))
+            if steps and result.untried:
+                board = Board(group.channel.store, "plan")
+                STATE.stepper = start_steps(decision, group, config, board, decides=group.channel.leads)
+                result = STATE.stepper.result
             STATE.backend, STATE.settings = backend, result.pair
-            announce(decision._replace(result=result), config, group)
+            announce(decision._replace(result=result), config, group, steps)
         STATE.config, STATE.result = config, share_result(channel, group, result)
         return STATE.result
 
@@ -86,8 +95,15 @@ def resolve(
         return share_result(channel, group, result)
 
 
+def step() -> None:
+    """Mark the end of an optimizer step, on every rank. Only needed where the log says that none was seen."""
+    if STATE.stepper:
+        STATE.stepper.mark()
+
+
 def shutdown() -> None:
     """Undo `apply` and free the Buffer. Every rank calls this, before it destroys its process group."""
+    STATE.end_steps()
     while STATE.on_shutdown:
         STATE.on_shutdown.pop()()
     backend = STATE.backend
@@ -106,7 +122,7 @@ def _load(source: ConfigSource) -> Config:
 def _backend_for(group: TuningGroup, config: Config, decision: Decision, compares: bool) -> Backend:
     kept, target = decision.backend, decision.backend.target if decision.backend else group.target
     rivals = [*target.untuned(config.deepep), *target.default(config.deepep)] if compares else []
-    size = target.size([*decision.result.pair, *rivals])
+    size = target.size(itertools.chain(decision.result.pair, rivals, *decision.result.untried))
     if kept and kept.size.covering(size) == kept.size:
         return kept
     if kept:

@@ -1,4 +1,4 @@
-"""The settings and the buffer that the layer uses. They are set before step 1, never inside a forward pass."""
+"""The settings and the buffer that the layer uses. The settings change only where a step begins."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Result
 from epautotune.space.settings import Pair
+from epautotune.steps.stepper import Stepper
 from epautotune.transports.protocol import Backend
 
 
@@ -21,6 +22,7 @@ class _State:
     result: Result | None = None
     config: Config | None = None
     learnt: Result | None = None  # under `enable`: that of the first shape
+    stepper: Stepper | None = None  # where finalists take turns in the job's steps, or have done so
     handles: dict[int, Any] = field(default_factory=dict)  # live dispatches, by id
     recorder: Callable[[Tensor], None] | None = None  # is shown the topk_idx of every forward dispatch
     on_shutdown: list[Callable[[], None]] = field(default_factory=list)
@@ -28,9 +30,13 @@ class _State:
     @property
     def shown(self) -> Result | None:
         """The result in force: that of the last `apply`, or else of `enable` or `setup`."""
-        return next(
-            (held.result for held in reversed(self.on_shutdown) if hasattr(held, "result")), self.learnt or self.result
-        )
+        own = self.stepper.result if self.stepper else self.learnt or self.result
+        return next((held.result for held in reversed(self.on_shutdown) if hasattr(held, "result")), own)
+
+    def end_steps(self) -> None:
+        if self.stepper:
+            self.stepper.close()
+        self.stepper = None
 
     def active(self) -> tuple[Backend, Pair]:
         if self.backend is None or self.settings is None:
@@ -43,12 +49,12 @@ class _State:
     @contextlib.contextmanager
     def using(self, backend: Backend, settings: Pair) -> Iterator[None]:
         """Run new dispatches on another back end or other settings, for comparisons."""
-        before = self.backend, self.settings
-        self.backend, self.settings = backend, settings
+        before = self.backend, self.settings, self.stepper
+        self.backend, self.settings, self.stepper = backend, settings, None
         try:
             yield
         finally:
-            self.backend, self.settings = before
+            self.backend, self.settings, self.stepper = before
 
 
 STATE = _State()

@@ -1,12 +1,14 @@
 """`epautotune.metrics`: the settings in force and their gain, for a dashboard."""
 
+from epautotune.results.format import Steps
 from epautotune.state import STATE
 
 
 def metrics() -> dict[str, float | str]:
     """Return a flat dict of numbers and short strings, for wandb or TensorBoard. It is empty before any setup.
 
-    Every key starts with `epautotune/`. Gains are shares of the baseline's time. No rank is waited for.
+    Every key starts with `epautotune/`. Gains are shares of the baseline's time: `gain` of its transfers, and
+    `step_gain` of its steps. No rank is waited for.
     """
     result = STATE.shown
     if result is None:
@@ -26,6 +28,22 @@ def metrics() -> dict[str, float | str]:
         "tuning_s": sum(tuning.seconds.values()) if tuning and result.source in ("tuned", "default") else 0.0,
         "warnings": len(result.warnings),
     }
-    if result is not STATE.result and not result.overrides_framework:  # the framework runs its own settings
+    if not (STATE.stepper or result is STATE.result or result.overrides_framework):  # the framework runs its own
         values = {name: values[name] for name in ("source", "backend", "gain", "tuning_s", "warnings")}
+    if STATE.stepper or result.steps:
+        values |= _step_values(result.steps or Steps())
     return {f"epautotune/{name}": value for name, value in values.items() if value is not None}
+
+
+def _step_values(steps: Steps) -> dict[str, float | str | None]:
+    gain = steps.gain
+    return {
+        "step_choice": "stopped" if steps.stopped else "final" if steps.final else "comparing",
+        "step_s": steps.step_s,
+        "baseline_step_s": steps.baseline_step_s,
+        "step_gain": gain.value if gain else 0.0 if steps.step_s else None,
+        "step_gain_low": gain.low if gain else None,
+        "step_gain_high": gain.high if gain else None,
+        "transfer_share": steps.transfer_share,
+        "steps_compared": steps.count or None,
+    }

@@ -19,7 +19,8 @@ class _Search(Table):
     budget_s: Amount | None = None
     max_sms: Count | None = None
     sm_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.03
-    objective: Literal["transfer", "overlap"] = "transfer"
+    objective: Literal["transfer", "overlap", "step"] = "transfer"
+    max_steps: Count = 100
     routing: str = "round-robin"  # or "skewed", or the path of a recording
     routing_seed: Whole = 0
     max_buffer_mb: Amount | None = None

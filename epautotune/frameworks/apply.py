@@ -225,6 +225,8 @@ def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) 
     result, origin = (result, "the result") if isinstance(result, Result) else (load_result(result), os.fspath(result))
     if result.environment and result.environment.shared_gpu:
         check_winners(result, origin)  # refuses it, whatever its meaningless timings picked
+    if result.untried and is_first_rank():
+        logger.info("apply() uses the transfer pick. To compare the finalists in steps, use epautotune.enable()")
     applied = _override(result, origin, warn_unused) if result.overrides_framework else _leave(result, origin)
     for name in _SILENT_GLUE:
         if not getattr(sys.modules.get(name), result.transport.glue_flag, True):
@@ -261,5 +263,6 @@ def give_up_backend() -> DeepEPBackend | None:
     """Take `setup`'s DeepEP back end out of the state, so that neither the layer nor `shutdown` touches it again."""
     if not isinstance(backend := STATE.backend, DeepEPBackend):
         return None
+    STATE.end_steps()
     STATE.backend = STATE.settings = None
     return backend

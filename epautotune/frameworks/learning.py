@@ -27,10 +27,13 @@ from epautotune.space.grid import build_space
 from epautotune.space.settings import Pair
 from epautotune.space.target import Target
 from epautotune.state import STATE
+from epautotune.steps.board import Board
+from epautotune.steps.start import start_steps
+from epautotune.steps.stepper import Stepper
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.patch import BufferInfo, Dispatch, Patch
 from epautotune.tuning.announcing import announce
-from epautotune.tuning.decide import Purpose, agree_on_baseline, decide
+from epautotune.tuning.decide import Decision, Purpose, agree_on_baseline, decide, new_pairs
 from epautotune.tuning.group import TuningGroup, form_group
 from epautotune.tuning.sharing import SharedTunes, timeout_s
 
@@ -43,6 +46,7 @@ class Learnt(NamedTuple):
     group: TuningGroup
     config: Config
     cache: Cache | None  # on the lead
+    stepper: Stepper | None  # if this shape's finalists take turns in the job's steps
 
 
 def config_for(
@@ -52,6 +56,8 @@ def config_for(
     search = switch.deepep.search
     if search.max_buffer_mb is None and device.type == "cuda":
         search = search.model_copy(update={"max_buffer_mb": float(int(_ROOM_SHARE * total_bytes(device) / MB))})
+    if "objective" not in search.model_fields_set and deepep.get("mode", switch.deepep.mode) == "training":
+        search = search.model_copy(update={"objective": "step"})
     model = Model(dim=info.hidden, num_experts=num_experts, top_k=top_k, moe_inter_dim=switch.model.moe_inter_dim)
     config = Config(model=model, deepep=switch.deepep, origin=switch.origin)
     return config.with_deepep(backend=info.transport.name, isolate=True, search=search, **deepep)
@@ -89,8 +95,13 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def learn(switch: Config, patch: Patch, buffer: Any, call: Dispatch, own: Pair | None, num_tokens: int) -> Learnt:
-    """Find the settings for a call's shape. Collective over its expert-parallel group, and over no other rank."""
+def learn(
+    switch: Config, patch: Patch, buffer: Any, call: Dispatch, own: Pair | None, num_tokens: int, steps: bool
+) -> Learnt:
+    """Find the settings for a call's shape. Collective over its expert-parallel group, and over no other rank.
+
+    `steps` says that this is the shape whose finalists may take turns in the job's steps.
+    """
     info, ranks = patch.info(buffer, call.hidden), dist.get_process_group_ranks(buffer.group)
     with open_channel(members=ranks) as channel, unseen():
         # A formula may read each host's link rates, so the ranks' own settings can differ.
@@ -133,16 +144,35 @@ def learn(switch: Config, patch: Patch, buffer: Any, call: Dispatch, own: Pair |
         if speaks:
             _describe(group)
         lent = cast(type[DeepEPBackend], target.transport.backend).borrow(group.target, buffer, call.device)
-        decision = decide(group, config, Purpose(builds=True, lent=lent, admit=admit, peers=peers))
-        if (result := decision.result).overrides_framework:
-            admit(result.pair)
+        purpose = Purpose(builds=True, lent=lent, admit=admit, steps=steps, peers=peers)
+        decision = decide(group, config, purpose)
+        for pair in new_pairs(decision.result, purpose):
+            admit(pair)
+        if len(set(channel.all_gather(digest_of([decision.result.pair, decision.result.untried])))) > 1:
+            raise InputError("the ranks of one group came to different winners")
+        stepper = _stepper(decision, group, config, peers) if steps and decision.result.untried else None
+        result = stepper.result if stepper else decision.result
         if peers.claimed or (speaks and result.source == "cache") or (speaks and not result.tuning):
-            announce(decision, config, group)
+            announce(decision._replace(result=result), config, group, bool(stepper))
         if peers.claimed and decision.cache and result.source == "default":
             _offer_config(config, group, decision.cache)
-        if len(set(channel.all_gather(digest_of(result.pair)))) > 1:
-            raise InputError("the ranks of one group came to different winners")
-        return Learnt(result, group, config, decision.cache)
+        return Learnt(result, group, config, decision.cache, stepper)
+
+
+def _stepper(decision: Decision, group: TuningGroup, config: Config, peers: SharedTunes) -> Stepper | None:
+    """Join the job's comparison in steps. Only one runs at a time, as two would disturb each other."""
+    earlier, finalists = STATE.stepper, decision.result.untried
+    if earlier and earlier.tuned.untried == finalists:
+        return earlier
+    turn, first_step = (earlier.turn + 1, earlier.step) if earlier else (0, 0)
+    STATE.end_steps()
+    claim = peers.claim_steps(turn, digest_of(finalists)) if group.channel.leads else None
+    if not group.channel.broadcast(bool(claim)):
+        return None
+    store, key, decides = claim or (group.channel.store, "", False)
+    STATE.stepper = start_steps(decision, group, config, Board(store, key), decides, first_step)
+    STATE.stepper.turn = turn
+    return STATE.stepper
 
 
 def _fitting_the_baseline(config: Config, switch: Config, target: Target) -> Config:

@@ -25,6 +25,7 @@ from epautotune.results.export import starved_gemms
 from epautotune.results.format import load_result
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
+from epautotune.steps.stepper import Stepper, own_or
 from epautotune.transports.installed import Installed, find_deep_ep
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch
 from epautotune.transports.registry import TRANSPORTS
@@ -46,6 +47,7 @@ class _Shape:
     tokens: list[int] = field(default_factory=list)
     combined: bool = False
     serves: bool = False
+    stepper: Stepper | None = None  # while its settings follow a comparison in steps
 
 
 class Watcher(OwnSettings):
@@ -60,6 +62,8 @@ class Watcher(OwnSettings):
         self._last: _Shape | None = None
         self._unanswered = 0  # forward dispatches that have had no backward pass
         self._trains = False
+        self._stepped: tuple[int, ...] | None = None  # the shape that is compared in steps: the first that trains
+        self._stepping: weakref.WeakSet[Any] = weakref.WeakSet()  # the buffers of that shape
         self._warned: set[str] = set()
         self.used = False
 
@@ -71,6 +75,8 @@ class Watcher(OwnSettings):
             self._fresh_dispatch(buffer, call)
         elif op == "dispatch":
             self._unanswered, self._trains = max(self._unanswered - 1, 0), True
+            if (stepper := STATE.stepper) and stepper.active and buffer in self._stepping:
+                stepper.before_backward()
         elif (shape := self._last) and not shape.combined and call["x"].shape[-1] == shape.call.hidden:
             _eagerly(self._first_combine)(shape, buffer, call)
 
@@ -87,6 +93,8 @@ class Watcher(OwnSettings):
         self._last = shape
         if torch._C._current_graph_task_id() == -1:  # or else it is a recomputation
             self._forward(shape, buffer, seen)
+        elif shape.stepper:
+            shape.stepper.before_backward()
 
     def _meet(self, shape: _Shape, buffer: Any, call: Call) -> None:
         """Decide at a shape's first dispatch, when nothing of it is in flight, unless combine's setting is unknown."""
@@ -111,7 +119,19 @@ class Watcher(OwnSettings):
         # A pass and its recomputation must have the same settings.
         if shape.waiting and (shape.serves or self._no_recomputation_is_due()):
             shape.pair, shape.waiting = shape.waiting[-1], []
+        if shape.stepper:
+            _eagerly(self._follow)(shape, shape.stepper)
         self._unanswered += 1
+
+    def _follow(self, shape: _Shape, stepper: Stepper) -> None:
+        before = stepper.orders
+        if stepper.active:
+            stepper.before_forward(shape.call.num_tokens)
+        if stepper.orders != before:  # a step begins, so passes that had no backward pass will get none
+            self._unanswered, shape.waiting = 0, []
+        if not shape.waiting:
+            shape.pair = own_or(stepper.pair, stepper.tuned)
+            shape.stepper = stepper if stepper.active else None
 
     def _no_recomputation_is_due(self) -> bool:
         return self._unanswered == 0 or (self._unanswered >= _MOST_UNANSWERED and not self._trains)
@@ -133,11 +153,12 @@ class Watcher(OwnSettings):
                 raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
             if shape.call.topk_idx is None:
                 raise InputError("it dispatches without topk_idx, so its routing cannot be seen")
-            learnt = learn(self._config, self.patch, buffer, shape.call, own, num_tokens)
+            steps = self._stepped in (None, shape.call[:4])
+            learnt = learn(self._config, self.patch, buffer, shape.call, own, num_tokens, steps)
         except Exception as error:  # the channel has told the other ranks, so all go on alike
             if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
                 raise
-            shape.tuned_tokens = 0
+            shape.tuned_tokens, shape.stepper = 0, None
             shape.waiting.append(None)
             self.passed_over(self.patch.info(buffer, shape.call.hidden), error, prepared=False)
             return
@@ -145,6 +166,10 @@ class Watcher(OwnSettings):
         shape.tuned_tokens, shape.serves = work.num_tokens, work.mode == "inference"
         for warning in starved_gemms(learnt.result) if shape.serves and learnt.cache else ():
             logger.warning("%s", warning)
+        shape.stepper = learnt.stepper
+        if learnt.stepper:
+            self._stepped = shape.call[:4]
+            self._stepping.add(buffer)
         shape.waiting.append(learnt.result.pair if learnt.result.overrides_framework else None)
         STATE.learnt = STATE.learnt if STATE.learnt and shape is not self._first else learnt.result
 

@@ -32,6 +32,7 @@ from epautotune.results.format import (
     read_document,
     refuse_newer,
 )
+from epautotune.results.steps import StepRecord
 from epautotune.space.rules import why_illegal
 from epautotune.space.settings import Setting
 from epautotune.space.target import Target
@@ -39,7 +40,7 @@ from epautotune.transports.base import ALWAYS_IN_CACHE_KEY, Transport
 
 BAN_DAYS = 7
 _ENTRIES_COMPARED = 10  # to explain a miss
-_PATIENCE_KEYS = {"budget_s", "max_restarts"}  # they decide whether a tune finishes, not what it finds
+_PATIENCE_KEYS = {"budget_s", "max_restarts", "max_steps"}  # they decide whether a tune finishes, not what it finds
 _SEARCH_PREFIX = "search."
 
 
@@ -133,7 +134,8 @@ class Cache:
             return None
         try:
             result = load_result(self.entry_path)
-            if result.key != self.key or any(why_illegal(target, setting) for setting in result.pair):
+            settings = [setting for pair in (result.pair, *result.untried) for setting in pair]
+            if result.key != self.key or any(why_illegal(target, setting) for setting in settings):
                 raise InputError(f"{self.entry_path}: its content does not fit its name")
         except NewerFormat as error:
             logger.warning("cache miss, as a newer version wrote the entry, which is left as it is: %s", error)
@@ -141,7 +143,7 @@ class Cache:
         except InputError as error:
             logger.warning("cache miss, as the entry is corrupt and will be replaced: %s", error)
             return None
-        if banned := self.bans(target.transport).keys() & set(result.pair):
+        if banned := self.bans(target.transport).keys() & set(settings):
             logger.warning("cache miss, as the entry's winner has since failed in another tune: %s", min(banned))
             return None
         return result
@@ -150,6 +152,20 @@ class Cache:
         """Store an entry, without the per-rank figures, which would accuse the hosts of another job."""
         if self._enabled:
             _save(result.model_copy(update={"ranks": []}), self.entry_path)
+
+    def step_records(self, command: str) -> list[StepRecord]:
+        """Read the step comparisons of the jobs that were started by one command, the newest first."""
+        records = []
+        for path in _files(self._folder / "steps", f"{self._name}-{command}-") if self._enabled else []:
+            try:
+                records.append(parse_record(StepRecord, read_document(path), path))
+            except InputError as error:
+                logger.warning("ignoring a comparison of steps: %s", error)
+        return records
+
+    def store_steps(self, record: StepRecord) -> None:
+        if self._enabled:
+            _save(record, self._folder / "steps" / f"{self._name}-{record.job['command']}-{digest_of(record.job)}.json")
 
     def save_latest(self, result: Result, path: Path | None = None) -> Path | None:
         """Keep the result of a start in the first place that takes it."""
@@ -217,10 +233,10 @@ def has_expired(ban: Path) -> bool:
     return time.time() - ban.stat().st_mtime > BAN_DAYS * 86400
 
 
-def _files(folder: Path) -> list[Path]:
+def _files(folder: Path, prefix: str = "") -> list[Path]:
     """List a folder's records, the newest first."""
     try:
-        return sorted(folder.glob("*.json"), key=os.path.getmtime, reverse=True)
+        return sorted(folder.glob(f"{prefix}*.json"), key=os.path.getmtime, reverse=True)
     except OSError:
         return []
 

@@ -142,12 +142,36 @@ class Trial(Knobs):
 
 
 class Gain(Record):
-    """Transfer time saved against the baseline, as a share of the baseline's time, with its interval."""
+    """Time saved against the baseline, as a share of the baseline's time, with its interval."""
 
     value: Share
     low: Share
     high: Share
     rounds: Whole = 0
+
+
+class StepPoint(Record):
+    """One finalist in the job's steps. `gain` is the share of the baseline's step time that it saves."""
+
+    num_sms: Whole
+    steps: Whole = 0  # that were timed
+    step_s: Duration | None = None
+    gain: Share | None = None
+    low: Share | None = None
+    high: Share | None = None
+
+
+class Steps(Record):
+    """The comparison of the finalists in the job's own steps."""
+
+    final: bool = False
+    count: Whole = 0  # of the steps that it took
+    step_s: Duration | None = None  # with the winner
+    baseline_step_s: Duration | None = None
+    gain: Gain | None = None  # of step time; None if the baseline is kept
+    transfer_share: Share | None = None  # of the winner's step, from the number of calls and their times at start-up
+    points: list[StepPoint] = []  # in the order of the finalists
+    stopped: str | None = None  # why the steps could not decide
 
 
 class Traffic(Record):
@@ -215,6 +239,8 @@ class Result(Choice):
     notes: list[str] = []
     warnings: list[str] = []  # the notes that every start on this result logs
     sm_curve: list[Choice] = []
+    finalists: list[Choice] = []  # soaked for a comparison in steps, the baseline first
+    steps: Steps | None = None
     ranks: list[RankTimes] = []
     trials: list[Trial] = []
     key: dict[str, Any] | None = None  # what the cache compares
@@ -226,7 +252,7 @@ class Result(Choice):
         sizes = [value for value in dataclasses.astuple(self.workload) if type(value) is int] if self.workload else []
         if not all(0 < size < 2**31 for size in sizes):
             raise ValueError("the workload's sizes must be from 1 to 2147483647")
-        for choice in filter(None, (self, self.default, self.baseline, *self.sm_curve)):
+        for choice in filter(None, (self, self.default, self.baseline, *self.sm_curve, *self.finalists)):
             choice._transport = self.transport
             for op in OPS:
                 _check_spelling(op, getattr(choice, op), self.transport)
@@ -244,6 +270,11 @@ class Result(Choice):
     def reference(self) -> Choice | None:
         """What the gain was measured against. A file with no baseline was compared with the default."""
         return self.baseline or self.default
+
+    @property
+    def untried(self) -> list[Pair]:
+        """The finalists, unless the choice among them is made or was given as a file."""
+        return [] if self.steps or self.source == "file" else [finalist.pair for finalist in self.finalists]
 
     @property
     def kept_baseline(self) -> bool:

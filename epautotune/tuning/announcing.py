@@ -4,11 +4,13 @@ from epautotune.config.deepep import is_disabled
 from epautotune.config.schema import Config
 from epautotune.log import logger
 from epautotune.results.format import Result
+from epautotune.results.steps import describe
 from epautotune.tuning.decide import Decision
 from epautotune.tuning.group import TuningGroup
 
 
-def announce(decision: Decision, config: Config, group: TuningGroup) -> None:
+def announce(decision: Decision, config: Config, group: TuningGroup, steps: bool = False) -> None:
+    """On the lead: save the result and log it. `steps` says that its finalists will take turns."""
     if decision.cache is None:
         return
     result, path, asked = decision.result, decision.path, config.deepep.save_to if group.first else None
@@ -20,11 +22,17 @@ def announce(decision: Decision, config: Config, group: TuningGroup) -> None:
         logger.warning("%s", warning)
     where = path or "not saved"
     logger.info("source=%s backend=%s: %s. %s (%s)", result.source, result.backend, result.pair, _worth(result), where)
+    if steps and (counts := sorted({pair.num_sms for pair in result.untried})):
+        logger.info("trying %s SMs in the job's own steps", ", ".join(map(str, counts)))
 
 
 def _worth(result: Result) -> str:
+    if result.steps:
+        return describe(result.steps).removesuffix(".")
     if result.source == "default":
         return "Not tuned, as EPAUTOTUNE_DISABLE is set" if is_disabled() else "Not tuned"
+    if result.kept_baseline and result.finalists:
+        return "No transfer is faster than the baseline's"
     if result.kept_baseline:
         return "No gain: nothing was confirmed to beat the baseline, which is kept"
     if result.gain is None or result.reference is None:

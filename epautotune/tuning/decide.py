@@ -1,7 +1,8 @@
 """Deciding a tuning group's settings: a given result, then the cache, then tuning, then the baseline."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, with
 from epautotune.results.fit import check_fit
 from epautotune.results.format import Choice, Result, load_result
 from epautotune.space.grid import build_space
-from epautotune.space.settings import OPS, Pair
+from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.transports.protocol import Backend
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
@@ -38,6 +39,7 @@ class Purpose(NamedTuple):
     compares: bool = False  # that buffer must also fit the baseline and the default
     lent: Backend | None = None  # on a framework's buffer, which serves for that check instead
     admit: Callable[[Pair], None] | None = None  # raises InputError for settings that this buffer has no room for
+    steps: bool = False  # the finalists will take turns in this process
     peers: SharedTunes | None = None  # other groups that decide for themselves, and may have the same shape
 
 
@@ -52,7 +54,7 @@ class _Doubt(NamedTuple):
     """What a tune knows from an entry that cannot be used as it is."""
 
     entry: Result | None = None  # to be confirmed before anything is searched
-    avoided: Pair | None = None
+    avoided: Sequence[Setting] = ()
 
 
 def agree_on_baseline(group: TuningGroup, config: Config) -> TuningGroup:
@@ -79,11 +81,17 @@ def decide(group: TuningGroup, config: Config, purpose: Purpose) -> Decision:
     result = _share(group, result)
     if result is None:
         return _tune(group, config, cache, purpose, doubt)
-    if purpose.admit and result.overrides_framework:
-        purpose.admit(result.pair)
-    if result.source == "cache" and purpose.builds and not result.kept_baseline:
-        return _check(group, config, Decision(result, path, cache), purpose)
+    if purpose.admit:
+        for pair in new_pairs(result, purpose):
+            purpose.admit(pair)
+    if result.source == "cache" and purpose.builds and (pairs := new_pairs(result, purpose)):
+        return _check(group, config, Decision(result, path, cache), purpose, pairs)
     return Decision(result, path, cache)
+
+
+def new_pairs(result: Result, purpose: Purpose) -> list[Pair]:
+    """List what the job may run on this result, besides its baseline."""
+    return (result.untried[1:] if purpose.steps else []) or ([] if result.kept_baseline else [result.pair])
 
 
 def _share(group: TuningGroup, result: Result | None) -> Result | None:
@@ -130,7 +138,7 @@ def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | 
 def _doubt(group: TuningGroup, config: Config, cache: Cache, entry: Result) -> _Doubt:
     if cache.take_marks():
         withdraw(config.deepep, entry, "a job died while it checked these winners")
-        return _Doubt(avoided=entry.pair)
+        return _Doubt(avoided=[setting for pair in entry.untried[1:] or [entry.pair] for setting in pair])
     then, now = entry.environment.driver if entry.environment else "", group.environment.driver
     if then and now and then != now:
         logger.info("the cached winners were confirmed with driver %s, so they are confirmed again with %s", then, now)
@@ -138,7 +146,7 @@ def _doubt(group: TuningGroup, config: Config, cache: Cache, entry: Result) -> _
     return _Doubt()
 
 
-def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpose) -> Decision:
+def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpose, pairs: list[Pair]) -> Decision:
     """Run one checked round of the cached winners' calls on the buffer that training gets."""
     result, fallback = cached.result, None
     with group.open_pool(config.with_deepep(isolate=False), checking=True, lent=purpose.lent) as pool:
@@ -147,9 +155,9 @@ def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpos
         else:
             pool.start()
             defaults = pool.target.default(config.deepep) if purpose.compares else ()
-            pool.open(pool.target.size([*result.pair, *pool.target.untuned(config.deepep), *defaults]))
+            pool.open(pool.target.size(itertools.chain(*pairs, pool.target.untuned(config.deepep), defaults)))
             with cached.cache.checking():
-                failed = pool.check(result.pair)
+                failed = next(filter(None, map(pool.check, pairs)), None)
             if failed:
                 fallback = _fall_back(pool, group, config, result, f"{failed[0]} failed its check", failed[1])
             pool.dismiss()
@@ -206,9 +214,10 @@ def _lead(
     ):
         journal.failures.update(cache.bans(transport))
         supervisor = Supervisor(pool, config, journal, cache.ban)
-        for setting in doubt.avoided or ():
+        for setting in doubt.avoided:
             supervisor.skipped[setting] = "not tried at this start, as the last job died while it checked it"
-        found = Tuner(supervisor, config, progress).run(doubt.entry.pair if doubt.entry else None)
+        tuner = Tuner(supervisor, config, progress)
+        found = tuner.run(doubt.entry.pair, doubt.entry.untried) if doubt.entry else tuner.run()
         # Training on the baseline is out of the question if it gives wrong output, or has failed in this process.
         if isinstance(stopped := found.stopped, BaselineFailed) and (stopped.silent or not pool.isolated):
             raise stopped

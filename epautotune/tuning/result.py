@@ -58,6 +58,7 @@ def build_result(
         notes=[*warnings, *found.notes, *_notes(found, target), *unfinished],
         warnings=warnings,
         sm_curve=[timed(pair_of(point), found.times_us) for point in curve],
+        finalists=[timed(finalist, confirmed_us) for finalist in found.finalists if found.winner],
         ranks=ranks,
         trials=sorted(found.trials, key=lambda trial: _order(trial, target)),
         key=key if found.winner else None,
@@ -70,7 +71,7 @@ def _order(trial: Trial, target: Target) -> tuple[int, Setting]:
 
 def _inconclusive(found: Findings) -> list[str]:
     verdict = found.overlap_confirmation or found.confirmation
-    if not found.winner or not verdict or verdict.better:
+    if not found.winner or not verdict or verdict.better or found.finalists:
         return []
     saved = f"saved {verdict.gain:.1%}, which is within noise" if verdict.gain > 0 else "was no faster"
     return [f"Timed again beside the baseline, the search's pick ({found.challenger}) {saved}."]
@@ -88,6 +89,8 @@ def _notes(found: Findings, target: Target) -> list[str]:
     if found.winner != found.baseline:
         notes += edges(problem, dict(zip(OPS, found.winner, strict=True)), target.transport.search_key)
     best = pick_point(outcome.curve, None, problem.sm_tolerance)
+    if found.finalists:  # which reach beyond the cap
+        return notes
     if best and outcome.pick and not problem.allows(best.num_sms) and best.time_us < outcome.pick.time_us:
         extra_mb = (target.size(pair_of(best)).total_bytes - target.size(found.winner).total_bytes) / MB
         notes.append(

@@ -104,6 +104,20 @@ class SharedTunes:
             self._written.append(key)
         return first
 
+    def claim_steps(self, turn: int, finalists: str) -> tuple[dist.Store, str, bool] | None:
+        """Join the job's one comparison in steps, unless that is of other finalists.
+
+        Returns the store and key of its plan, and whether this rank decides. `turn` counts the group's earlier ones.
+        """
+        key, seen = f"steps/{turn}", ""
+        mine = json.dumps([dist.get_rank(), time.time(), finalists])
+        while (found := self._store.compare_set(key, seen, mine).decode()) != mine:
+            if found != seen and json.loads(found)[1] >= _BEGAN:
+                break
+            seen = found if found != seen else ""
+        self._written += [key] * (found == mine)
+        return (self._store, f"plan/{digest_of(found)}", found == mine) if json.loads(found)[2] == finalists else None
+
     def forget(self) -> None:
         """Take back what this group has told the others, so that a later `enable` starts afresh."""
         with contextlib.suppress(RuntimeError):  # the rank that served the store may have left

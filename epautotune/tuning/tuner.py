@@ -5,6 +5,7 @@ import dataclasses
 import math
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from epautotune.cluster.channel import OutOfStep, Relayed
@@ -12,6 +13,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.confirm import Confirmation, confirm
+from epautotune.search.finalists import choose_finalists
 from epautotune.search.pick import conclude
 from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
@@ -40,6 +42,7 @@ class Findings:
     confirmation: Confirmation | None = None  # of transfer time
     overlap_confirmation: Confirmation | None = None
     winner: Pair | None = None  # set only after the soak
+    finalists: list[Pair] = field(default_factory=list)  # soaked for the job's steps, the baseline first
     by_rank_us: list[list[float]] = field(default_factory=list)
     stopped: RunError | None = None  # why the tune did not finish
     final: bool = False  # another start would find nothing better
@@ -66,8 +69,8 @@ class Tuner:
         )
         self._found = Findings()
 
-    def run(self, known: Pair | None = None) -> Findings:
-        """Tune. If the `known` winners stand a confirmation, nothing is searched."""
+    def run(self, known: Pair | None = None, finalists: Sequence[Pair] = ()) -> Findings:
+        """Tune. If the `known` winners stand a confirmation, nothing is searched and their `finalists` stay."""
         found, supervisor = self._found, self._supervisor
         try:
             self._progress.phase("starting the workers")
@@ -75,12 +78,13 @@ class Tuner:
                 supervisor.prepare()
             found.baseline, found.problem = supervisor.space.baseline, self._problem()
             if known and supervisor.candidates.issuperset(known):
-                self._settle_on(known)
+                self._settle_on(known, finalists)
                 found.winner = known if found.winner == known else None
             # Every further turn follows a failure, and those are capped.
             while found.winner is None:
                 self._search()
-                self._settle_on(self._pick())
+                pick = self._pick()
+                self._settle_on(pick, [pair_of(point) for point in self._finalists(found.outcome)])
             if unjudged := supervisor.unjudged:
                 found.stopped = RunError(
                     f"{len(unjudged)} candidates were not judged ({unjudged[-1]}). The next start goes on with them"
@@ -150,7 +154,7 @@ class Tuner:
         problem, supervisor.size = self._problem(), space.size
         self._progress.phase("searching", sum(map(len, space.candidates.values())))
         finalists = len({s.num_sms for s in space.candidates["dispatch"]}) * (deepep.search.objective == "overlap")
-        self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists)
+        self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists + 100 * (deepep.search.objective == "step"))
         with self._budget.phase("search"):
             with contextlib.suppress(OutOfTime):  # for the report, as a search need not come by the default
                 for setting in filter(self._is_live, space.default if space.default != space.baseline else ()):
@@ -169,7 +173,29 @@ class Tuner:
             outcome = conclude(
                 problem, {s: t for s, t in outcome.times_us.items() if self._is_live(s)}, outcome.finished
             )
+            outcome = self._refine(problem, outcome)
             found.outcome = self._retime(problem, outcome) if self._journal.moved else outcome
+
+    def _finalists(self, outcome: Outcome | None) -> list[CurvePoint]:
+        """Choose the challengers for the job's steps. Only the user's own cap on SMs holds for them."""
+        search, baseline = self._deepep.search, self._supervisor.space.baseline
+        cap = search.max_sms or math.inf
+        if search.objective != "step" or not outcome or not outcome.pick or baseline.num_sms > cap:
+            return []
+        baseline_us = sum(outcome.times_us.get(setting, math.inf) for setting in baseline)
+        curve = [point for point in outcome.curve if point.num_sms <= cap]
+        return choose_finalists(curve, baseline.num_sms, baseline_us, outcome.pick.num_sms, search.sm_tolerance)
+
+    def _refine(self, problem: Problem, outcome: Outcome) -> Outcome:
+        """Search the chunks at each finalist's SM count, where they were only carried over from the pick's."""
+        if problem.costly or self._deepep.search.strategy == "grid" or not outcome.finished or not outcome.pick:
+            return outcome
+        times_us = dict(outcome.times_us)
+        for num_sms in sorted({point.num_sms for point in self._finalists(outcome)} - {outcome.pick.num_sms}):
+            there = {op: [s for s in settings if s.num_sms == num_sms] for op, settings in problem.candidates.items()}
+            again = self._search_once(dataclasses.replace(problem, candidates=there, default={}, max_sms=None))
+            times_us |= again.times_us if again.finished else {}
+        return conclude(problem, {s: t for s, t in times_us.items() if self._is_live(s)}, finished=True)
 
     def _search_once(self, problem: Problem) -> Outcome:
         timer = Replaying(self._supervisor, self._progress.timed)
@@ -221,8 +247,8 @@ class Tuner:
         timed = [pair for pair in finalists if all(samples[s] and self._supervisor.usable(s) for s in pair)]
         return {pair: sum(estimate(samples[setting]) for setting in pair) for pair in timed}
 
-    def _settle_on(self, pick: Pair) -> None:
-        """Confirm and soak the pick. Sets the winner, unless a setting fails on the way."""
+    def _settle_on(self, pick: Pair, challengers: Sequence[Pair]) -> None:
+        """Confirm the pick, and soak it and the challengers. Sets the winner, unless it fails on the way."""
         found, baseline = self._found, self._supervisor.space.baseline
         assert found.problem is not None
         if not all(map(self._supervisor.usable, pick)):
@@ -245,8 +271,15 @@ class Tuner:
         self._progress.phase("soaking the winner on a Buffer of training's size")
         self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
         with self._budget.phase("soak"):
-            if self._soak(pick):
-                found.winner = pick
+            finalists = [p for p in dict.fromkeys([baseline, *challengers, pick]) if all(map(self._is_live, p))]
+            finalists = finalists if challengers and baseline in finalists else []
+            self._supervisor.size = self._pool.target.size([s for pair in (pick, *finalists) for s in pair])
+            self._pool.open(self._supervisor.size)
+            if (by_rank_us := self._soak(pick, _SOAK_PASSES[1])) is None:
+                return
+            found.winner, found.by_rank_us = pick, by_rank_us
+            soaked = [pair for pair in finalists if pair == pick or self._soak(pair, _SOAK_PASSES[0]) is not None]
+            found.finalists = soaked if baseline in soaked and len(soaked) > 1 else []
 
     def _pace(self, pair: Pair) -> float:
         """Return its time as a share of the baseline's, or 1 where that is unknown."""
@@ -258,13 +291,11 @@ class Tuner:
         winner, baseline = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._supervisor.space.baseline))
         return confirm(Fresh(self._supervisor, overlap), winner, baseline, _CONFIRM_ROUNDS)
 
-    def _soak(self, pair: Pair) -> bool:
-        """Run all four calls in turn, as training makes them, and say whether they passed."""
-        self._supervisor.size = self._pool.target.size(pair)
-        self._pool.open(self._supervisor.size)
+    def _soak(self, pair: Pair, most_passes: int) -> list[list[float]] | None:
+        """Run all four calls in turn, as training makes them. Return each rank's times, or None if one failed."""
         began = time.monotonic()
         by_rank_us: list[list[float]] = []
-        for done in range(_SOAK_PASSES[1]):
+        for done in range(most_passes):
             affordable = self._budget.left_s > 2 * (time.monotonic() - began) / max(done, 1)
             if done and (not affordable or (done >= _SOAK_PASSES[0] and time.monotonic() - began > _SOAK_S)):
                 break
@@ -272,9 +303,8 @@ class Tuner:
             for setting in pair:
                 samples = self._supervisor.measure(setting, 0, _SOAK_ROUNDS)
                 if samples is None:
-                    return False
+                    return None
                 halves.append(samples.by_rank_us)
             rounds = [[round(a + b, 3) for a, b in zip(*rank, strict=True)] for rank in zip(*halves, strict=True)]
             by_rank_us = [old + new for old, new in zip(by_rank_us, rounds, strict=True)] if by_rank_us else rounds
-        self._found.by_rank_us = by_rank_us
-        return True
+        return by_rank_us

@@ -33,5 +33,6 @@ def start(job: Any, backend: str, dump_folder: str) -> None:
         raise InputError(
             f'[deepep] backend = "{table["backend"]}", but this torchtitan runs on "{backend}". Remove the key.'
         )
+    table["search"] = {"objective": "transfer", **table.get("search", {})}  # the table's default, not the switch's
     staged = job.parallelism.pipeline_parallel_degree > 1  # and a stage may have no MoE layer
     switch_on(load_switch({"deepep": {**table, "backend": backend}}), quiet=staged)

@@ -1,0 +1,42 @@
+"""Where the one deciding rank posts which finalist each step takes, and the groups' leads read it."""
+
+import json
+import time
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from epautotune.results.format import Steps
+
+LEAD_IN = 2  # steps on the starting settings: the job is told from others after the first, and plans run one ahead
+_PATIENCE_S = 10  # for a plan that a job in lockstep has posted a whole step earlier
+
+
+class Order(NamedTuple):
+    """What a step runs."""
+
+    finalist: int | None = None  # None: what the job started on
+    verdict: str | None = None  # `Steps` as JSON, once the choice is final
+
+
+class Board(NamedTuple):
+    store: dist.Store
+    key: str
+
+    def post(self, first_step: int, plan: list[Order]) -> None:
+        self.store.set(self.key, json.dumps([first_step, plan]))
+
+    def read(self, step: int) -> Order:
+        """Return a step's order. A group that is not in step with the deciding rank is told to leave."""
+        deadline_s = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline_s:
+            if text := self.store.compare_set(self.key, "", ""):  # a read that cannot block
+                first_step, plan = json.loads(text)
+                if step < first_step + len(plan) or Order(*plan[-1]).verdict:
+                    return Order(*plan[min(max(step - first_step, 0), len(plan) - 1)])
+            time.sleep(0.002)
+        return stop("this group's steps are not those of the rank that times them")
+
+
+def stop(reason: str) -> Order:
+    return Order(None, Steps(final=True, stopped=reason).model_dump_json())
