@@ -16,6 +16,7 @@ from epautotune.sweeps.step_times import read_curve, read_trace
 from epautotune.sweeps.sweep import read_sweep
 
 _PICKS_SHOWN = 5
+_MOST_SM_COUNTS = 32  # 100 steps cannot compare more
 _SEARCH_DEFAULTS = {"strategy": "adaptive", "noise": NOISE, "sm_tolerance": 0.0}
 
 
@@ -95,7 +96,13 @@ def _curve(args: argparse.Namespace) -> dict[int, float]:
     if args.baseline_sms not in curve:
         counts = ", ".join(map(str, curve))
         raise InputError(f"{args.sweep}: no row has the baseline's {args.baseline_sms} SMs. Choose one of {counts}.")
-    return {sms: curve[sms] for sms in curve if sms <= (args.max_sms or sms) or sms == args.baseline_sms}
+    curve = {sms: curve[sms] for sms in curve if sms <= (args.max_sms or sms) or sms == args.baseline_sms}
+    if not 2 <= len(curve) <= _MOST_SM_COUNTS:
+        raise InputError(
+            f"{args.sweep}: a comparison needs 2 to {_MOST_SM_COUNTS} SM counts, not {len(curve)}. "
+            "Change the rows or --max-sms."
+        )
+    return curve
 
 
 def _replay_steps(args: argparse.Namespace) -> int:
@@ -117,7 +124,7 @@ def _replay_steps(args: argparse.Namespace) -> int:
     best = min(curve, key=curve.__getitem__)
 
     def describe(num_sms: int) -> dict[str, Any]:
-        return {"num_sms": num_sms, "time_us": curve[num_sms], "gain": 1 - curve[num_sms] / curve[args.baseline_sms]}
+        return {"num_sms": num_sms, "gain": 1 - curve[num_sms] / curve[args.baseline_sms]}
 
     if args.json:
         entries = [

@@ -18,12 +18,12 @@ Floats = NDArray[np.float64]
 _GUESSES = 512
 _NOISE = (0.0005, 0.3)  # the range of each guess, as a share of a step
 _DRIFT = (0.0001, 0.03)
-_EFFECT = (0.01, 0.5)
+_EFFECT = (0.008, 3.0)  # wide, or a very slow finalist would pass for a string of spikes
 _NOISE_CHANGE, _DRIFT_CHANGE = 0.08, 0.25  # from one step to the next, in the logarithm
-_SLOPE_KEPT = 0.9
-_SLOPE_SHARE = 0.5
-_TEMPER = 0.6
-_PRIOR = 10.0
+_SLOPE_KEPT = 0.9  # of the level's trend, from one step to the next
+_SLOPE_SHARE = 0.5  # how much the trend moves, against the level itself
+_TEMPER = 0.6  # branches go on in proportion to this power of their weight
+_PRIOR_STEPS = 10.0  # the evidence that the shares below count as
 _LEVEL, _SLOPE, _SIZE, _SIZE_SQUARED, _FIRST_EFFECT = range(5)
 
 
@@ -60,7 +60,7 @@ class StepModel:
         )
         width = _FIRST_EFFECT + len(num_sms)
         self._weight = np.full(_GUESSES, 1 / _GUESSES)
-        self._seen = np.tile(_PRIOR * _SHARE, (_GUESSES, 1))  # of each kind: every job has its own mix
+        self._seen = np.tile(_PRIOR_STEPS * _SHARE, (_GUESSES, 1))  # of each kind: every job has its own mix
         self._mean = np.zeros((_GUESSES, width))
         self._cov = np.zeros((_GUESSES, width, width))
         self._mean[:, _SIZE] = 0.6

@@ -12,11 +12,11 @@ from epautotune.search.step_model import StepModel
 WARMUP_STEPS = 2  # of each run of the job
 _LEAST_STEPS = 2  # usable ones, before a finalist is dropped
 _LEAST_STEPS_TO_STOP = 4  # of the leader and the baseline
-_LEAST_GAIN = 0.001
+_LEAST_GAIN = 0.001  # that is worth leaving the baseline for
 _STEP_PRICE = 0.00005  # the expected regret that is worth one more step
-_INTERVAL = 2.0  # in deviations
-_EARLY_PROOF = 3.0  # a stricter test while steps remain, as it is tried after every one
-_PROOF_WORTH = 0.25
+_INTERVAL = 2.4  # in deviations; more than the usual 2, as the best of several is reported
+_EARLY_PROOF = 3.5  # a stricter test while steps remain, as it is tried after every one
+_PROOF_WORTH = 0.5  # the chance that more steps prove a gain
 _PERIODS = (2, 3, 4, 5, 10)  # of logging, garbage collection and the like
 
 
@@ -78,12 +78,14 @@ class StepComparison:
         self._latest: list[tuple[int, float]] = []  # the usable times of the last run that had any
         self._run_is_timed = False
         self._pending = deque[int]()
-        self._round: list[int] = []
+        self._contenders: list[int] = []
+        self._round: list[int] = []  # the contenders yet to have their turn
         self._turns = Counter[tuple[int, int, int]]()  # by finalist, period and phase
         self._final: StepOutcome | None = None
         for entry in history:
             step = Step(*entry)
-            self._steps += step != RESTART
+            if step != RESTART:
+                self._steps += 1
             self._take(step)
         if self._run:
             self._take(RESTART)
@@ -102,7 +104,9 @@ class StepComparison:
 
     def record(self, time_s: float | None, size: float = 1.0) -> None:
         """Take the time of the oldest step not yet recorded: None if it cannot be used. `size` is its tokens."""
-        self._take(Step(self._pending.popleft(), time_s, size))
+        finalist = self._pending.popleft()
+        usable = time_s is not None and 0 < time_s < math.inf and 0 < size < math.inf
+        self._take(Step(finalist, time_s, size) if usable else Step(finalist, None))
         if not self._final:
             self._review()
 
@@ -128,7 +132,7 @@ class StepComparison:
         cold = len(self._run) < WARMUP_STEPS or (self._slow_starts and finalist not in self._run)
         self._run.append(finalist)
         self._model.advance()
-        if cold or time_s is None or not (0 < time_s < math.inf and 0 < size < math.inf):
+        if cold or time_s is None or min(time_s, size) <= 0:
             return
         if not self._run_is_timed:
             self._latest, self._run_is_timed = [], True

@@ -16,6 +16,7 @@ LIMIT_MB, LIMIT_ROWS = 16, 100_000
 _KNOBS = ("num_sms", "nvl_chunk", "rdma_chunk")
 _FIGURES = ("time_us", "nvl_gbps", "rdma_gbps")  # the most exact first
 _BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
+_COMMENT = re.compile(r"#(?!n/a|[\w/]+[!?]$)|```")  # not a spreadsheet's error, such as #DIV/0!
 _UNITS = {"time_us": r"\s*(us|\u00b5s|\u03bcs)$", "nvl_gbps": r"\s*gb/s$", "rdma_gbps": r"\s*gb/s$", "step_s": r"\s*s$"}
 _NUMBER = {
     mark: re.compile(rf"\+?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{group}'\u2019 ]\d{{3}})+)([{mark}]\d*)?(e[-+]?\d+)?")
@@ -90,7 +91,7 @@ def _cells(text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
     try:
         for row in reader:
             row = [" ".join(cell.lower().split()) for cell in row]
-            if not any(row) or re.match(r"#(?!n/a)|```", row[0]) or [_column(cell, columns) for cell in row] == names:
+            if not any(row) or _COMMENT.match(row[0]) or [_column(cell, columns) for cell in row] == names:
                 continue
             line, count = start + reader.line_num, count + 1
             if count > LIMIT_ROWS:
