@@ -161,7 +161,7 @@ class Job:
         def node() -> str:
             return f"node{clock.rank // GROUP_SIZE}"
 
-        def open_pool(channel: channels.Channel, assignment: Any, _: Any, __: bool, budget: Any) -> Any:
+        def open_pool(channel: channels.Channel, assignment: Any, _: Any, __: bool, budget: Any, ___: Any) -> Any:
             return contextlib.nullcontext(WorkerPool(channel, self, assignment, budget))
 
         target = groups._target(self.config, GROUP_SIZE, device)

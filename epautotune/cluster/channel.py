@@ -51,6 +51,7 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, members: Sequence[int]) -> None:
         self.store, self.rank, self.members = store, rank, members
         self.silence_s: float = SILENCE_S
+        self.arrival_s: float = ARRIVAL_S
         self.crowded = len(members) > _CROWD
         self.idle = self.crowded  # spares the store, at the price of waking up to 3 s late
         self._name, self._turn, self._parts = "all", 0, 0
@@ -167,7 +168,7 @@ class Channel:
         for rank, beats in zip(keys, map(int, self._get([f"beat/{rank}" for rank in keys])), strict=True):
             if rank not in heard or heard[rank][0] != beats:
                 heard[rank] = beats, now_s
-            limit_s = ARRIVAL_S if beats == 1 else self.silence_s  # the first is from joining, before the heart starts
+            limit_s = self.arrival_s if beats == 1 else self.silence_s  # the first is from joining, with no heart yet
             if now_s - heard[rank][1] > limit_s and not self.store.check([keys[rank]]):
                 raise OutOfStep(f"rank {rank} has been silent for {limit_s:g} s. Its log may say why it died.")
 
@@ -194,10 +195,10 @@ class Channel:
                 return
             if (ticket := door.add("tickets", 0)) != announced:
                 door.set("session", f"{session} {(announced := ticket)}")
-            if waited_s > ARRIVAL_S:
+            if waited_s > self.arrival_s:
                 for rank in self.members:
                     if not self.store.check([f"beat/{rank}"]):
-                        raise _absent(rank)
+                        raise _absent(rank, self.arrival_s)
 
     def _enter(self, door: dist.Store, ticket: int) -> None:
         """Join the session of a lead that has seen this rank's ticket, and so cannot be one from before a restart."""
@@ -208,8 +209,8 @@ class Channel:
                 if self._beat() == 1:  # or else this rank has been through it, and the lead still admits others
                     self.store.add("joined", 1)
                     return
-            if waited_s > ARRIVAL_S:
-                raise _absent(self.members[0])
+            if waited_s > self.arrival_s:
+                raise _absent(self.members[0], self.arrival_s)
 
     def _leave(self, error: BaseException | None) -> None:
         self._stop.set()
@@ -226,8 +227,8 @@ class Channel:
                     break
 
 
-def _absent(rank: int) -> OutOfStep:
-    return OutOfStep(f"rank {rank} did not join within {ARRIVAL_S} s. Every rank must call setup().")
+def _absent(rank: int, arrival_s: float) -> OutOfStep:
+    return OutOfStep(f"rank {rank} did not join within {arrival_s:g} s. Every rank must call setup().")
 
 
 def _pack(value: Any) -> Any:
@@ -267,7 +268,11 @@ def job_store() -> dist.Store:
 
 @contextlib.contextmanager
 def open_channel(
-    store: dist.Store | None = None, rank: int = 0, world_size: int = 1, members: Sequence[int] | None = None
+    store: dist.Store | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    members: Sequence[int] | None = None,
+    arrival_s: float | None = None,
 ) -> Iterator[Channel]:
     """Open a channel between `members`, or else all ranks. Without a store, on that of the default process group."""
     if store is None:
@@ -282,6 +287,7 @@ def open_channel(
     with _contact():
         ticket = door.add("tickets", 1)
     channel = Channel(dist.PrefixStore(str(ticket), door), rank, members or range(world_size))
+    channel.arrival_s = arrival_s or channel.arrival_s
     try:
         with _contact():
             if channel.leads:

@@ -1,7 +1,6 @@
 """Checking that the ranks of a buffer hold the same winners, through the job's store and with no tensor op."""
 
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch.distributed as dist
 
@@ -26,10 +25,7 @@ def compare_winners(group: Any, pair: Pair, numbers: dict[str, int]) -> Agreemen
         return Agreement(numbers)
     store = dist.PrefixStore("winners", channel.job_store())
     try:
-        with (
-            mock.patch.object(channel, "ARRIVAL_S", ARRIVAL_S),
-            channel.open_channel(store, dist.get_rank(), members=members) as ranks,
-        ):
+        with channel.open_channel(store, dist.get_rank(), members=members, arrival_s=ARRIVAL_S) as ranks:
             digests, offers = zip(*ranks.all_gather([digest_of(pair), numbers]), strict=True)
     except RunError as error:
         return Agreement(numbers, f"not all ranks showed their winners ({str(error).partition('. ')[0]})")

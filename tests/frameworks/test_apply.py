@@ -326,8 +326,6 @@ def too_late_across_nodes():
     roomy = glue.V1(buffer=deep_ep.Buffer(dist.group.WORLD, 2**29, 2**29))
     apply(V1)
     roomy.step()
-    with pytest.raises(InputError, match="an older one that spans nodes is still alive"):
-        glue.V1().step()
 
 
 @pytest.mark.ranks16

@@ -28,7 +28,7 @@ RELEASES = pytest.mark.parametrize(
 def patched(backend, reserved=3):
     """Yield the policy, and a function that makes it answer one of `CHOICES`, or None."""
     pairs = [Result.model_validate(result).pair for result in CHOICES[backend]]
-    policy, transport = mock.Mock(PatchPolicy), transport_named(backend)
+    policy, transport = mock.Mock(PatchPolicy, watches=False), transport_named(backend)
     policy.room_for.return_value = pairs[:reserved]
     policy.give_up_backend.return_value = None
 

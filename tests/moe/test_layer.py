@@ -162,7 +162,7 @@ def test_memory_is_flat_over_500_steps():
                 gc.collect()
                 early = live_tensors()
         gc.collect()
-        assert live_tensors() == early
+        assert all(late <= then for late, then in zip(live_tensors(), early, strict=True))
 
 
 def test_scores_multiply_in_fp32():

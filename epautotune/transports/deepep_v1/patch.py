@@ -73,7 +73,8 @@ class PatchV1(Patch):
         return self._shown(num_ranks).get(op) or self._default(op, num_ranks)
 
     def _first_reserved(self, num_ranks: int) -> dict[Op, Any]:
-        pairs = () if self.policy.watches else self.policy.room_for(BufferInfo(self.transport, num_ranks))
+        hidden = self.policy.watches or not self.can_grow(num_ranks)  # a larger hint would cause a second Buffer
+        pairs = () if hidden else self.policy.room_for(BufferInfo(self.transport, num_ranks))
         return dict(zip(OPS, self._configs(pairs), strict=False))
 
     def _configs(self, pairs: Iterable[Pair]) -> list[Any]:
@@ -111,7 +112,6 @@ class PatchV1(Patch):
         if num_ranks > NVLINK_DOMAIN:
             size = BufferSize(*(min(value, _MOST_BYTES) for value in size))
             num_sms = max(pair.num_sms for pair in pairs)
-            self._refuse_a_second_buffer(call.get("group"), num_sms)
             if (asked := call.get("num_qps_per_rank", 0)) < num_sms:
                 # Exactly half the SMs is legal too, so the framework's own settings may have twice what it asked for.
                 call.update(num_qps_per_rank=max(num_sms, 2 * asked, self.kind.num_sms, DEFAULT_QPS))
@@ -125,8 +125,8 @@ class PatchV1(Patch):
         return self._row_bytes(self.hidden) // 2 if self.policy.watches else info.hidden
 
     def can_grow(self, num_ranks: int) -> bool:
-        # NVSHMEM keeps the queue pairs of an older Buffer. Only given winners are worth an error for that.
-        return not (self.policy.watches and num_ranks > NVLINK_DOMAIN and _queue_pairs() and self._older_buffers())
+        # NVSHMEM keeps the queue pairs of an older Buffer, as it starts only once a process.
+        return not (num_ranks > NVLINK_DOMAIN and _queue_pairs() and self._older_buffers())
 
     def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
         return Dispatch.of(call, call["num_tokens_per_expert"].shape[0])
@@ -186,19 +186,8 @@ class PatchV1(Patch):
     def _row_bytes(self, hidden: int) -> int:
         return max(self._hinted_row_bytes, 2 * hidden) or _WIDEST_ROW_BYTES
 
-    def _refuse_a_second_buffer(self, group: Any, num_sms: int) -> None:
-        """Refuse to replace a Buffer or to outgrow its queue pairs, as NVSHMEM starts only once a process."""
-        if not _queue_pairs() or not self._older_buffers():
-            return
-        gc.collect()
-        for older in self._older_buffers():
-            if _queue_pairs() < num_sms or (older.group == group and not older.low_latency_mode):
-                raise InputError(
-                    "the winners need a new Buffer, and an older one that spans nodes is still alive. "
-                    f"A process can hold only one. {_TOO_LATE}"
-                )
-
     def _older_buffers(self) -> list[Any]:
+        gc.collect()
         buffers = [item for item in gc.get_objects() if issubclass(type(item), self.kind)]
         return [b for b in buffers if getattr(b, "runtime", None) and b.num_rdma_bytes and b not in self.built]
 
