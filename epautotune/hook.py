@@ -43,7 +43,7 @@ def setup(config: ConfigSource, ep_group: GroupSource = FROM_CONFIG) -> Result:
             "setup() was called before with another config or group, and its Buffer and handles may be in use. "
             "Call epautotune.shutdown() on every rank first."
         )
-    return STATE.stepper.result if STATE.stepper else STATE.result
+    return STATE.stepper.result if STATE.stepper and STATE.stepper.for_layer else STATE.result
 
 
 def start(
@@ -53,6 +53,7 @@ def start(
     with open_channel() as channel:
         config = _load(source)
         group, result = join_group(channel, config, ep_group, None, capacity), None
+        board = Board(channel.store, "plan")
         if group:
             steps = group.first and not compares  # two comparisons at once would disturb each other
             decision = decide(group, config, Purpose(builds=True, compares=compares, steps=steps))
@@ -61,12 +62,14 @@ def start(
             if result.source == "default" and result.tuning is None:  # and their default too
                 result = build_result(group, backend.target, config, Findings(warnings=result.warnings))
             if steps and result.untried:
-                board = Board(group.channel.store, "plan")
+                STATE.end_steps()
                 STATE.stepper = start_steps(decision, group, config, board, decides=group.channel.leads)
-                result = STATE.stepper.result
+                STATE.stepper.for_layer, result = True, STATE.stepper.result
             STATE.backend, STATE.settings = backend, result.pair
             announce(decision._replace(result=result), config, group, steps)
         STATE.config, STATE.result = config, share_result(channel, group, result)
+        if not (group or compares) and STATE.result.finalists and STATE.result.source != "file":
+            STATE.board = board
         return STATE.result
 
 
@@ -107,7 +110,7 @@ def shutdown() -> None:
     while STATE.on_shutdown:
         STATE.on_shutdown.pop()()
     backend = STATE.backend
-    STATE.backend = STATE.settings = STATE.result = STATE.learnt = STATE.config = None
+    STATE.backend = STATE.settings = STATE.result = STATE.learnt = STATE.config = STATE.board = None
     STATE.handles.clear()
     if backend is not None:
         backend.close()

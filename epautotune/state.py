@@ -11,6 +11,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Result
 from epautotune.space.settings import Pair
+from epautotune.steps.board import Board
 from epautotune.steps.stepper import Stepper
 from epautotune.transports.protocol import Backend
 
@@ -23,6 +24,7 @@ class _State:
     config: Config | None = None
     learnt: Result | None = None  # under `enable`: that of the first shape
     stepper: Stepper | None = None  # where finalists take turns in the job's steps, or have done so
+    board: Board | None = None  # on a rank with no experts, until it has read the others' choice there
     handles: dict[int, Any] = field(default_factory=dict)  # live dispatches, by id
     recorder: Callable[[Tensor], None] | None = None  # is shown the topk_idx of every forward dispatch
     on_shutdown: list[Callable[[], None]] = field(default_factory=list)

@@ -1,6 +1,9 @@
 """`epautotune.metrics`: the settings in force and their gain, for a dashboard."""
 
+import contextlib
+
 from epautotune.results.format import Steps
+from epautotune.results.steps import with_choice
 from epautotune.state import STATE
 
 
@@ -10,6 +13,8 @@ def metrics() -> dict[str, float | str]:
     Every key starts with `epautotune/`. Gains are shares of the baseline's time: `gain` of its transfers, and
     `step_gain` of its steps. No rank is waited for.
     """
+    with contextlib.suppress(RuntimeError):  # the store may be gone by now
+        _read_choice()
     result = STATE.shown
     if result is None:
         return {}
@@ -30,9 +35,19 @@ def metrics() -> dict[str, float | str]:
     }
     if not (STATE.stepper or result is STATE.result or result.overrides_framework):  # the framework runs its own
         values = {name: values[name] for name in ("source", "backend", "gain", "tuning_s", "warnings")}
-    if STATE.stepper or result.steps:
+    if STATE.stepper or STATE.board or result.steps:
         values |= _step_values(result.steps or Steps())
     return {f"epautotune/{name}": value for name, value in values.items() if value is not None}
+
+
+def _read_choice() -> None:
+    """Bring a rank with no experts up to date, as it may be the one that feeds the dashboard."""
+    if STATE.board and (result := STATE.result) and (order := STATE.board.last()).verdict:
+        STATE.board, steps = None, Steps.model_validate_json(order.verdict)
+        if order.finalist is not None:
+            STATE.result = with_choice(result, order.finalist, steps)
+        elif not result.steps:
+            STATE.result = result.model_copy(update={"steps": steps})
 
 
 def _step_values(steps: Steps) -> dict[str, float | str | None]:

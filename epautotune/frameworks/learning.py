@@ -150,7 +150,7 @@ def learn(
             admit(pair)
         if len(set(channel.all_gather(digest_of([decision.result.pair, decision.result.untried])))) > 1:
             raise InputError("the ranks of one group came to different winners")
-        stepper = _stepper(decision, group, config, peers) if steps and decision.result.untried else None
+        stepper = _stepper(decision, group, config, peers) if steps else None
         result = stepper.result if stepper else decision.result
         if peers.claimed or (speaks and result.source == "cache") or (speaks and not result.tuning):
             announce(decision._replace(result=result), config, group, bool(stepper))
@@ -162,10 +162,14 @@ def learn(
 def _stepper(decision: Decision, group: TuningGroup, config: Config, peers: SharedTunes) -> Stepper | None:
     """Join the job's comparison in steps. Only one runs at a time, as two would disturb each other."""
     earlier, finalists = STATE.stepper, decision.result.untried
+    if earlier and earlier.for_layer:
+        return None
     if earlier and earlier.tuned.untried == finalists:
         return earlier
     turn, first_step = (earlier.turn + 1, earlier.step) if earlier else (0, 0)
     STATE.end_steps()
+    if not finalists:
+        return None
     claim = peers.claim_steps(turn, digest_of(finalists)) if group.channel.leads else None
     if not group.channel.broadcast(bool(claim)):
         return None

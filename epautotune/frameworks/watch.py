@@ -62,7 +62,7 @@ class Watcher(OwnSettings):
         self._last: _Shape | None = None
         self._unanswered = 0  # forward dispatches that have had no backward pass
         self._trains = False
-        self._stepped: tuple[int, ...] | None = None  # the shape that is compared in steps: the first that trains
+        self._stepped: tuple[int, ...] | None = None  # the shape and ranks of the first comparison in steps
         self._stepping: weakref.WeakSet[Any] = weakref.WeakSet()  # the buffers of that shape
         self._warned: set[str] = set()
         self.used = False
@@ -124,6 +124,9 @@ class Watcher(OwnSettings):
         self._unanswered += 1
 
     def _follow(self, shape: _Shape, stepper: Stepper) -> None:
+        if stepper is not STATE.stepper:  # it was given up in mid-step
+            shape.stepper, shape.waiting = None, [own_or(stepper.pair, stepper.tuned)]
+            return
         before = stepper.orders
         if stepper.active:
             stepper.before_forward(shape.call.num_tokens)
@@ -153,11 +156,14 @@ class Watcher(OwnSettings):
                 raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
             if shape.call.topk_idx is None:
                 raise InputError("it dispatches without topk_idx, so its routing cannot be seen")
-            steps = self._stepped in (None, shape.call[:4])
+            kind = (*shape.call[:4], *dist.get_process_group_ranks(buffer.group))  # another group has another lead
+            steps = self._stepped in (None, kind)
             learnt = learn(self._config, self.patch, buffer, shape.call, own, num_tokens, steps)
         except Exception as error:  # the channel has told the other ranks, so all go on alike
             if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
                 raise
+            if shape.stepper is STATE.stepper:
+                STATE.end_steps()
             shape.tuned_tokens, shape.stepper = 0, None
             shape.waiting.append(None)
             self.passed_over(self.patch.info(buffer, shape.call.hidden), error, prepared=False)
@@ -168,7 +174,7 @@ class Watcher(OwnSettings):
             logger.warning("%s", warning)
         shape.stepper = learnt.stepper
         if learnt.stepper:
-            self._stepped = shape.call[:4]
+            self._stepped = kind
             self._stepping.add(buffer)
         shape.waiting.append(learnt.result.pair if learnt.result.overrides_framework else None)
         STATE.learnt = STATE.learnt if STATE.learnt and shape is not self._first else learnt.result

@@ -102,7 +102,6 @@ def _refuse(problem: str, x: object, topk_idx: object, backend: Backend) -> None
             dtype = x.dtype
     if isinstance(topk_idx, Tensor) and topk_idx.dim() > 1 and 0 < topk_idx.shape[-1] <= work.top_k:
         top_k = topk_idx.shape[-1]
-    ops.count_dispatch(0)
     ops.refuse(problem, (hidden, top_k, dtype))
 
 

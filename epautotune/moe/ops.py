@@ -42,9 +42,9 @@ def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
         raise InputError(message)
 
 
-def count_dispatch(num_tokens: int) -> None:
+def _count_dispatch(num_tokens: int) -> None:
     """Tell a comparison in steps of a dispatch, which may be the first on other settings."""
-    if (stepper := STATE.stepper) and stepper.active:
+    if (stepper := STATE.stepper) and stepper.active and stepper.for_layer:
         if torch._C._current_graph_task_id() == -1:
             stepper.before_forward(num_tokens)
             STATE.settings = stepper.pair
@@ -54,6 +54,11 @@ def count_dispatch(num_tokens: int) -> None:
 
 def refuse(problem: str, like: tuple[int, int, torch.dtype] | None = None) -> NoReturn:
     """Raise in place of a dispatch, on all ranks. `like` is the others' width, k and dtype, by default the last."""
+    _count_dispatch(0)
+    _refuse_counted(problem, like)
+
+
+def _refuse_counted(problem: str, like: tuple[int, int, torch.dtype] | None = None) -> NoReturn:
     backend, settings = STATE.active()
     peers = peers_of(backend)
     hidden, top_k, dtype = like or peers.last_call
@@ -89,7 +94,7 @@ def dispatch(
     but no content. The casts are left to the caller, where a compiler can fuse them. `stated` says that `local_experts`
     is the caller's word, and not an assumption.
     """
-    count_dispatch(len(x))
+    _count_dispatch(len(x))
     backend, settings = STATE.active()
     work, peers = backend.target.workload, peers_of(backend)
     peers.last_call = x.shape[1], topk_idx.shape[1], x.dtype
@@ -99,7 +104,7 @@ def dispatch(
         topk_idx = _spread(topk_idx, local_experts, work.local_experts)
         got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
     except InputError as error:  # which comes before anything is sent
-        refuse(str(error))
+        _refuse_counted(str(error))
     except RuntimeError:
         peers.hear(failed=True)
         raise
@@ -209,7 +214,7 @@ def _(x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Ten
 @torch.library.custom_op("epautotune::combine_backward", mutates_args=())
 def combine_backward(grad: Tensor, ticket: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     backend, settings, route, _ = look_up(ticket)
-    count_dispatch(0)
+    _count_dispatch(0)
     rows = backend.redispatch(_on_wire(grad, backend), route, settings.dispatch).wait()
     return rows.to(grad.dtype), grad.new_zeros(1, dtype=torch.float32)
 

@@ -100,7 +100,8 @@ def withdraw(deepep: DeepEP, result: Result, reason: str) -> None:
         return
     path = Cache(deepep, result.key).entry_path
     try:
-        if load_result(path).pair == result.pair:
+        entry = load_result(path)
+        if result.pair in (entry.pair, *entry.untried[1:]):
             path.unlink()
             logger.warning("withdrew the cache entry %s: %s. The next start tunes again", path, reason)
     except InputError:
@@ -163,9 +164,9 @@ class Cache:
                 logger.warning("ignoring a comparison of steps: %s", error)
         return records
 
-    def store_steps(self, record: StepRecord) -> None:
-        if self._enabled:
-            _save(record, self._folder / "steps" / f"{self._name}-{record.job['command']}-{digest_of(record.job)}.json")
+    def store_steps(self, record: StepRecord) -> bool:
+        name = f"{self._name}-{record.job['command']}-{digest_of(record.job)}.json"
+        return self._enabled and _save(record, self._folder / "steps" / name)
 
     def save_latest(self, result: Result, path: Path | None = None) -> Path | None:
         """Keep the result of a start in the first place that takes it."""

@@ -29,6 +29,11 @@ class StepRecord(Record):
     winner: Whole = 0
     steps: Steps = Steps()
     history: list[tuple[int, Duration | None, float]] = Field(default_factory=list)  # finalist, seconds and tokens
+    cut_short: bool = False  # by max_steps
+
+    def settles(self, max_steps: int) -> bool:
+        """Tell whether a start with this limit has nothing left to compare."""
+        return self.steps.final and not (self.cut_short and self.steps.count < max_steps)
 
     def fits(self, result: Result) -> bool:
         return max([self.winner, *(step[0] for step in self.history)]) < len(result.finalists)
@@ -84,4 +89,4 @@ def describe(steps: Steps) -> str:
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds:.3f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
+    return f"{seconds:.3f} s" if round(seconds, 4) >= 1 else f"{1000 * seconds:.1f} ms"

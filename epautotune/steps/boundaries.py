@@ -27,6 +27,8 @@ class Boundaries:
         self.current = Tally()
         self.forwards = 0
         self.lengths: list[int] = []  # of the steps so far, in forward dispatches
+        self.doubled = False  # the last step had twice the work of the one before, as when a hook was skipped
+        self._backwards = 0
         self._parameters: dict[int, int] = {}  # by optimizer
         self._marked = self._told = self._after_backward = False
         self._hook = register_optimizer_step_post_hook(self._stepped)
@@ -52,6 +54,8 @@ class Boundaries:
         if ended:
             self.current = Tally()
             self.lengths.append(ended.forwards)
+            self.doubled = len(self.lengths) > 2 and not self._told and ended.backwards == 2 * self._backwards
+            self._backwards = ended.backwards
         self.forwards += 1
         self.current.forwards += 1
         self.current.passes += self._after_backward
@@ -63,6 +67,10 @@ class Boundaries:
     def parameters(self) -> int:
         """How many parameters this rank's optimizers held in the first step."""
         return sum(self._parameters.values())
+
+    @property
+    def between_steps(self) -> bool:
+        return self._marked
 
     @property
     def lost(self) -> bool:

@@ -12,8 +12,10 @@ from epautotune.results.cache import Cache
 from epautotune.results.format import FORMAT, Gain, Result, StepPoint, Steps
 from epautotune.results.steps import StepRecord
 from epautotune.search.steps import Step, StepComparison
-from epautotune.steps.board import LEAD_IN, Board, Order
+from epautotune.steps.board import LEAD_IN, OUT_OF_STEP, Board, Order, stop
 from epautotune.steps.boundaries import Tally
+
+_MOST_AHEAD = 2  # steps by which this host can lead another in a job whose devices are in lockstep
 
 
 class _Moment:
@@ -59,6 +61,7 @@ class Decider:
         self._began: _Moment | None = None
         self._usual = Tally()  # the step with the fewest forward dispatches for each backward one
         self._writer = ThreadPoolExecutor(1)  # a slow disk must not count as step time
+        self._writable = True
         self.record: StepRecord | None = None
         self.recalled = False  # the choice is an earlier start's
         board.post(first_step, self._plan)
@@ -68,6 +71,11 @@ class Decider:
         if self._plan[-1].verdict:
             return
         now, usual = _Moment(self._device), self._usual
+        # A group that misses a step is on other settings, and the times would be of a mixture.
+        due = len(self._plan) - 1 - _MOST_AHEAD
+        if due >= LEAD_IN and not self._board.all_agree(self._first_step + due):
+            self.stop(stop(OUT_OF_STEP), for_good=False)
+            return
         evaluated = tally.forwards * usual.backwards > usual.forwards * tally.backwards
         self._usual = usual if evaluated else tally
         if self._began is None:
@@ -82,7 +90,7 @@ class Decider:
         job = {"command": self._job.command, "dispatches": tally.backwards or tally.forwards, "parameters": parameters}
         fresh = StepRecord(format=FORMAT, key=self._job.cache.key, job=job)
         self.record = next((record for record in self._job.records if record.job == job), fresh)
-        self.recalled = self.record.steps.final
+        self.recalled = self.record.settles(self._job.max_steps)
         if self.recalled:
             return
         if self.record.history:
@@ -123,11 +131,15 @@ class Decider:
                 StepPoint(num_sms=f.pair.num_sms, **e._asdict()) for f, e in zip(finalists, estimates, strict=True)
             ],
         )
-        return record.model_copy(update={"winner": winner, "steps": steps, "history": list(comparison.history)})
+        found = {"winner": winner, "steps": steps, "history": list(comparison.history)}
+        return record.model_copy(update=found | {"cut_short": steps.count >= self._job.max_steps})
 
     def _keep(self, record: StepRecord) -> None:
         self.record = record
-        self._writer.submit(self._job.cache.store_steps, record)
+        self._writer.submit(self._write, record)
+
+    def _write(self, record: StepRecord) -> None:
+        self._writable = self._writable and self._job.cache.store_steps(record)  # which would warn at every step
 
     def stop(self, order: Order, for_good: bool) -> None:
         """End the comparison for all groups. `for_good` keeps later starts of the job from trying again."""

@@ -39,13 +39,15 @@ class Stepper:
         self._store, self._device, self._lead, self._save = store, device, lead, save
         self.orders = 0  # how often a step began on other settings
         self.turn = 0  # how many comparisons this process began before
+        self.for_layer = False  # it counts the dispatches of `setup`'s buffer, and not a framework's
         self._forwards, self._after_backward = 0, False
         self._listen_at, self._unsure = 2, True  # while the lead is unsure, all listen after every backward pass too
         atexit.register(self.close)
 
     @property
     def step(self) -> int:
-        return self._lead.step if self._lead else 0
+        """On a lead: the step to which the next forward dispatch belongs."""
+        return self._lead.step + self._lead.boundaries.between_steps if self._lead else 0
 
     def mark(self) -> None:
         if self._lead and self.active:
@@ -70,7 +72,7 @@ class Stepper:
             if listens:
                 self._follow(self._exchange(order))
         except dist.DistNetworkError:  # training does not need the store
-            self._end(Steps(final=True, stopped="the job's store was lost"))
+            self._end(Steps(final=True, stopped="the job's store was lost"), self.pair)
 
     def _exchange(self, order: Order | None) -> Order:
         key = f"order/{self._forwards}"
@@ -89,25 +91,25 @@ class Stepper:
         if order.verdict:
             steps = Steps.model_validate_json(order.verdict)
             self.pair = self.result.pair if order.finalist is None else self.pair
-            self._end(steps)
+            self._end(steps, self.pair)
 
     def _freeze(self) -> None:
         """Stay on the settings that the capture began with."""
         order = stop(_CAPTURED)
         if self._lead and self._lead.decider:
             self._lead.decider.stop(order, for_good=True)
-        self._end(Steps(final=True, stopped=_CAPTURED))
+        self._end(Steps(final=True, stopped=_CAPTURED), self.pair)
 
-    def _end(self, steps: Steps) -> None:
+    def _end(self, steps: Steps, pair: Pair) -> None:
         decider = self._lead.decider if self._lead else None
         self._release()
         if steps.stopped and self.result.steps:  # an earlier start's choice stands
             return
-        self.result = with_choice(self.tuned, self.tuned.untried.index(self.pair), steps)
+        self.result = with_choice(self.tuned, self.tuned.untried.index(pair), steps)
         if decider:
             path, say = self._save(self.result), logger.warning if steps.stopped else logger.info
             when = "as in an earlier start" if decider.recalled else f"step {self.step}"
-            say("%s: %d SMs. %s Saved to %s", when, self.pair.num_sms, describe(steps), path or "no file")
+            say("%s: %d SMs. %s Saved to %s", when, pair.num_sms, describe(steps), path or "no file")
 
     def _release(self) -> None:
         self.active = False
@@ -119,17 +121,18 @@ class Stepper:
         """Leave a comparison that is not over, and say what became of it."""
         if not self.active:
             return
-        lead = self._lead
+        lead, self.pair = self._lead, self.result.pair  # alike on all ranks, whatever the deciding one knows by now
         if lead and (decider := lead.decider):
             with contextlib.suppress(RuntimeError):  # the store may be gone by now
                 decider.stop(stop("the rank that timed the steps has stopped"), for_good=False)
             if lead.boundaries.never_found:
-                self._end(Steps(final=True, stopped=NO_BOUNDARIES))
+                self._end(Steps(final=True, stopped=NO_BOUNDARIES), self.pair)
             elif (record := decider.record) and record.steps.final and not record.steps.stopped:
-                self.pair = self.tuned.finalists[record.winner].pair
-                self._end(record.steps)
-            elif record:
-                logger.info("the comparison of steps is not over after %d. The next start goes on with it", self.step)
+                self._end(record.steps, self.tuned.finalists[record.winner].pair)
+            elif record and not record.steps.final:
+                logger.info(
+                    "the comparison of steps is not over after %d. A next start goes on from the cache", self.step
+                )
         self._release()
 
 

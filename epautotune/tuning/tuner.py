@@ -279,7 +279,8 @@ class Tuner:
                 return
             found.winner, found.by_rank_us = pick, by_rank_us
             soaked = [pair for pair in finalists if pair == pick or self._soak(pair, _SOAK_PASSES[0]) is not None]
-            found.finalists = soaked if baseline in soaked and len(soaked) > 1 else []
+            soaked = [pair for pair in soaked if all(map(self._supervisor.usable, pair))]  # blame can come late
+            found.finalists = soaked if {baseline, pick} <= set(soaked) and len(soaked) > 1 else []
 
     def _pace(self, pair: Pair) -> float:
         """Return its time as a share of the baseline's, or 1 where that is unknown."""

@@ -1,0 +1,69 @@
+"""Which settings get a turn, and what tells one job from another."""
+
+import sys
+from unittest import mock
+
+import pytest
+
+from epautotune.results.steps import command_line
+from epautotune.search.finalists import choose_finalists
+from epautotune.search.problem import CurvePoint
+from tests.steps.acted import SEARCH
+from tests.tuning.simulated import Workers, failures, tune
+
+
+def finalists(counts, baseline_sms=20, baseline_us=50, pick_sms=64, level_sms=96):
+    curve = [CurvePoint(num_sms=n, settings={}, time_us=1000 / min(n, level_sms)) for n in counts]
+    return [point.num_sms for point in choose_finalists(curve, baseline_sms, baseline_us, pick_sms, 0.03)]
+
+
+def test_finalists_lie_on_both_sides_of_the_baseline_and_end_where_transfers_level_off():
+    counts = [4, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128]
+    assert finalists(counts) == [12, 32, 64, 96]
+    assert finalists(counts, baseline_us=60) == [12, 20, 32, 64, 96]  # better chunks at its own SM count
+    assert finalists(counts, pick_sms=12, level_sms=12) == [4, 12, 16, 24]
+    assert finalists([32], pick_sms=32) == [32]
+    assert finalists([20], pick_sms=20) == [20]
+
+
+def test_only_a_cap_of_the_users_holds_for_finalists():
+    free, capped = (tune(Workers(), {"objective": "step", **cap}) for cap in ({}, {"max_sms": 40}))
+    assert free.pair.num_sms <= free.tuning.max_sms < max(pair.num_sms for pair in free.untried)
+    assert max(pair.num_sms for pair in capped.untried) == 40
+    assert free.untried[0] == capped.untried[0] == free.baseline.pair
+
+
+def test_a_finalist_that_dies_in_its_soak_is_dropped():
+    workers = Workers()
+    tune(workers, SEARCH, cache=False)
+    soak_begins = len(workers.trials) - 4  # the last finalist's two passes
+    assert {setting.num_sms for setting, *_ in workers.trials[soak_begins:]} == {8}
+    dying = Workers(fault=lambda setting: "trap" if setting.num_sms == 8 and len(dying.trials) > soak_begins else None)
+    result = tune(dying, SEARCH, cache=False)
+    assert 8 not in [pair.num_sms for pair in result.untried] and result.pair in result.untried
+    assert [num_sms for _, num_sms, _ in failures(result)] == [8]
+
+
+def line(text):
+    with mock.patch.object(sys, "argv", ["train", *text.split()]):
+        return command_line()
+
+
+@pytest.mark.parametrize(
+    "more", ["--steps 900", "--training.steps=9", "--load /ckpt/7", "--wandb-project x", "--seed 3", "--resume"]
+)
+def test_a_restart_is_the_same_job(more):
+    assert line(f"--layers 4 {more} --overlap") == line("--layers 4 --overlap")
+
+
+@pytest.mark.parametrize("other", ["--layers 8 --overlap", "--layers 4", "--layers=4 --overlap --seq-len 64"])
+def test_other_options_make_another_job(other):
+    assert line(other) != line("--layers 4 --overlap")
+
+
+def test_a_config_file_counts_by_its_content(tmp_path):
+    texts = {"a": "layers = 4\nsteps = 10", "b": "layers = 4\nsteps = 20", "c": "layers = 8\nsteps = 10"}
+    for name, text in texts.items():
+        (tmp_path / f"{name}.toml").write_text(text)
+    a, b, c = (line(f"--config {tmp_path / name}.toml") for name in texts)
+    assert a == b != c
