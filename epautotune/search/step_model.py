@@ -56,7 +56,7 @@ class StepModel:
     def __init__(self, num_sms: Sequence[int]) -> None:
         self._random = np.random.default_rng(0)
         self._noise, self._drift, effect = (
-            np.exp(self._random.uniform(*np.log(bounds), _GUESSES)) for bounds in (_NOISE, _DRIFT, _EFFECT)
+            low * (high / low) ** self._random.random(_GUESSES) for low, high in (_NOISE, _DRIFT, _EFFECT)
         )
         width = _FIRST_EFFECT + len(num_sms)
         self._weight = np.full(_GUESSES, 1 / _GUESSES)
