@@ -106,6 +106,8 @@ class Bench:
             "default": Contender(backend, target.default(config.deepep)),
             "all-to-all": Contender(plain, plain.target.default()),
         }
+        untried = STATE.result.untried[1:] if STATE.result else []
+        self._finalists = [pair for pair in untried if pair != tuned]
         self._layer = _LayerTimer(backend) if with_layer else None
 
     def in_this_job(self, result: Result) -> Result:
@@ -148,6 +150,8 @@ class Bench:
                 for scope, time_us in times_us.items() if turn >= 0 else ():
                     samples[contender].setdefault(scope, []).append(time_us)
         self._refuse_wrong(num_tokens, {variant: wrong[contender] for variant, contender in self.contenders.items()})
+        for pair in self._finalists:
+            self._check_finalist(probes[backend], num_tokens, pair)
         own: Samples = {variant: samples[contender] for variant, contender in self.contenders.items()}
         gathered = self._channel.gather([node_name(), own])
         if not self._channel.leads:
@@ -172,6 +176,18 @@ class Bench:
         for variant in self.contenders:
             if variant in found:
                 raise RunError(f"{found[variant]} ({variant}). Do not use these settings.")
+
+    def _check_finalist(self, probe: Probe, num_tokens: int, pair: Pair) -> None:
+        """Check settings that the job's steps may choose. Two rounds, as a ban takes two wrong ones."""
+        with self._guard.calling(winners=True):
+            rounds = [time_calls(probe, pair)[1] for _ in range(2)]
+        own = next((fault for faults in rounds for fault in faults.values()), None)
+        for rank, fault in enumerate(self._channel.all_gather(own)):
+            if fault:
+                reason = f"at {num_tokens} tokens, on rank {rank}, {fault}"
+                counts = Counter(setting for faults in rounds for setting in faults)
+                self._guard.withdraw(reason, self._guard.repeated(counts, pair))
+                raise RunError(f"{reason} (a finalist). Do not use these settings.")
 
     def sweep(self, token_counts: Sequence[int], rounds: int) -> list[tuple[Point, list[RankTimes]]]:
         measured = []

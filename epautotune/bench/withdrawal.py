@@ -11,7 +11,7 @@ from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.results.cache import BAN_DAYS, calls_key, withdraw
 from epautotune.results.format import Result, Trial
-from epautotune.space.settings import Setting
+from epautotune.space.settings import Pair, Setting
 from epautotune.state import STATE
 from epautotune.tuning.decide import open_cache
 from epautotune.tuning.group import TuningGroup
@@ -53,12 +53,12 @@ class Guard:
         withdraw_winners(self._group, self._config, self._result, reason, wrong)
         self.channel.barrier()
 
-    def repeated(self, counts: Mapping[Setting, int]) -> list[Setting]:
-        """Return the first winner that was wrong twice in every expert-parallel group. Collective.
+    def repeated(self, counts: Mapping[Setting, int], pair: Pair | None = None) -> list[Setting]:
+        """Return the first winner, or half of `pair`, that was wrong twice in every expert-parallel group.
 
-        `counts` are this rank's wrong rounds. A wrong dispatch can spoil the combine that follows it.
+        Collective. `counts` are this rank's wrong rounds. A wrong dispatch can spoil the combine that follows it.
         """
-        pair, size = self._result.pair, self._group.target.workload.num_ranks
+        pair, size = pair or self._result.pair, self._group.target.workload.num_ranks
         by_rank = self.channel.all_gather([counts.get(setting, 0) for setting in pair])
         groups = [by_rank[first : first + size] for first in range(0, len(by_rank), size)]
         return [

@@ -35,13 +35,13 @@ def _days(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    listing = actions.add_parser("list", help="show entries and bans by shape, GPU, age and gain")
+    listing = actions.add_parser("list", help="show entries, step choices and bans by shape, GPU, age and gain")
     listing.add_argument("--json", action="store_true", help="print a JSON list, with an object for each file")
     remove = actions.add_parser("remove", help="remove files by id, or all")
     remove.add_argument("ids", metavar="ID", nargs="*", help="an id that `cache list` shows, or a unique start of one")
     remove.add_argument("--all", action="store_true", help="remove every file of the cache")
     prune = actions.add_parser("prune", help="remove expired bans")
-    older = "also remove entries, journals and latest results that were written more than DAYS ago"
+    older = "also remove all other files that were written more than DAYS ago"
     prune.add_argument("--older-than", metavar="DAYS", type=_days, help=older)
     for action in (listing, remove, prune):
         add_config(action, optional=True)

@@ -133,6 +133,7 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "num_nodes": target.num_nodes,
         "workload": asdict(target.workload),
         "start_up": _start_up(config, target),
+        "steps": _steps(config),
         "default": {setting.op: _knobs(setting) for setting in space.default},
         "baseline": {s.op: _knobs(s) for s in space.baseline} if space.baseline != space.default else None,
         "axes": space.axes,
@@ -179,6 +180,17 @@ def _start_up(config: Config, target: Target) -> str:
     return f"autotune is off, so it uses {target.untuned(config.deepep)}"
 
 
+def _steps(config: Config) -> str | None:
+    deepep, search = config.deepep, config.deepep.search
+    if search.objective != "step" or is_disabled() or deepep.result or not deepep.autotune:
+        return None
+    within = f" of up to {search.max_sms} SMs" if search.max_sms else ""
+    return (
+        f"the baseline and a few finalists{within} then take turns in at most {search.max_steps} of the job's steps, "
+        "and the step time decides"
+    )
+
+
 def _knobs(setting: Setting) -> dict[str, int]:
     """List the knobs but those at 0, which the back end lacks or chooses itself."""
     return {name: value for name, value in (("num_sms", setting.num_sms), *setting.swept, *setting.pinned) if value}
@@ -216,6 +228,8 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
     payload = f"{work['dtype']}{' with FP8 dispatch' if work['fp8'] else ''}"
     yield "Workload", f"{shape}, {work['num_tokens']} tokens a rank and call, {payload}, {work['mode']}"
     yield "Start-up", plan["start_up"]
+    if plan["steps"]:
+        yield "Steps", plan["steps"]
     formula = " (DeepEP's formula replaces this SM count on the machine)" if target.transport.default_is_formula else ""
     yield "Default", f"{space.default}{formula}"
     if plan["baseline"]:
@@ -224,7 +238,8 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
         values = _listed(_values(space.candidates[op], list(space.axes[op])))
         yield from _block(op.capitalize(), [counted(plan["num_candidates"][op], "candidate"), *values])
     if plan["max_sms"] and plan["max_sms"] < plan["num_sms"][-1]:
-        yield "SM cap", f"a winner may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
+        capped = "the transfer pick" if plan["steps"] else "a winner"
+        yield "SM cap", f"{capped} may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
     yield from _exclusion_rows(plan["excluded"], space)
     yield from _block("Buffer", target.transport.describe_buffer(target, space.size, space.default)[0])
 

@@ -12,10 +12,12 @@ from epautotune.cli.ranks import on_ranks
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.files import check_writable
+from epautotune.results.steps import describe
 from epautotune.training.settings import trainable
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
+    from epautotune.steps.stepper import Stepper
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +37,7 @@ def _train(args: argparse.Namespace, config: Config, job: "Job") -> int:
     from epautotune.cluster.channel import open_channel
     from epautotune.hook import setup
     from epautotune.recording import record_routing
+    from epautotune.state import STATE
     from epautotune.training.loop import train
     from epautotune.training.memory import check_train_fits, explaining_exhaustion
     from epautotune.training.text import Text
@@ -62,7 +65,16 @@ def _train(args: argparse.Namespace, config: Config, job: "Job") -> int:
             print(line, flush=True)
             if args.metrics:
                 _log(args.metrics, step._asdict(), first=step.step == 1)
+    if leads and STATE.stepper:
+        STATE.stepper.close()
+        print(_ending(STATE.stepper), flush=True)
     return 0
+
+
+def _ending(stepper: "Stepper") -> str:
+    steps = stepper.result.steps
+    found = describe(steps) if steps else "The comparison of steps is not over: train again, or for more steps."
+    return f"ended on {stepper.pair}. {found}"
 
 
 def _log(path: Path, record: dict[str, float], first: bool) -> None:

@@ -11,7 +11,8 @@ from epautotune.reports.result import (
     paste_lines,
     setting_facts,
 )
-from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark, Point, Scope, Timing, Variant
+from epautotune.reports.steps import step_verdict
+from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark, Point, Scope, Timing, Variant, chosen_in_steps
 from epautotune.results.format import Choice, Gain, Result
 from epautotune.space.settings import OPS
 
@@ -34,7 +35,7 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
         facts[link] = f"at best {rate(crossing_gbs)} GB/s cross the link, whose rate is {rate(link_gbs)} GB/s"
     return Report(
         title=f"Benchmark of {result.transport.title}",
-        verdict=_verdict(benchmark),
+        verdict=" ".join(filter(None, [*_steps(result), _verdict(benchmark)])),
         warnings=[*_losses(benchmark), *fabric_warnings(benchmark.ranks, on_gpu(result)), *result.notes],
         caveats=[*_estimate(benchmark), *caveats(result)],
         tables=[table for table in tables if table.rows],
@@ -56,6 +57,12 @@ def distinct_variants(benchmark: Benchmark) -> list[Variant]:
 def _settings(result: Result, choice: Choice) -> str:
     cells = {op: knob_cells(result, getattr(choice, op)).items() for op in OPS}
     return "; ".join(f"{op}: {', '.join(map(' '.join, cells[op]))}" for op in OPS)
+
+
+def _steps(result: Result) -> list[str]:
+    if chosen_in_steps(result):
+        return ["The winner was chosen by its job's step time, which transfers do not judge.", step_verdict(result)]
+    return [step_verdict(result)]
 
 
 def _verdict(benchmark: Benchmark) -> str:
@@ -89,6 +96,8 @@ def _losses(benchmark: Benchmark) -> list[str]:
     if tokens := lost_to("all-to-all", benchmark.points):
         remedy = " If your job runs there, you may not need DeepEP." * (not benchmark.result.transport.plain)
         lines.append(f"Plain all-to-all wins at {tokens} tokens.{remedy}")
+    if chosen_in_steps(benchmark.result):  # it may give up transfer time for compute
+        return lines
     if tokens := lost_to(benchmark.reference, [point for point in benchmark.points if point is not own]):
         lines.append(
             f"The winner loses to the {benchmark.reference} at {tokens} tokens. If your job runs there, tune for it "
@@ -115,7 +124,7 @@ def _link_use(benchmark: Benchmark) -> dict[str, tuple[float, float]]:
 
 def _estimate(benchmark: Benchmark) -> list[str]:
     estimate = benchmark.estimate
-    if estimate is None or benchmark.result.kept_baseline:
+    if estimate is None or benchmark.result.kept_baseline or chosen_in_steps(benchmark.result):
         return []
     change = f"{abs(estimate.saved_ms_per_step):,.2f} ms {'saved' if estimate.saved_ms_per_step >= 0 else 'lost'}"
     gain = benchmark.gain

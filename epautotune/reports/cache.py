@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from epautotune.reports.report import Report, Table, counted
+from epautotune.reports.steps import step_choice
 from epautotune.results.cache import BAN_DAYS, Ban
 from epautotune.results.format import Knobs, Result
 from epautotune.results.inventory import Item
+from epautotune.results.steps import StepRecord
 
 _KEY_FIELDS = ("backend", "gpu", "num_ranks", "num_tokens", "hidden", "num_experts", "top_k", "dtype", "fp8", "mode")
 
@@ -17,6 +19,7 @@ def item_fields(item: Item) -> dict[str, Any]:
     key, record = item.key or {}, item.record
     result, ban = record if isinstance(record, Result) else None, record if isinstance(record, Ban) else None
     knobs = ban.model_dump(exclude_none=True) if ban else {}
+    steps = record.steps if isinstance(record, Result | StepRecord) else None
     return {
         "id": item.id,
         "kind": item.kind,
@@ -24,9 +27,11 @@ def item_fields(item: Item) -> dict[str, Any]:
         "path": str(item.path),
         "age_days": round(item.age_days, 3),
         **{name: key.get(name) for name in _KEY_FIELDS},
-        "num_sms": result.pair.num_sms if result else ban.num_sms if ban else None,
+        "num_sms": _num_sms(item),
         "kept_baseline": result.kept_baseline if result else None,
         "gain": result.gain.value if result and result.gain and not result.kept_baseline else None,
+        "step_choice": step_choice(steps, bool(result and result.finalists)),
+        "step_gain": steps.gain.value if steps and steps.final and steps.gain else None,
         "op": ban.op if ban else None,
         "knobs": {name: value for name, value in knobs.items() if name in Knobs.model_fields and value}
         if ban
@@ -35,6 +40,13 @@ def item_fields(item: Item) -> dict[str, Any]:
         "cause": ban.cause if ban else None,
         "expires_in_days": round(max(BAN_DAYS - item.age_days, 0), 3) if ban else None,
     }
+
+
+def _num_sms(item: Item) -> int | None:
+    if isinstance(record := item.record, StepRecord):
+        points = record.steps.points if record.steps.final else []
+        return points[record.winner].num_sms if record.winner < len(points) else None
+    return record.pair.num_sms if isinstance(record, Result) else record.num_sms if record else None
 
 
 def _age(days: float) -> str:
@@ -50,19 +62,27 @@ def _row(item: Item) -> list[str]:
     else:
         holds = f"{fields['num_sms']} SMs" if fields["num_sms"] else ""
     gain = "none" if fields["kept_baseline"] else "" if fields["gain"] is None else f"{fields['gain']:+.1%}"
+    step_gain = {"final": "none", "comparing": "comparing", "stopped": "stopped"}.get(fields["step_choice"], "")
+    step_gain = step_gain if fields["step_gain"] is None else f"{fields['step_gain']:+.1%}"
     state = "" if item.state == "ok" else item.state
-    return [item.id, state, shape if item.key else "", str(fields["gpu"] or ""), holds, _age(item.age_days), gain]
+    figures = [_age(item.age_days), gain, step_gain]
+    return [item.id, state, shape if item.key else "", str(fields["gpu"] or ""), holds, *figures]
 
 
 def describe_cache(folder: Path, items: Sequence[Item]) -> Report:
     titles = {
-        "entry": ("Entries", "Token counts are rounded up to a power of two. A gain is over the baseline."),
+        "entry": (
+            "Entries",
+            "Token counts are rounded up to a power of two. A gain is the transfers', over the baseline.",
+        ),
+        "steps": ("Choices in jobs' steps", "Remove one to have its job compare again."),
         "ban": ("Bans", f"A ban expires after {BAN_DAYS} days."),
         "journal": ("Journals of unfinished tunes", ""),
         "latest": ("Results of the latest starts", ""),
+        "config": ("Configs for tuning apart from a job", ""),
         "mark": ("Marks of unfinished checks", ""),
     }
-    header = ["id", "state", "shape", "GPU", "settings", "age", "gain"]
+    header = ["id", "state", "shape", "GPU", "settings", "age", "gain", "step gain"]
     rows = {kind: [_row(item) for item in items if item.kind == kind] for kind in titles}
     tables = [Table(title, header, rows[kind], caption, 5) for kind, (title, caption) in titles.items() if rows[kind]]
     entries = len(rows["entry"])

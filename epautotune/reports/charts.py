@@ -22,16 +22,19 @@ class Series(NamedTuple):
 
 
 class TimeChart:
-    """Time against a number. Linear time axes start at zero, so that differences keep their true size."""
+    """Time against a number. By default linear time axes start at zero, so that differences keep their true size."""
 
     width, height = 480, 270
     left, right, top, bottom = 64, 462, 12, 228  # the edges of the grid
 
-    def __init__(self, series: Sequence[Series], x_label: str, logarithmic: bool = False) -> None:
+    def __init__(
+        self, series: Sequence[Series], x_label: str, logarithmic: bool = False, from_zero: bool = True
+    ) -> None:
         self.series, self.x_label, self.logarithmic = [one for one in series if one.marks], x_label, logarithmic
         marks = [mark for one in series for mark in one.marks]
         times = [max(time_us, 0.1) for mark in marks for time_us in (mark.time_us, *mark.range_us)]
-        self.ticks = _log_ticks(min(times), max(times)) if logarithmic else _time_ticks(max(times))
+        low_us = min(times) if logarithmic or not from_zero else 0
+        self.ticks = (_log_ticks if logarithmic else _time_ticks)(low_us, max(times))
         self.xs = sorted({mark.x for mark in marks})
 
     def across(self, x: float) -> float:
@@ -53,11 +56,11 @@ class TimeChart:
         return round(start + (end - start) * ((value - first) / (last - first) if last > first else 0.5), 1)
 
 
-def _time_ticks(top_us: float) -> list[float]:
-    rough = max(top_us, 1.0) / 5
+def _time_ticks(low_us: float, top_us: float) -> list[float]:
+    rough = max(top_us - low_us, top_us / 100, 1.0) / 5
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [step * index for index in range(int(max(top_us, 1.0) / step) + 2)]
+    return [step * index for index in range(int(low_us / step), int(max(top_us, 1.0) / step) + 2)]
 
 
 def _log_ticks(low_us: float, top_us: float) -> list[float]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from epautotune.reports.report import Report, Table, duration, listed
+from epautotune.reports.steps import step_duration
 from epautotune.reports.summary import ENVIRONMENT_KEYS, WORKLOAD_KEYS
 from epautotune.space.settings import OPS
 
@@ -39,6 +40,7 @@ def describe_comparison(a: Summary, b: Summary) -> Report:
     found, sides = compare(a, b), {"A": a, "B": b}
     differences = [*found["workload_differences"], *found["environment_differences"]]
     tables = [
+        Table("Step time and gain", _HEADER, _steps(a, b), "Each file's steps are those of its own job."),
         Table("Transfer time and gain", _HEADER, _times(a, b), "Each gain is over that file's own baseline."),
         Table("Settings", [*_HEADER, ""], _settings(a, b)).without_empty_columns(),
         Table("Transfer time by tokens", ["tokens", "A", "B"], _points(a, b), text_columns=0),
@@ -50,7 +52,7 @@ def describe_comparison(a: Summary, b: Summary) -> Report:
         facts["Workload and machine"] = "the same, as far as both files state them"
     return Report(
         title=f"Comparison of A, {a['file']}, and B, {b['file']}",
-        verdict=_verdict(found),
+        verdict=" ".join([*_step_verdicts(sides), _verdict(found)]),
         warnings=_attributed(a, b, "warnings"),
         caveats=[*(caveats if found["time_change"] is not None else []), *_attributed(a, b, "caveats")],
         tables=[table for table in tables if table.rows],
@@ -66,6 +68,26 @@ def _attributed(a: Summary, b: Summary, key: str) -> list[str]:
         if line not in other[key]
     ]
     return [*(f"Both: {line}" for line in a[key] if line in b[key]), *own]
+
+
+def _step_gain(one: Summary) -> str:
+    if one["step_gain"] is not None:
+        return f"{one['step_gain']:.1%} ({one['step_gain_low']:.1%} to {one['step_gain_high']:.1%})"
+    return {None: "not compared", "final": "no gain", "stopped": "stopped"}.get(one["step_choice"], "not yet compared")
+
+
+def _step_verdicts(sides: dict[str, Summary]) -> list[str]:
+    if not any(one["step_choice"] for one in sides.values()):
+        return []
+    return [f"Step time saved in {name}: {_step_gain(one)}." for name, one in sides.items()]
+
+
+def _steps(a: Summary, b: Summary) -> list[list[str]]:
+    keys = {"these settings": "step_s", "baseline": "baseline_step_s"}
+    rows = [[name, step_duration(a[key]), step_duration(b[key])] for name, key in keys.items()]
+    shares = [f"{one['transfer_share']:.0%}" if one["transfer_share"] else "" for one in (a, b)]
+    rows += [["gain", _step_gain(a), _step_gain(b)], ["DeepEP's share (an estimate)", *shares]]
+    return [row for row in rows if any(row[1:])] if a["step_s"] or b["step_s"] else []
 
 
 def _verdict(found: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from epautotune.reports.charts import Cell, Figure, HeatMap, Mark, Series, TimeC
 from epautotune.reports.fabric import find_stragglers, quartiles
 from epautotune.reports.report import duration
 from epautotune.reports.result import baseline_name, choices, knob_labels, knob_text, on_gpu
+from epautotune.reports.steps import step_figure, step_marks
 from epautotune.reports.summary import result_of
 from epautotune.results.benchmark import CALLS, Benchmark, Scope, Variant
 from epautotune.results.format import Choice, Knobs, RankTimes, Result
@@ -93,7 +94,10 @@ def heat_figure(result: Result, op: Op) -> Figure | None:
 
 
 def result_figures(result: Result) -> dict[str, list[Figure | None]]:
-    return {"The search": [*(heat_figure(result, op) for op in OPS), sm_figure(result), rank_figure(result)]}
+    return {
+        "The job's steps": [step_figure(result)],
+        "The search": [*(heat_figure(result, op) for op in OPS), sm_figure(result), rank_figure(result)],
+    }
 
 
 def _token_marks(benchmark: Benchmark, variant: Variant, scope: Scope) -> list[Mark]:
@@ -126,8 +130,9 @@ def figures_of(record: Result | Benchmark) -> dict[str, list[Figure | None]]:
 
 def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> dict[str, list[Figure | None]]:
     """Draw the two files' curves together, and then each file's own figures."""
-    by_sms, by_tokens, own = [], [], dict[str, list[Figure | None]]()
+    by_steps, by_sms, by_tokens, own = [], [], [], dict[str, list[Figure | None]]()
     for name, style, record in (("A", "curve", a), ("B", "tuned", b)):
+        by_steps.append(Series(name, style, step_marks(result_of(record))))
         by_sms.append(Series(name, style, _sm_marks(result_of(record))))
         if isinstance(record, Benchmark):
             by_tokens.append(Series(name, style, _token_marks(record, "tuned", "transfer")))
@@ -135,6 +140,7 @@ def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> dict[str
     together: list[Figure | None] = [
         Figure(title, TimeChart(series, x_label, logarithmic))
         for title, series, x_label, logarithmic in (
+            ("Step time against SMs", by_steps, "SMs", False),
             ("Time against SMs", by_sms, "SMs", False),
             ("Transfer", by_tokens, "tokens per rank", True),
         )

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from epautotune.errors import InputError
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
+from epautotune.reports.steps import step_caveats, step_choice, step_tables, step_verdict
+from epautotune.results.benchmark import chosen_in_steps
 from epautotune.results.export import export, starved_gemms
 from epautotune.results.format import Choice, Knobs, Result
 from epautotune.space.settings import OPS
@@ -28,8 +30,8 @@ def describe_result(result: Result, path: str | None = None) -> Report:
         title=f"Tuning result for {result.transport.title}",
         verdict=verdict(result),
         warnings=warnings,
-        caveats=caveats(result),
-        tables=[winners_table(result), *_failures(result)],
+        caveats=[*caveats(result), *_step_trade(result), *step_caveats(result)],
+        tables=[*step_tables(result), winners_table(result), *_failures(result)],
         facts={**setting_facts(result), **_tuning_facts(result)},
         paste=paste_lines(result, path),
     )
@@ -45,6 +47,8 @@ def is_inference(result: Result) -> bool:
 
 def baseline_name(result: Result) -> str:
     """Name what the gain is measured against: the default, unless the job has other settings of its own."""
+    if result.finalists:  # as the table of steps calls it
+        return "baseline"
     if result.baseline and result.default:
         return "default" if result.baseline.pair == result.default.pair else "baseline"
     return "baseline" if result.baseline and result.baseline_source != "default" else "default"
@@ -56,14 +60,34 @@ def choices(result: Result) -> dict[str, Choice]:
     roles: dict[str, Choice | None] = (
         {name: result} if result.kept_baseline else {"winner": result, name: result.reference}
     )
-    roles.setdefault("default", result.default)
+    if not (result.reference and result.default and result.reference.pair == result.default.pair):
+        roles.setdefault("default", result.default)
     return {role: choice for role, choice in roles.items() if choice}
 
 
 def verdict(result: Result) -> str:
+    """Lead with the steps' answer. Until they give one, the transfers' is all that is known."""
+    if step_choice(result.steps) == "final":
+        return step_verdict(result)
+    return f"{step_verdict(result)} {_transfer_verdict(result)}".lstrip()
+
+
+def _step_trade(result: Result) -> list[str]:
+    baseline = result.reference
+    if not (chosen_in_steps(result) and baseline):
+        return []
+    text = f"The winner uses {result.pair.num_sms} SMs, and the job's own setting {baseline.pair.num_sms}."
+    if result.time_us and baseline.time_us and result.time_us > baseline.time_us:
+        text += " Its transfers alone take longer, but the step time decided."
+    return [text]
+
+
+def _transfer_verdict(result: Result) -> str:
     baseline, name, gain = result.reference, baseline_name(result), result.gain
     if result.source == "default":
         return f"These settings were not tuned: they are the {name}'s."
+    if result.kept_baseline and result.finalists:
+        return f"No transfer is confirmed to be faster than the {name}'s."
     if result.kept_baseline:
         return f"The {name} was kept: no candidate was confirmed to be better."
     if gain is None:

@@ -6,6 +6,7 @@ from epautotune.reports.benchmark import describe_benchmark
 from epautotune.reports.fabric import find_stragglers
 from epautotune.reports.report import Report
 from epautotune.reports.result import describe_result, on_gpu
+from epautotune.reports.steps import step_fields
 from epautotune.results.benchmark import Benchmark, Point, Variant
 from epautotune.results.format import Choice, Environment, Gain, Result
 from epautotune.space.settings import OPS
@@ -42,6 +43,7 @@ def summarize(record: Result | Benchmark, path: str, report: Report) -> dict[str
         "baseline_source": result.baseline_source or "default",
         "kept_baseline": result.kept_baseline,
         "buffer_bytes": result.buffer_bytes,
+        **step_fields(result),
         **(_benchmark_times(record) if isinstance(record, Benchmark) else _result_times(record)),
         "verdict": report.verdict,
         "warnings": list(report.warnings),

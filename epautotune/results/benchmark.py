@@ -18,6 +18,11 @@ VariantKey = Annotated[Variant, BeforeValidator(str.lower)]
 ScopeKey = Annotated[Scope, BeforeValidator(str.lower)]
 
 
+def chosen_in_steps(result: Result) -> bool:
+    """Tell whether the winner won by the job's step time, which it may do with slower transfers."""
+    return bool(result.steps and result.steps.gain)
+
+
 class Timing(Record):
     """The median and quartiles over rounds of the slowest rank's time."""
 
@@ -93,4 +98,4 @@ class Benchmark(Record):
         tuning, environment = self.result.tuning, self.result.environment
         if (tuning and tuning.objective == "overlap") or (environment and environment.shared_gpu):
             return False
-        return bool(self.gain and self.gain.high < 0)
+        return bool(self.gain and self.gain.high < 0) and not chosen_in_steps(self.result)

@@ -31,11 +31,13 @@ def scope(result: Result) -> str:
 
 
 def caveats(result: Result) -> list[str]:
-    """Say what someone who serves with the winners should know."""
+    """Say what someone who takes the winners elsewhere should know."""
     training = (
         'tuned for training, so the backward calls counted too. For serving, tune with [deepep] mode = "inference"'
     )
-    return [training] * bool(result.workload and result.workload.mode == "training") + starved_gemms(result)
+    untried = "this is the transfer pick, as the finalists are not yet compared in steps. A job's log names its choice"
+    lines = [untried] * bool(result.finalists and not result.steps)
+    return lines + [training] * bool(result.workload and result.workload.mode == "training") + starved_gemms(result)
 
 
 def starved_gemms(result: Result) -> list[str]:

@@ -14,16 +14,20 @@ from epautotune.errors import InputError
 from epautotune.files import try_lock
 from epautotune.results.cache import BAN_DAYS, Ban, calls_key, digest_of, has_expired
 from epautotune.results.format import FORMAT, NewerFormat, Result, load_result, parse_record, read_document
+from epautotune.results.steps import StepRecord
 
 _DIGEST = "[0-9a-f]{16}"
 # kind: (where to look, the name there)
 _KINDS = {
     "entry": ("entries/*", rf"entries/{_DIGEST}\.json"),
+    "steps": ("steps/*", rf"steps/{_DIGEST}-{_DIGEST}-{_DIGEST}\.json"),
     "ban": ("fatal/*/*", rf"fatal/{_DIGEST}/{_DIGEST}\.json"),
     "journal": ("journals/*", rf"journals/{_DIGEST}-\d+\.jsonl"),
     "latest": ("latest/*", rf"latest/{_DIGEST}\.json"),
+    "config": ("configs/*", rf"configs/{_DIGEST}\.(toml|json)"),
     "mark": ("checks/*", rf"checks/{_DIGEST}-[0-9a-f]{{32}}"),
 }
+_Content = Result | StepRecord | Ban | None
 _LOCKED = ("journal", "mark")
 PROTECTED = {
     "held": "a running job holds it",
@@ -39,7 +43,7 @@ class Item:
     path: Path
     age_days: float
     state: str  # "ok", "expired", "corrupt", or one of PROTECTED
-    record: Result | Ban | None = None
+    record: _Content = None
     key: dict[str, Any] | None = None
 
 
@@ -58,7 +62,7 @@ def list_items(folder: Path) -> list[Item]:
                     identity = path.stem if kind == "entry" else digest_of(name)
                     found.append(Item(kind, identity, path, age_days, state, record, record.key if record else None))
         items += sorted(found, key=lambda item: (item.age_days, item.id))
-    # Old bans, journals and marks state no key, but are named after one that another file may state.
+    # Old bans, journals, configs and marks state no key, but are named after one that another file may state.
     keys = {digest_of(key): key for item in items if item.key for key in (item.key, calls_key(item.key))}
     return [dataclasses.replace(item, key=item.key or keys.get(_named_after(item))) for item in items]
 
@@ -68,7 +72,7 @@ def _named_after(item: Item) -> str:
 
 
 @contextlib.contextmanager
-def _inspect(kind: str, path: Path) -> Iterator[tuple[str, Result | Ban | None]]:
+def _inspect(kind: str, path: Path) -> Iterator[tuple[str, _Content]]:
     """Yield a file's state and content. No job takes up a free journal or mark during the block."""
     with contextlib.ExitStack() as stack:
         try:
@@ -91,8 +95,12 @@ def _state_of_locked(kind: str, file: IO[str]) -> str:
         return "corrupt"
 
 
-def _read(kind: str, path: Path) -> tuple[str, Result | Ban | None]:
+def _read(kind: str, path: Path) -> tuple[str, _Content]:
+    if kind == "config":  # offered to the user, who may have edited it
+        return "ok", None
     try:
+        if kind == "steps":
+            return "ok", parse_record(StepRecord, read_document(path), path)
         if kind == "ban":
             return "expired" if has_expired(path) else "ok", parse_record(Ban, read_document(path), path)
         # The figures of every trial and rank would add up over a large cache.

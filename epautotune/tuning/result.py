@@ -89,8 +89,8 @@ def _notes(found: Findings, target: Target) -> list[str]:
     if found.winner != found.baseline:
         notes += edges(problem, dict(zip(OPS, found.winner, strict=True)), target.transport.search_key)
     best = pick_point(outcome.curve, None, problem.sm_tolerance)
-    if found.finalists:  # which reach beyond the cap
-        return notes
+    if found.finalists:  # which reach beyond the cap, and of which the steps may choose another
+        return [f"For the transfer pick: {note}" for note in notes]
     if best and outcome.pick and not problem.allows(best.num_sms) and best.time_us < outcome.pick.time_us:
         extra_mb = (target.size(pair_of(best)).total_bytes - target.size(found.winner).total_bytes) / MB
         notes.append(

@@ -165,3 +165,16 @@ def test_the_switch_is_named_and_obeyed(job, tmp_path):
     ((level, text), *_), _ = job.ranks.run(run_round_trip, job.config, log.env | disabled)
     assert level == "ok" and "EPAUTOTUNE_DISABLE" in text
     assert {call["num_sms"] for call in log.events("dispatch", "combine")} == {20}
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_wrong_output_from_a_finalist_withdraws_the_entry(job, tmp_path, given):
+    few = {op: knobs | {"num_sms": 12} for op, knobs in WINNERS.items()}
+    baseline = {op: knobs | {"num_sms": 20} for op, knobs in WINNERS.items()}
+    (entry,) = tmp_path.glob("cache/entries/*.json")
+    stored = json.loads(entry.read_text()) | {"source": "tuned", "finalists": [baseline, few, WINNERS]}
+    entry.write_text(json.dumps(stored))
+    job.winners.write_text(json.dumps({"format": 1, "backend": "deepep-v1", **few}))
+    errors = job.bench(*["--result", job.winners] * given, faults=corrupt(BAD_COMBINE | {"num_sms": 12}))
+    assert all("Do not use these settings" in error for error in errors)
+    assert job.state() == (0, [("combine", 12, 8)])

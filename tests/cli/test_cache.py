@@ -12,7 +12,9 @@ from epautotune.config.deepep import DeepEP
 from epautotune.files import try_lock
 from epautotune.results.cache import Cache
 from epautotune.results.inventory import list_items, remove_item
+from epautotune.results.steps import StepRecord
 from tests.released.job import FILES
+from tests.reports.examples import step_result
 from tests.support.deep_ep_env import ROOT
 
 OTHER = "0123456789abcdef"
@@ -140,3 +142,22 @@ def test_the_usual_folder_is_listed_without_torch(folder):
     env = os.environ | {"EPAUTOTUNE_CACHE_DIR": str(folder)}
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0 and "1 entry and 1 ban." in done.stdout, done.stderr
+
+
+def test_step_choices_and_offered_configs_are_listed_pruned_and_removed(cache, folder):
+    (entry,) = folder.glob("entries/*")
+    key, steps = json.loads(entry.read_text())["key"], step_result().steps
+    record = StepRecord(format=1, key=key, job={"command": OTHER}, winner=1, steps=steps)
+    Cache(DeepEP(cache_dir=folder), key).store_steps(record)
+    (folder / "configs").mkdir()
+    for suffix in ("toml", "json"):
+        (folder / "configs" / f"{entry.stem}.{suffix}").write_text("")
+    listed = cache("list", "--json")
+    (choice,) = [item for item in listed if item["kind"] == "steps"]
+    assert (choice["num_sms"], choice["step_gain"], choice["step_choice"]) == (12, 0.05, "final")
+    assert [item["hidden"] for item in listed if item["kind"] == "config"] == [key["hidden"]] * 2
+    assert any(choice["id"] in line and "+5.0%" in line for line in cache("list").splitlines())
+    assert cache("remove", choice["id"]) == f"removed steps {choice['id']}\n"
+    age(folder, 40)
+    cache("prune", "--older-than", 30)
+    assert not files(folder)

@@ -5,6 +5,7 @@ import pytest
 
 from epautotune.cli.main import main
 from epautotune.config.load import load_config
+from tests.reports.examples import minimal_result
 from tests.support.deep_ep_env import ROOT
 
 
@@ -27,6 +28,7 @@ def test_the_starters_commented_keys_are_real(tmp_path):
     path = tmp_path / "train.toml"
     path.write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", path.read_text()))
     assert load_config(path).deepep.search.num_sms == (16, 24, 32)
+    minimal_result().save(tmp_path / "tuned.json")
     assert main(["plan", "train.toml"]) == 0
 
 

@@ -213,3 +213,8 @@ def test_v2_accepts_a_result_with_more_queue_pairs_than_deepep_allocates(plan, t
     path, knobs = tmp_path / "result.json", {"num_sms": 16, "num_qps": 200}
     path.write_text(json.dumps({"format": 1, "backend": "deepep-v2", "dispatch": knobs, "combine": knobs}))
     assert plan("--backend", "deepep-v2", "--set", f"deepep.result={path}")["start_up"] == f"uses {path}"
+
+
+def test_it_says_what_follows_in_steps_only_if_something_does(plan):
+    assert "at most 40 of the job's steps" in plan("--set", "deepep.search.max_steps=40")["steps"]
+    assert plan("--set", "deepep.autotune=false")["steps"] is plan(config=CONFIGS / "cpu_demo.toml")["steps"] is None

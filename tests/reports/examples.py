@@ -7,7 +7,8 @@ from rich.console import Console
 
 from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark
-from epautotune.results.format import RankTimes, Result
+from epautotune.results.format import RankTimes, Result, Steps
+from epautotune.results.steps import with_choice
 
 HOSTILE = "[red]<script>alert(1)</script>\x1b]0;title\x07 $\\frac$ :smile: \u202e\"'&"
 
@@ -107,3 +108,23 @@ def benchmark(times_us=None, **changes):
     ]
     fields = {"format": 1, "kind": "benchmark", "result": full_result(), "num_tokens": 4096, "rounds": 10}
     return Benchmark.model_validate(fields | {"points": points, "ranks": rank_times([0] * 16)} | changes)
+
+
+def untried_result():
+    """Its finalists have 20 SMs (the baseline), 12, and 32 (the transfer pick)."""
+    result = full_result().model_dump()
+    few = {"dispatch": knobs(12, 16, 12), "combine": knobs(12, 2, 16), "time_us": 5000}
+    return full_result(baseline=result["default"], finalists=[result["default"], few, result["sm_curve"][1]])
+
+
+def step_result(winner=1, **changes):
+    """By default the finalist with the slowest transfers has won."""
+    points = [
+        {"num_sms": 20, "steps": 9, "step_s": 2.0},
+        {"num_sms": 12, "steps": 9, "step_s": 1.9, "gain": 0.05, "low": 0.04, "high": 0.06},
+        {"num_sms": 32, "steps": 2, "step_s": 2.2, "gain": -0.1, "low": -0.15, "high": -0.05},
+    ]
+    gain = {"value": 0.05, "low": 0.04, "high": 0.06} if winner else None
+    fields = {"final": True, "count": 24, "step_s": points[winner]["step_s"], "baseline_step_s": 2.0, "gain": gain}
+    steps = Steps.model_validate(fields | {"transfer_share": 0.2, "points": points} | changes)
+    return with_choice(untried_result(), winner, steps)

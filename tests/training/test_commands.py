@@ -3,6 +3,8 @@ import json
 import pytest
 
 from epautotune.cli.main import main
+from epautotune.results.format import load_result
+from epautotune.results.steps import describe
 from tests.support.command import epautotune
 from tests.support.deep_ep_env import CallLog, double_env
 
@@ -84,3 +86,17 @@ def test_train_on_deepep(config, tmp_path, release, nproc):
     assert losses(metrics)[-1] < losses(metrics)[0] - 1
     assert len(log.events("dispatch", "combine", rank=nproc - 1)) == 4 * 2 * 4
     assert not log.events("violation")
+
+
+@pytest.mark.slow
+def test_train_ends_with_the_settings_that_the_steps_chose(config, tmp_path):
+    keys = [
+        *("training.steps=20", "deepep.autotune=true", "deepep.backend=deepep", "deepep.save_to=final.json"),
+        *("deepep.search.objective=step", "deepep.search.max_steps=14", "deepep.search.num_sms=[12, 20, 32]"),
+        *("deepep.search.dispatch_nvl_chunk=[8]", "deepep.search.combine_nvl_chunk=[4]"),
+    ]
+    options = [word for key in keys for word in ("--set", key)]
+    done = epautotune("train", config, "--nproc", 2, *SMALL, *options, env=double_env(), cwd=tmp_path)
+    result = load_result(tmp_path / "final.json")
+    assert result.steps.final and not result.steps.stopped
+    assert done.stdout.splitlines()[-1] == f"ended on {result.pair}. {describe(result.steps)}"
