@@ -247,7 +247,7 @@ class Result(Choice):
 
     @pydantic.model_validator(mode="after")
     def _check_winners(self) -> "Result":
-        if self.dispatch.num_sms != self.combine.num_sms:
+        if self.transport.shares_sms and self.dispatch.num_sms != self.combine.num_sms:
             raise ValueError("dispatch and combine must have the same num_sms")
         sizes = [value for value in dataclasses.astuple(self.workload) if type(value) is int] if self.workload else []
         if not all(0 < size < 2**31 for size in sizes):

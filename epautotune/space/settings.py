@@ -48,14 +48,15 @@ class Setting(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """What a layer uses. A handle ties its four calls to one `num_sms`."""
+    """What a layer uses in its four calls."""
 
     dispatch: Setting
     combine: Setting
 
     @property
     def num_sms(self) -> int:
-        return self.dispatch.num_sms
+        """The most SMs that a call takes. Most transports give both ops the same."""
+        return max(self.dispatch.num_sms, self.combine.num_sms)
 
     def at(self, num_sms: int) -> "Pair":
         return Pair(*(setting.replace(num_sms=num_sms) for setting in self))

@@ -47,6 +47,7 @@ class Transport(ABC):
     sized_by: ClassVar[tuple[str, ...]] = ("num_sms",)  # the knobs that `size` reads
     plain: ClassVar[bool] = False  # torch's own all-to-all, which takes no SMs and says nothing about DeepEP
     compiles: ClassVar[bool] = False  # the first call with each setting builds kernels
+    shares_sms: ClassVar[bool] = True  # a handle ties both ops to one SM count
     fixed_bytes: ClassVar[bool] = False  # no setting changes its buffer's bytes
     default_is_formula: ClassVar[bool] = False  # which only a live buffer can work out
     orders_rows: ClassVar[bool] = True  # dispatch delivers them by source rank and token

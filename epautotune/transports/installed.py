@@ -31,6 +31,8 @@ class Installed:
         for name, release in _V2_CLASSES.items():
             if hasattr(self.module, name):
                 return release
+        if hasattr(self.module, "HybridEPBuffer"):
+            return "hybrid"
         return "1" if hasattr(self.module, "topk_idx_t") else "1.2.1"
 
     @property

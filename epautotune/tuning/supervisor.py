@@ -164,7 +164,7 @@ class Supervisor:
 
     def _route(self, num_sms: int) -> bool:
         """Get a handle for combine, in a dispatch trial of its own, or combine would get its blame."""
-        if num_sms in self.pool.routed:
+        if num_sms in self.pool.routed or not self.pool.target.transport.shares_sms:
             return True
         usual = self.space.baseline.dispatch
 
