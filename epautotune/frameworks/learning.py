@@ -164,7 +164,7 @@ def _stepper(decision: Decision, group: TuningGroup, config: Config, peers: Shar
     earlier, finalists = STATE.stepper, decision.result.untried
     if earlier and earlier.for_layer:
         return None
-    if earlier and earlier.tuned.untried == finalists:
+    if earlier and earlier.tuned.untried == finalists and earlier.tuned.workload == decision.result.workload:
         return earlier
     turn, first_step = (earlier.turn + 1, earlier.step) if earlier else (0, 0)
     STATE.end_steps()

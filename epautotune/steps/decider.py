@@ -25,7 +25,7 @@ class _Moment:
         self._host_s = time.perf_counter()
         self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
         if self._event:
-            self._event.record(torch.cuda.current_stream(device))
+            self._event.record()
 
     def has_passed(self) -> bool:
         return self._event is None or self._event.query()

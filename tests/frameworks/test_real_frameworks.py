@@ -189,6 +189,18 @@ def test_torchtitan_02_with_a_dense_pipeline_stage_under_run_and_then_with_its_t
     assert_took_the_cache_and_reported(job, ON_V1, 2, tmp_path / "dump" / "epautotune.json")
 
 
+def test_torchtitan_02_compares_finalists_in_its_own_steps(tmp_path):
+    table = write_switch(tmp_path, ON_V1.search)
+    table["search"] |= {"objective": "step", "max_steps": 20}
+    command = *titan_02(tmp_path, table), "--training.steps=24", "--job.dump_folder=dump"
+    job = launch(tmp_path, "torchtitan-0.2", "2.1", 2, *command, slow=[{"num_sms": 20}], ms=200)
+    job.assert_loss_fell()
+    result = load_result(tmp_path / "dump" / "epautotune.json")
+    assert (result.steps.final, result.steps.stopped) == (True, None)
+    assert result.pair.num_sms == job.events("dispatch")[-1]["num_sms"] == 32
+    assert len(re.findall(r"^\[titan\].*32 SMs. Steps take .* less time", job.output, re.MULTILINE)) == 1
+
+
 def test_torchtitan_03_with_two_pipeline_stages_under_run_and_then_with_its_section(tmp_path):
     write_switch(tmp_path, ON_V2.search)
     name, stages = "torchtitan-0.3", "--parallelism.pipeline_parallel_degree=2"

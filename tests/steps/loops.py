@@ -78,8 +78,10 @@ def _sms_since(file):
     return {call["num_sms"] for call in map(json.loads, file) if call["event"] in ("dispatch", "combine")}
 
 
-def train(how, release, env, cost, steps=30, stages="m", passes=1, search=(), each_step=None, **deepep):
-    """Run a pipeline of MoE (`m`) and dense (`d`) stages of two ranks. A dense stage also has no optimizer's hook."""
+def train(
+    how, release, env, cost, steps=30, stages="m", passes=1, search=(), each_step=None, short=0, by_hand=False, **deepep
+):
+    """Run a pipeline of MoE (`m`) and dense (`d`) stages of two ranks, whose first `short` steps have few tokens."""
     stage, rank, now, sms, first = dist.get_rank() // 2, dist.get_rank(), [0.0], [], None
     groups = [dist.new_group([2 * n, 2 * n + 1]) for n in range(len(stages))] if stages[1:] else [dist.group.WORLD]
     deepep |= {"autotune_warmup": 0, "autotune_repeat": 2, "on_failure": "raise"}
@@ -99,7 +101,7 @@ def train(how, release, env, cost, steps=30, stages="m", passes=1, search=(), ea
             if each_step:
                 each_step(step, forward)
             for _ in range(passes):
-                x = torch.randn(8, 256)
+                x = torch.randn(2 if step < short else 8, 256)
                 if stage:
                     dist.recv(x, rank - 2)
                 y = forward(x.requires_grad_())
@@ -110,7 +112,7 @@ def train(how, release, env, cost, steps=30, stages="m", passes=1, search=(), ea
                 y.backward(grad)
                 if stage:
                     dist.send(x.grad, rank - 2)
-            optimizer.step()
+            epautotune.step() if by_hand else optimizer.step()
             optimizer.zero_grad()
             sms.append(_sms_since(calls))
             now[0] += COSTS_S[cost](max(sms[-1], default=1))

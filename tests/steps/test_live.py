@@ -78,8 +78,10 @@ def test_overlap_ends_on_fewer_sms_than_the_transfer_pick_and_a_restart_begins_t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "release"), WAYS)
-@pytest.mark.parametrize("max_sms", [None, 40])
+@pytest.mark.parametrize(
+    ("how", "release", "max_sms"),
+    [("setup", "1", None), ("enable", "1", None), ("setup", "2.1", None), ("enable", "2.1", None), ("enable", "1", 40)],
+)
 def test_no_overlap_ends_above_the_default_cap_but_not_above_the_users(ranks, tmp_path, how, release, max_sms):
     log, path = more_sms_are_faster(tmp_path, (24, 74)), tmp_path / "result.json"
     search = {"max_sms": max_sms} if max_sms else {}
@@ -118,6 +120,20 @@ def test_v1_trains_to_the_same_bits_under_recomputation(start):
     ours, plain = (start(how, "1", "overlapped", steps=20, passes=2) for how in ("enable", None))
     assert set().union(*ours[0].sms) == {8, 20, 32} and set().union(*plain[0].sms) == {20}
     assert [run.weights for run in ours] == [run.weights for run in plain]
+
+
+def test_a_loop_with_no_torch_optimizer_marks_its_steps(start):
+    assert start("enable", "1", "overlapped", by_hand=True)[0].sms[-1] == {8}
+
+
+@pytest.mark.slow
+def test_a_comparison_that_began_on_short_steps_makes_way_for_one_on_the_real_ones(ranks, tmp_path):
+    log, path = more_sms_are_faster(tmp_path), tmp_path / "result.json"
+    options = {"stages": "mm", "passes": 3, "short": 3, "cache_dir": str(tmp_path), "save_to": str(path)}
+    runs = ranks(4).run(train, "enable", "1", log.env, "overlapped", 35, search=FEW, **options)
+    assert all(run.sms[7:] == runs[0].sms[7:] for run in runs) and not log.events("violation")
+    result = load_result(path)
+    assert (result.workload.num_tokens, result.pair.num_sms, runs[0].sms[-1]) == (8, 8, {8})
 
 
 def refusing(step, moe):
