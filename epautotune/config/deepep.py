@@ -33,13 +33,16 @@ if TYPE_CHECKING:
         num_sms: Axis | None = None
 
     Backend = str
-else:  # each transport adds its name, and a key for each list of values that it sweeps
+    _Options = Table
+else:  # each transport adds its name, a key for each list of values that it sweeps, and its buffer's options
     _AXES = [t.search_key(op, k.name) for t in TRANSPORTS.values() for op in OPS for k in t.knobs if k.label]
     Search = create_model("Search", __base__=_Search, **dict.fromkeys(_AXES, (Axis | None, None)))
     Backend = Literal[BACKENDS]
+    _OPTIONS = [name for t in TRANSPORTS.values() for name in t.options]
+    _Options = create_model("_Options", __base__=Table, **dict.fromkeys(_OPTIONS, (bool | None, None)))
 
 
-class DeepEP(Table):
+class DeepEP(_Options):
     autotune: bool = False
     autotune_warmup: Whole = 5
     autotune_repeat: Count = 10

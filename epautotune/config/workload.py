@@ -55,4 +55,5 @@ def target_of(
         fp8=deepep.fp8,
         mode=deepep.mode,
     )
-    return Target(transport, release, gpu, workload, num_nodes, token_capacity(config))
+    options = transport.choose_options(workload, deepep.model_dump(include=set(transport.options), exclude_none=True))
+    return Target(transport, release, gpu, workload, num_nodes, token_capacity(config), options=options)

@@ -229,6 +229,7 @@ class Result(Choice):
     created: str | None = None
     workload: _StoredWorkload | None = None
     environment: Environment | None = None
+    options: Annotated[dict[str, pydantic.StrictBool], BeforeValidator(_refuse_long)] | None = None  # of its buffer
     num_qps_per_rank: Whole | None = None
     default: Choice | None = None
     baseline: Choice | None = None

@@ -52,8 +52,10 @@ class Target:
     facts: Mapping[str, int] = field(default_factory=dict, hash=False)  # what the transport has read off the machine
     baseline: Pair | None = None  # the job's own settings, where it has any
     room: BufferSize | None = None  # of a buffer that exists already, and that every candidate must fit
+    options: Mapping[str, bool] = field(default_factory=dict, hash=False)  # of its buffer; the rest are filled in
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "options", {**self.transport.implied_options(self.workload), **self.options})
         object.__setattr__(self, "num_nodes", self.transport.count_nodes(self.workload.num_ranks, self.num_nodes))
         object.__setattr__(self, "token_capacity", max(self.token_capacity, self.workload.num_tokens))
 

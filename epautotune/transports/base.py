@@ -10,7 +10,7 @@ from epautotune.errors import InputError
 from epautotune.space.rules import EVEN_SMS, TWO_SMS, Rules
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
-from epautotune.space.target import Target
+from epautotune.space.target import Target, Workload
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from epautotune.transports.protocol import Backend
 
 Axes = dict[str, tuple[int, ...]]
+Options = dict[str, bool]
 ALWAYS_IN_CACHE_KEY = {"nvl_buffer": 0, "rdma_buffer": 0}  # stored entries have these, whatever their back end
 
 
@@ -41,6 +42,7 @@ class Transport(ABC):
     title: ClassVar[str]
     knobs: ClassVar[tuple[Knob, ...]]  # `NUM_SMS` first. The search scans the last one first
     rules: ClassVar[Rules] = {("num_sms",): (TWO_SMS, EVEN_SMS)}
+    options: ClassVar[Options] = {}  # of its buffer, with their defaults. Each is a key of [deepep], never searched
     releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
     buffer_title: ClassVar[str] = "its buffer"
     glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
@@ -59,6 +61,14 @@ class Transport(ABC):
     @abstractmethod
     def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
         """Return the values to try for each knob that has an effect on the target, where the config lists none."""
+
+    def implied_options(self, workload: Workload) -> Options:
+        """Return the options that a cache key, or a tuned result, stands for where it names none."""
+        return self.options
+
+    def choose_options(self, workload: Workload, stated: Options) -> Options:
+        """Return the options for a config that states these."""
+        return self.implied_options(workload) | stated
 
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         """Work out the smallest buffer on which all of `settings` run."""

@@ -46,6 +46,7 @@ def build_result(
         created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         workload=target.workload,
         environment=group.environment.model_copy(update={"num_nodes": target.num_nodes}),
+        options=dict(target.options) or None,
         num_qps_per_rank=target.size(pair).num_qps or None,
         default=timed(target.default(config.deepep), confirmed_us) if found.winner else None,
         baseline=timed(baseline, confirmed_us),
