@@ -38,22 +38,26 @@ class Installed:
     @property
     def compiled(self) -> Path | None:
         """Find the CUDA extension behind it."""
-        extensions = (sys.modules.get(name) for name in (f"{self.module.__name__}._C", "deep_ep_cpp"))
-        return next((Path(file) for module in extensions if (file := getattr(module, "__file__", None))), None)
+        return _extension(f"{self.module.__name__}._C") or _extension("deep_ep_cpp")
 
     @property
     def build(self) -> str:
         """Make a fingerprint that is the same on every node with this build, wherever it is installed."""
         digest = hashlib.sha256(self.release.encode())
         if source := getattr(self.module, "__file__", None):
-            # V2 compiles its kernels from these headers at run time.
+            # V2 and Hybrid-EP compile their kernels from these headers at run time.
             for file in sorted(f for f in Path(source).parent.rglob("*") if f.suffix in (".py", ".cuh")):
                 digest.update(file.read_bytes())
-        if self.compiled:
+        for extension in filter(None, (self.compiled, self.release == "hybrid" and _extension("hybrid_ep_cpp"))):
             # The first megabyte holds the linker's build id, and reading it all would be slow.
-            with self.compiled.open("rb") as binary:
-                digest.update(str(self.compiled.stat().st_size).encode() + binary.read(2**20))
+            with extension.open("rb") as binary:
+                digest.update(str(extension.stat().st_size).encode() + binary.read(2**20))
         return digest.hexdigest()[:12]
+
+
+def _extension(name: str) -> Path | None:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return Path(file) if file else None
 
 
 def find_deep_ep(backend: str = "") -> Installed:

@@ -14,7 +14,7 @@ TRANSPORTS = {transport.name: transport for transport in sorted(_ALL, key=lambda
 PLAIN = TRANSPORTS["torch"]
 BACKENDS = ("auto", "deepep", *TRANSPORTS)  # the values of [deepep] backend
 RELEASES = tuple(sorted({release for transport in _ALL for release in transport.releases}))
-RELEASE_NAMES = {"1": "the last V1", "1.2.1": "v1.2.1"}
+RELEASE_NAMES = {"1": "the last V1", "1.2.1": "v1.2.1", "hybrid": "the hybrid-ep branch"}
 
 
 def transport_named(name: str) -> Transport:

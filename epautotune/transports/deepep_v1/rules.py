@@ -7,7 +7,7 @@ from epautotune.space.settings import Setting
 from epautotune.space.sizes import round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target, Workload
 from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, local_experts
-from epautotune.transports.deepep_v1.tables import defaults_of, rdma_slots, size_of
+from epautotune.transports.deepep_v1.tables import EARLY_RELEASES, defaults_of, rdma_slots, size_of
 
 
 def internode_token_bytes(workload: Workload, op: str = "dispatch") -> int:
@@ -38,10 +38,10 @@ def _share(target: Target, setting: Setting) -> int:
 
 
 def _offsets_fit(target: Target, setting: Setting) -> bool:
-    """Check what DeepEP computes in 32 bits: byte offsets in release 1.2.1, and the count of elements in all."""
+    """Check what DeepEP computes in 32 bits: byte offsets in early releases, and the count of elements in all."""
     work = target.workload
     slots = setting.num_sms // 2 * work.num_ranks * setting.nvl_buffer
-    return slots * (2 * work.hidden + 4 + 12 * work.top_k if target.release == "1.2.1" else work.hidden) < INT_MAX
+    return slots * (2 * work.hidden + 4 + 12 * work.top_k if target.release in EARLY_RELEASES else work.hidden) < INT_MAX
 
 
 def _counts_fit(target: Target, setting: Setting) -> bool:

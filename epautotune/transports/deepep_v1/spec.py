@@ -51,7 +51,7 @@ class DeepEPV1Transport(Transport):
         Knob("rdma_chunk", "RDMA chunk"),
         Knob("rdma_buffer"),
     )
-    releases = ("1", "1.2.1", "2.1")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
+    releases = ("1", "1.2.1", "2.1", "hybrid")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
     glue_flag = "HAVE_DEEP_EP"
     rules, sized_by = RULES, ("num_sms", "rdma_chunk")
     shape_problems = staticmethod(shape_problems)

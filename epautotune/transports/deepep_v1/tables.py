@@ -7,6 +7,7 @@ from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target
 
 DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128
+EARLY_RELEASES = ("1.2.1", "hybrid")  # the Hybrid-EP branch left the main line just after the tag
 CONFIG_DEFAULTS = {"num_sms": 20, "nvl_chunk": 6, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 256}
 # What DeepEP's hints allow per slot beside the row itself: 128 top-k entries, 128 scales and source data.
 _NVL_EXTRA_BYTES = 2056
@@ -42,7 +43,7 @@ _LATER = _ALL_RELEASES | {
 
 def defaults_of(release: str) -> dict[int, _Row]:
     """Return a release's defaults, by the rank counts that it has kernels for."""
-    return _TAGGED if release == "1.2.1" else _LATER
+    return _TAGGED if release in EARLY_RELEASES else _LATER
 
 
 def rdma_slots(setting: Setting) -> int:
