@@ -138,7 +138,7 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "baseline": {s.op: _knobs(s) for s in space.baseline} if space.baseline != space.default else None,
         "axes": space.axes,
         "num_candidates": {op: len(space.candidates[op]) for op in OPS},
-        "num_sms": sorted({setting.num_sms for setting in space.candidates["dispatch"]}),
+        "num_sms": sorted({setting.num_sms for op in OPS for setting in space.candidates[op]}),
         "max_sms": space.max_sms,
         "buffer_bytes": space.size.total_bytes or None,
         **dict.fromkeys(("buffer", "token_capacity", "num_allocated_qps")),

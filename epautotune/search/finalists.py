@@ -3,12 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from epautotune.search.pick import pick_point
-from epautotune.search.problem import CurvePoint
+from epautotune.search.pick import curve_of, pick_point
+from epautotune.search.problem import CurvePoint, Outcome, Problem
 
 _CHALLENGERS = 4
 _FEWER = 0.55  # of the baseline's SMs: the best count in the one published sweep where fewer won was half the default
 _WORTH_A_TURN = 0.95  # of the baseline's transfer time, for other chunks at its own SM count
+
+
+def switchable(problem: Problem, outcome: Outcome) -> Sequence[CurvePoint]:
+    """Return the curve along which a live buffer moves cheaply. With an SM count for each op, that is at one chunk."""
+    if problem.shares_sms or (pick := outcome.pick) is None:
+        return outcome.curve
+    alike = {s: time_us for s, time_us in outcome.times_us.items() if s.swept == pick.settings[s.op].swept}
+    return [pick if point.num_sms == pick.num_sms else point for point in curve_of(problem, alike)]
 
 
 def choose_finalists(

@@ -1,7 +1,7 @@
 """What a search is given, and what it returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from epautotune.space.settings import Op, Setting
@@ -28,14 +28,24 @@ class Problem:
     warmup: int = 5  # the most that one request may ask for
     repeat: int = 10
     costly: bool = False  # each new candidate costs a compile, so try few
+    shares_sms: bool = True  # otherwise each op gets an SM count of its own
 
     def allows(self, num_sms: int) -> bool:
         return self.max_sms is None or num_sms <= self.max_sms
 
+    def parts(self) -> list["Problem"]:
+        """Split it into the problems that each choose one SM count."""
+        if self.shares_sms:
+            return [self]
+        return [
+            replace(self, candidates={op: settings}, default={op: self.default[op]} if op in self.default else {})
+            for op, settings in self.candidates.items()
+        ]
+
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """The best settings found at one SM count, and their summed time."""
+    """The best settings found at one SM count, and their summed time. An op with its own count may use fewer."""
 
     num_sms: int
     settings: Mapping[Op, Setting]

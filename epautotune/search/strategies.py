@@ -10,9 +10,10 @@ STRATEGIES: dict[str, type[Adaptive | Grid]] = {"adaptive": Adaptive, "grid": Gr
 
 def search(strategy: str, problem: Problem, timer: Timer) -> Outcome:
     """Run a strategy. The same samples always lead to the same requests, so stored samples can resume it."""
-    runner = STRATEGIES[strategy](problem, timer)
+    runners, finished = [STRATEGIES[strategy](part, timer) for part in problem.parts()], True
     try:
-        runner.run()
+        for runner in runners:
+            runner.run()
     except OutOfTime:
-        return conclude(problem, runner.times_us(), finished=False)
-    return conclude(problem, runner.times_us(), finished=True)
+        finished = False
+    return conclude(problem, {s: time_us for runner in runners for s, time_us in runner.times_us().items()}, finished)

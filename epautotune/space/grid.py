@@ -61,9 +61,9 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
     legal = _in_room(target, legal, excluded)
     kept, over_limit = _within(target, legal, baseline, _config_limit(target, config, baseline), excluded)
     fitting, over_memory = _within(target, kept, baseline, _memory_limit(target, baseline, free_bytes), excluded)
-    candidates = _paired([*fitting, *(setting for setting in baseline if setting not in fitting)], excluded)
+    candidates = _by_op(target, [*fitting, *(setting for setting in baseline if setting not in fitting)], excluded)
     size = target.size(alike[0] for alike in _size_classes(target, itertools.chain(*candidates.values())))
-    max_sms = _max_sms(target, config, candidates["dispatch"][0].num_sms)
+    max_sms = _max_sms(target, config, max(candidates[op][0].num_sms for op in OPS))
     dropped = set(kept).difference(fitting) if over_memory else ()
     short_of_memory = any(setting.num_sms <= (max_sms or setting.num_sms) for setting in dropped)
     return Space(
@@ -158,12 +158,12 @@ def _within(
     return kept, [f"{len(settings) - len(kept)} candidates do not fit. For the smallest, {why}." for why in reasons[:1]]
 
 
-def _paired(settings: list[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
-    """Keep the SM counts that have candidates for both ops, since dispatch and combine share num_sms."""
+def _by_op(target: Target, settings: list[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
+    """Sort the candidates by op. Where the ops share num_sms, only counts that have candidates for both are kept."""
     shared = set.intersection(*({s.num_sms for s in settings if s.op == op} for op in OPS))
     candidates: dict[Op, list[Setting]] = {op: [] for op in OPS}
     for setting in sorted(settings):
-        if setting.num_sms in shared:
+        if setting.num_sms in shared or not target.transport.shares_sms:
             candidates[setting.op].append(setting)
         else:
             excluded["the other op has no legal setting at this num_sms"].append(setting)

@@ -1,5 +1,6 @@
 """Building the `Result` of a start that tuned, or that tuned nothing."""
 
+import dataclasses
 import datetime
 from typing import Any
 
@@ -7,7 +8,7 @@ from epautotune.config.schema import Config
 from epautotune.files import MB
 from epautotune.reports.fabric import noise_warnings
 from epautotune.results.format import FORMAT, Choice, Gain, RankTimes, Result, Trial
-from epautotune.search.pick import edges, pick_point
+from epautotune.search.pick import edges, pick_of
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.space.target import Target
 from epautotune.tuning.group import TuningGroup
@@ -89,7 +90,7 @@ def _notes(found: Findings, target: Target) -> list[str]:
         )
     if found.winner != found.baseline:
         notes += edges(problem, dict(zip(OPS, found.winner, strict=True)), target.transport.search_key)
-    best = pick_point(outcome.curve, None, problem.sm_tolerance)
+    best = pick_of(dataclasses.replace(problem, max_sms=None), outcome.times_us)
     if found.finalists:  # which reach beyond the cap, and of which the steps may choose another
         return [f"For the transfer pick: {note}" for note in notes]
     if best and outcome.pick and not problem.allows(best.num_sms) and best.time_us < outcome.pick.time_us:

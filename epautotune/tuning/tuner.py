@@ -13,7 +13,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.confirm import Confirmation, confirm
-from epautotune.search.finalists import choose_finalists
+from epautotune.search.finalists import choose_finalists, switchable
 from epautotune.search.pick import conclude
 from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
@@ -147,6 +147,7 @@ class Tuner:
             deepep.autotune_warmup,
             deepep.autotune_repeat,
             costly=self._pool.target.transport.compiles,
+            shares_sms=self._pool.target.transport.shares_sms,
         )
 
     def _search(self) -> None:
@@ -183,12 +184,13 @@ class Tuner:
         if search.objective != "step" or not outcome or not outcome.pick or baseline.num_sms > cap:
             return []
         baseline_us = sum(outcome.times_us.get(setting, math.inf) for setting in baseline)
-        curve = [point for point in outcome.curve if point.num_sms <= cap]
+        curve = [point for point in switchable(self._problem(), outcome) if point.num_sms <= cap]
         return choose_finalists(curve, baseline.num_sms, baseline_us, outcome.pick.num_sms, search.sm_tolerance)
 
     def _refine(self, problem: Problem, outcome: Outcome) -> Outcome:
         """Search the chunks at each finalist's SM count, where they were only carried over from the pick's."""
-        if problem.costly or self._deepep.search.strategy == "grid" or not outcome.finished or not outcome.pick:
+        carried = problem.shares_sms and not problem.costly and self._deepep.search.strategy != "grid"
+        if not carried or not outcome.finished or not outcome.pick:
             return outcome
         times_us = dict(outcome.times_us)
         for num_sms in sorted({point.num_sms for point in self._finalists(outcome)} - {outcome.pick.num_sms}):
@@ -229,6 +231,7 @@ class Tuner:
         if self._deepep.search.objective != "overlap":
             return pair_of(outcome.pick)
         finalists = [pair_of(point) for point in outcome.curve if self._found.problem.allows(point.num_sms)]
+        finalists = list(dict.fromkeys([*finalists, pair_of(outcome.pick)]))
         self._progress.phase("timing the finalists beside expert GEMMs")
         self._reserve(60)
         with self._budget.phase("overlap"):
@@ -245,7 +248,10 @@ class Tuner:
         except OutOfTime:
             self._found.stopped = self._out_of_time()
         timed = [pair for pair in finalists if all(samples[s] and self._supervisor.usable(s) for s in pair)]
-        return {pair: sum(estimate(samples[setting]) for setting in pair) for pair in timed}
+        times_us = {setting: estimate(samples[setting]) for pair in timed for setting in pair}
+        if timed and not self._pool.target.transport.shares_sms:
+            timed.append(Pair(*(min(settings, key=times_us.__getitem__) for settings in zip(*timed, strict=True))))
+        return {pair: sum(times_us[setting] for setting in pair) for pair in timed}
 
     def _settle_on(self, pick: Pair, challengers: Sequence[Pair]) -> None:
         """Confirm the pick, and soak it and the challengers. Sets the winner, unless it fails on the way."""
