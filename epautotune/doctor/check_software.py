@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from epautotune.doctor.devices import Devices
 from epautotune.doctor.software import CHECKS, Software
+from epautotune.reports.report import listed
 from epautotune.transports.checks import Finding, error, ok, warning
 from epautotune.transports.registry import TRANSPORTS
+from epautotune.transports.untuned import LOW_LATENCY
 
 _BUILD = "Build DeepEP from github.com/deepseek-ai/DeepEP with this Python, torch and CUDA"
 _IMPORT_REMEDIES = {
@@ -14,6 +16,7 @@ _IMPORT_REMEDIES = {
     r"No module named 'deep_ep(_cpp|\._C)'": (
         "Python found DeepEP's source without its compiled part. Leave the source folder, or install it again."
     ),
+    r"stand-in for DeepEP": "Tune it with its own benchmarks. Under `epautotune run` a job keeps its own settings.",
     r"not DeepSeek's": f"Uninstall that package. {_BUILD}.",
     **{pattern: remedy for checks in CHECKS.values() for pattern, remedy in checks.import_remedies.items()},
     r"undefined symbol": "DeepEP was built against another torch or CUDA. Build it again in this environment.",
@@ -31,6 +34,8 @@ def check_software(software: Software, devices: Devices) -> Iterator[Finding]:
         yield error("torch", f"{software.torch}, {cuda}, sees none of the {len(devices.gpus)} GPUs", remedy)
     else:
         yield ok("torch", f"{software.torch}, {cuda}")
+    if untuned := [*software.untuned, *[LOW_LATENCY] * software.low_latency]:
+        yield ok("Not tuned", f"{listed(untuned)}: installed, and left on a job's own settings if it uses that")
     if not software.release:
         remedies = (remedy for pattern, remedy in _IMPORT_REMEDIES.items() if re.search(pattern, software.failure))
         level = error if software.visible_gpus else warning

@@ -12,6 +12,7 @@ from epautotune.cluster.processes import describe_exit, python_running
 from epautotune.transports.checks import library_version
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.registry import TRANSPORTS
+from epautotune.transports.untuned import installed_untuned
 
 IMPORT_TIMEOUT_S = 180
 CHECKS = {name: transport.checks for name, transport in TRANSPORTS.items() if transport.checks}
@@ -29,6 +30,8 @@ class Software:
     build: str = ""
     location: str = ""
     transports: dict[str, dict[str, Any]] = field(default_factory=dict)  # those it has, with what their checks read
+    untuned: list[str] = field(default_factory=list)  # other libraries' transports
+    low_latency: bool = False  # DeepEP has that mode
     failure: str = ""  # why torch, or else deep_ep, cannot be used
 
 
@@ -70,12 +73,14 @@ def _tell_deep_ep() -> None:
     installed = find_deep_ep(sys.argv[1])
     facts = {name: checks.inspect(installed) for name, checks in CHECKS.items()}
     _tell(release=installed.release, build=installed.build, location=str(Path(installed.module.__file__ or "").parent))
+    _tell(low_latency=installed.has_v1)
     _tell(transports={name: own for name, own in facts.items() if own is not None})
 
 
 if __name__ == "__main__":
     try:
         _tell_torch()
+        _tell(untuned=installed_untuned())
         _tell_deep_ep()
     except Exception as error:
         cause = error.__cause__ or error

@@ -11,7 +11,7 @@ from typing import Any
 from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError, RunError
 from epautotune.frameworks.agreement import compare_winners
-from epautotune.frameworks.switch import is_first_rank, is_launcher, switched_off
+from epautotune.frameworks.switch import UNTUNED_IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result, load_result
@@ -20,6 +20,7 @@ from epautotune.state import STATE
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, intercepted
+from epautotune.transports.untuned import LOW_LATENCY
 
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
 _SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
@@ -73,6 +74,7 @@ class Applied:
             STATE.on_shutdown.remove(self)
         if self._in_force:
             self._report()
+            UNTUNED_IN_USE.clear()
             self._lift()
             for earlier in _stack()[-1:]:
                 earlier._install()
@@ -92,6 +94,9 @@ def _stack() -> list[Applied]:
 
 class OwnSettings(PatchPolicy):
     """Leaves every call to the framework, which may adopt `setup`'s buffer."""
+
+    def before_low_latency(self) -> None:
+        name_untuned(LOW_LATENCY)
 
     def give_up_backend(self) -> DeepEPBackend | None:
         return give_up_backend()
@@ -201,7 +206,7 @@ class _FixedPolicy(OwnSettings):
         return self._refused and not self._used
 
     def warn_if_unused(self) -> None:
-        if self._warn_unused and not (self._used or self._refused or is_launcher()):
+        if self._warn_unused and not (self._used or self._refused or UNTUNED_IN_USE or is_launcher()):
             logger.warning(
                 "%s of %s never took effect in this process: it made no normal-mode dispatch on %s. "
                 "Check that the framework has DeepEP switched on, and that it runs the model in this process",

@@ -4,6 +4,8 @@ Nothing heavy is imported before that: a script may still choose its GPUs, and a
 """
 
 import atexit
+import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -17,6 +19,7 @@ from epautotune.cluster.processes import SWITCH_VARIABLE
 from epautotune.errors import InputError
 from epautotune.log import ensure_visible, logger
 from epautotune.transports.importing import PACKAGES, sparing_plugins
+from epautotune.transports.untuned import BUILDERS, notice_calls
 
 if TYPE_CHECKING:
     from epautotune.config.load import ConfigSource
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 _SITE = str(Path(__file__).with_name("site"))
 _STATE = "epautotune.state"  # imports torch, so it is waited for too
+_AWAITED = (_STATE, *PACKAGES, *BUILDERS)
+UNTUNED_IN_USE: set[str] = set()  # named already, which leaves nothing to explain at exit
 _WORKER_S = 0.5  # of CPU time: less than importing torch takes, and more than a library's look at the machine
 
 
@@ -39,14 +44,14 @@ class Switch:
         if not quiet:
             atexit.register(self._report)
         try:
-            for module in [module for name in (_STATE, *PACKAGES) if (module := sys.modules.get(name))]:
+            for module in [module for name in _AWAITED if (module := sys.modules.get(name))]:
                 self._imported(module)
         except BaseException:
             self.undo()
             raise
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name not in (_STATE, *PACKAGES) or self._finding:
+        if name not in _AWAITED or self._finding:
             return None
         self._finding = True
         try:
@@ -57,7 +62,7 @@ class Switch:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                with sparing_plugins(name):
+                with sparing_plugins(name) if name in PACKAGES else contextlib.nullcontext():
                     execute(module)
                 if self in sys.meta_path:
                     self._imported(module)
@@ -69,6 +74,14 @@ class Switch:
         if module.__name__ == _STATE:
             module.STATE.on_shutdown.append(self.undo)
             return
+        if module.__name__ in BUILDERS:
+            self._name_when_built(module, *BUILDERS[module.__name__])
+            return
+        from epautotune.transports.installed import Installed
+
+        if imitation := Installed(module).imitation:
+            self._name_when_built(module, f"{imitation}'s stand-in for DeepEP", "Buffer.__init__")
+            return
         from epautotune.config.deepep import is_disabled
         from epautotune.config.schema import Config
         from epautotune.frameworks.watch import watch
@@ -77,17 +90,31 @@ class Switch:
         if not is_disabled():  # a script may set it for itself, or for one of its processes
             self._undo += watch(module, Config.model_validate_json(self.config_json), warn_unused=not self._quiet)
 
+    def _name_when_built(self, module: ModuleType, title: str, builder: str) -> None:
+        self._undo.append(notice_calls(module, builder, functools.partial(name_untuned, title)))
+
     def _report(self) -> None:
-        if is_first_rank() and not is_launcher():
+        if is_first_rank() and not is_launcher() and not UNTUNED_IN_USE:
             logger.warning("epautotune never took effect in this process, as it did not import DeepEP")
 
     def undo(self) -> None:
         atexit.unregister(self._report)
         while self._undo:
             self._undo.pop()()
+        UNTUNED_IN_USE.clear()
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             _stop_passing_on()
+
+
+def name_untuned(title: str) -> None:
+    """Say, once in a job, that the framework is building a transport that is not tuned."""
+    from epautotune.config.deepep import is_disabled
+
+    if title not in UNTUNED_IN_USE and is_first_rank() and not is_disabled():
+        ensure_visible()
+        logger.warning("the framework uses %s, which epautotune does not tune. It keeps its own settings there", title)
+    UNTUNED_IN_USE.add(title)
 
 
 def _current() -> Switch | None:

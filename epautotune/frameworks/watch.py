@@ -19,7 +19,7 @@ from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.frameworks.apply import OwnSettings, apply
 from epautotune.frameworks.learning import learn, room_for, states_baseline
-from epautotune.frameworks.switch import is_launcher
+from epautotune.frameworks.switch import UNTUNED_IN_USE, is_launcher
 from epautotune.log import ensure_visible, logger
 from epautotune.results.export import starved_gemms
 from epautotune.results.format import load_result
@@ -224,6 +224,8 @@ def watch(module: ModuleType, config: Config, warn_unused: bool) -> list[Callabl
             undo.append(watcher.patch.remove)
 
     def report() -> None:
+        if UNTUNED_IN_USE:
+            return
         if not any(watcher.used for watcher in watchers) and watchers[0].patch.in_force and not is_launcher():
             logger.warning("nothing was tuned in this process, as it made no normal-mode DeepEP dispatch")
 

@@ -27,6 +27,12 @@ class Installed:
         return hasattr(self.module, "Buffer") and hasattr(self.module, "Config")
 
     @property
+    def imitation(self) -> str:
+        """Name the other library, if this is its stand-in for DeepEP. It has V1's calls, and rules of its own."""
+        origin = getattr(getattr(self.module, "Config", None), "__module__", "")
+        return "UCCL-EP" if origin.startswith("uccl") or hasattr(self.module, "initialize_uccl") else ""
+
+    @property
     def release(self) -> str:
         for name, release in _V2_CLASSES.items():
             if hasattr(self.module, name):
@@ -69,6 +75,12 @@ def find_deep_ep(backend: str = "") -> Installed:
             f"deep_ep cannot be imported ({type(error).__name__}: {error}). Build DeepEP for this torch and CUDA "
             '(`epautotune doctor` checks what it needs), or set [deepep] backend = "torch".'
         ) from error
+    if installed.imitation:
+        raise RunError(
+            f"the deep_ep at {installed.module.__file__} is {installed.imitation}'s stand-in for DeepEP, which "
+            "epautotune does not tune: settings that are safe on DeepEP may hang on it. Install DeepSeek's DeepEP, or "
+            'set [deepep] backend = "torch". With EPAUTOTUNE_DISABLE=1 a framework runs on its own settings.'
+        )
     if not installed.has_v1 and installed.v2_class is None:
         where = getattr(installed.module, "__file__", None) or list(getattr(installed.module, "__path__", []))
         raise RunError(

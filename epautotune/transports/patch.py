@@ -80,6 +80,9 @@ class PatchPolicy:
     def before_build(self, info: BufferInfo) -> None:
         """Prepare for a new buffer, which may be another transport's, or refuse it with InputError."""
 
+    def before_low_latency(self) -> None:
+        """Note a new low-latency Buffer, whose calls are left alone."""
+
     def give_up_backend(self) -> DeepEPBackend | None:
         """Return the back end that this process has of its own, if any. The patch hands its buffer over or frees it."""
         return None
@@ -162,6 +165,7 @@ class Patch(ABC):
         info = BufferInfo(transport, num_ranks, hidden=call.get("hidden", 0))
         pairs: Sequence[Pair] = ()
         if low_latency := call.get("low_latency_mode"):
+            self.policy.before_low_latency()
             self.spare_low_latency(call, num_ranks)
         else:
             self.policy.before_build(info)

@@ -151,7 +151,7 @@ def test_low_latency_buffers_are_left_alone(ranks, tmp_path):
     assert played.sms() == [20] * 4
     plain = played.log.events("buffer", rank=0)[-1]
     assert (plain["nvl_bytes"], plain["rdma_bytes"], plain["num_qps"]) == (1024, 2048, 3)
-    assert played.said("never took effect") == 2
+    assert (played.said("uses DeepEP's low-latency mode"), played.said("never took effect")) == (1, 0)
 
 
 def misfit(result, generation):

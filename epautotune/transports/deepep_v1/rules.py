@@ -41,7 +41,8 @@ def _offsets_fit(target: Target, setting: Setting) -> bool:
     """Check what DeepEP computes in 32 bits: byte offsets in early releases, and the count of elements in all."""
     work = target.workload
     slots = setting.num_sms // 2 * work.num_ranks * setting.nvl_buffer
-    return slots * (2 * work.hidden + 4 + 12 * work.top_k if target.release in EARLY_RELEASES else work.hidden) < INT_MAX
+    per_slot = 2 * work.hidden + 4 + 12 * work.top_k if target.release in EARLY_RELEASES else work.hidden
+    return slots * per_slot < INT_MAX
 
 
 def _counts_fit(target: Target, setting: Setting) -> bool:
