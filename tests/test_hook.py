@@ -131,7 +131,7 @@ def test_v2_finds_a_planted_optimum(ranks, tmp_path, release, per_host, isolate)
 def test_v2_compiles_outside_deadlines_and_timings_and_copes_without_the_formula(ranks, tmp_path):
     config = planted.config(search={"num_sms": [8]}, trial_timeout_s=1, cache=False)
     result = same_everywhere(
-        ranks(2).run(start_and_step, config, CallLog(tmp_path).env, "2.5", jit_s=1.5, formula="fail")
+        ranks(2).run(start_and_step, config, CallLog(tmp_path).env, "2.5", compile_s=1.5, formula="fail")
     )
     assert result["default"]["dispatch"]["num_sms"] == 20
     assert not planted.failures_of(result)

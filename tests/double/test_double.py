@@ -112,13 +112,53 @@ def test_limits_across_nodes(change, kind, text):
         ("1", "Buffer Config topk_idx_t utils.EventOverlap"),
         ("2.1", "Buffer Config ElasticBuffer topk_idx_t"),
         ("2.5", "EPBuffer topk_idx_t"),
+        ("hybrid", "Buffer Config HybridEPBuffer utils.EventOverlap"),
     ],
 )
 def test_exports(release, names):
     with fresh_deep_ep(release):
         deep_ep, utils = importlib.import_module("deep_ep"), importlib.import_module("deep_ep.utils")
-    found = [name for name in ("Buffer", "Config", "ElasticBuffer", "EPBuffer", "topk_idx_t") if hasattr(deep_ep, name)]
+    known = "Buffer", "Config", "ElasticBuffer", "EPBuffer", "HybridEPBuffer", "topk_idx_t"
+    found = [name for name in known if hasattr(deep_ep, name)]
     assert found + ["utils.EventOverlap"] * hasattr(utils, "EventOverlap") == names.split()
+
+
+def build_across_hosts(release, options):
+    with fresh_deep_ep(release, ranks_per_host=1):
+        try:
+            importlib.import_module("deep_ep").Buffer(dist.group.WORLD, 2**20, **options)
+        except (RuntimeError, TypeError) as error:
+            return str(error)
+    return "built"
+
+
+@own_double_only
+@pytest.mark.parametrize(
+    ("release", "flag", "outcome"),
+    [
+        ("1", "use_fabric", "built"),
+        ("hybrid", "use_fabric", "built"),
+        ("2.1", "allow_mnnvl", "built"),
+        ("1", "allow_mnnvl", "invalid resource handle"),
+        ("1.2.1", "allow_mnnvl", "invalid resource handle"),
+        ("1.2.1", "use_fabric", "unexpected keyword"),
+        ("2.1", "use_fabric", "unexpected keyword"),
+    ],
+)
+def test_v1_spans_hosts_only_with_fabric_memory(ranks, release, flag, outcome):
+    assert all(outcome in said for said in ranks(2).run(build_across_hosts, release, {flag: True}))
+
+
+def formula(release, overlap):
+    with fresh_deep_ep(release):
+        deep_ep = importlib.import_module("deep_ep")
+        buffer_class = getattr(deep_ep, "EPBuffer", None) or deep_ep.ElasticBuffer
+        return buffer_class(dist.group.WORLD, 2**21, prefer_overlap_with_compute=overlap).get_theoretical_num_sms(64, 8)
+
+
+@pytest.mark.parametrize("release", ["2.1", "2.5"])
+def test_v2_takes_64_sms_unless_it_prefers_overlap(ranks, release):
+    assert ranks(2).run(formula, release, True)[0] < ranks(2).run(formula, release, False)[0] == 64
 
 
 def test_a_config_is_opaque():
@@ -196,7 +236,7 @@ def test_a_fault_can_wait_and_fire_once_in_the_whole_job(ranks, tmp_path):
 
 def sleeps_of_v2(env):
     slept = []
-    with playing(V2, "2.5", env, jit_s=7) as v2, pytest.MonkeyPatch.context() as patch:
+    with playing(V2, "2.5", env, compile_s=7) as v2, pytest.MonkeyPatch.context() as patch:
         patch.setattr("time.sleep", slept.append)
         for num_sms in (4, 4, 8):
             v2.dispatch(num_sms=num_sms)
@@ -206,4 +246,4 @@ def sleeps_of_v2(env):
 @own_double_only
 def test_compiles_are_paid_once_and_delays_on_the_matching_ranks(ranks, tmp_path):
     log = CallLog(tmp_path, delays=[{"when": {"num_sms": [8], "rank": 1}, "ms": 250, "tail_ms": 500}])
-    assert ranks(2).run(sleeps_of_v2, log.env) == [[7, 7], [7, 7, 0.25, 0.5]]
+    assert ranks(2).run(sleeps_of_v2, log.env) == [[7, 7, 7], [7, 7, 7, 0.25, 0.5]]  # one is the epilogue

@@ -6,10 +6,13 @@ import torch
 from . import _machine
 from ._stream import EventOverlap
 
-if _machine.RELEASE != "1.2.1":
+if not _machine.machine().early:
     topk_idx_t = torch.int64
 if _machine.RELEASE != "2.5":
     from ._v1 import Buffer, Config
+if _machine.RELEASE == "hybrid":
+    from ._hybrid_config import HybridEpConfigInstance
+    from .hybrid_ep_buffer import HybridEPBuffer
 if _machine.HAS_V2:
     from . import _v2
     from ._stream import EventHandle

@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -11,13 +13,18 @@ import torch
 
 from . import _scenario
 from ._machine import HAS_V2, option
-from ._rules import EXC, HANG, first_broken
+from ._rules import ABORT, EXC, HANG, first_broken
 
 _RAISED = {
     "raise": (RuntimeError, "DeepEP error: planted fault"),
     "oom": (torch.OutOfMemoryError, "CUDA out of memory (planted fault)"),
     "busy": (RuntimeError, "CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
 }
+
+
+def _abort():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
 
 
 class Call:
@@ -50,6 +57,9 @@ class Call:
         if holds:
             return
         self.log("violation", op=self.op, kind=kind, rule=rule)
+        if kind == ABORT:
+            print(f"Assertion `{rule}' failed.", file=sys.stderr, flush=True)
+            _abort()
         if kind != EXC:
             self.trap(rule, self.patience_s if kind == HANG else 0)
         if error:
@@ -102,6 +112,8 @@ class Call:
                 raise error(message)
             if kind == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if kind == ABORT:
+                _abort()
             if kind in ("trap", "hang"):
                 self.trap(f"planted {kind}", self.patience_s if kind == "hang" else 0)
             if kind == "late_trap":

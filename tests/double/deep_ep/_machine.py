@@ -9,8 +9,8 @@ import torch.distributed as dist
 from ._rules import Machine
 
 RELEASE = os.environ.get("DEEP_EP_STANDIN") or "1"
-if RELEASE not in ("1.2.1", "1", "2.1", "2.5"):
-    raise ImportError(f"DEEP_EP_STANDIN={RELEASE} names no release: use 1.2.1, 1, 2.1 or 2.5")
+if RELEASE not in ("1.2.1", "1", "2.1", "2.5", "hybrid"):
+    raise ImportError(f"DEEP_EP_STANDIN={RELEASE} names no release: use 1.2.1, 1, 2.1, 2.5 or hybrid")
 HAS_V2 = RELEASE.startswith("2")
 
 

@@ -1,13 +1,13 @@
 """DeepEP's arithmetic and its limits, as pure functions that need no ranks.
 
 A rule set yields `(kind, holds, text)` in the order in which DeepEP would meet the rules. The kind is what breaking one
-does on a GPU: EXC raises on the host, TRAP loses the CUDA context, and HANG spins and then traps.
+does on a GPU: EXC raises on the host, TRAP loses the CUDA context, HANG spins and then traps, ABORT ends the process.
 """
 
 import math
 from typing import NamedTuple
 
-EXC, TRAP, HANG = "exc", "trap", "hang"
+EXC, TRAP, HANG, ABORT = "exc", "trap", "hang", "abort"
 INT_MAX = 2**31 - 1
 SHARED_BYTES = 227 * 1024  # per block, on Hopper and on B200
 V2_ALIGNMENT = 2**21
@@ -25,6 +25,11 @@ def ceil_to(value, step):
 class Machine(NamedTuple):
     release: str
     num_sms: int
+
+    @property
+    def early(self):
+        """Whether V1 is that of 1.2.1, near which Hybrid-EP's branch left the main line."""
+        return self.release in ("1.2.1", "hybrid")
 
 
 class Traffic(NamedTuple):
@@ -77,7 +82,7 @@ def v1_buffer(machine, allocation, low_latency=False):
     yield EXC, nvl % 128 == rdma % 128 == 0, "sizes are multiples of 128"
     yield EXC, not rdma or nvl <= INT_MAX, "num_nvl_bytes is below 2 GiB beside an RDMA buffer"
     yield EXC, ranks < 8 or ranks % 8 == 0, "more than 8 ranks fill whole nodes"
-    if machine.release != "1.2.1":
+    if not machine.early:
         yield EXC, max(nvl, rdma) < INT_MAX * min(16, machine.num_sms // 2), "offsets fit 32 bits"
     if not low_latency:
         yield EXC, rdma <= INT_MAX, "num_rdma_bytes is below 2 GiB"
@@ -88,7 +93,7 @@ def v1_buffer(machine, allocation, low_latency=False):
 
 def v1_call(machine, allocation, knobs, traffic):
     ranks = allocation.ranks
-    kernels = {2, 4, 8, 16, 32, 64, 128, 144, 160} | (set() if machine.release == "1.2.1" else {24, 48, 96})
+    kernels = {2, 4, 8, 16, 32, 64, 128, 144, 160} | (set() if machine.early else {24, 48, 96})
     yield EXC, knobs.num_sms % 2 == 0, "num_sms is even"
     yield EXC, traffic.row_bytes % 16 == 0, "a row is a multiple of 16 bytes"
     yield EXC, traffic.experts % ranks == 0, "the ranks divide the experts"
@@ -99,7 +104,7 @@ def v1_call(machine, allocation, knobs, traffic):
 
 
 def _intranode(machine, allocation, knobs, traffic):
-    ranks, row, old = allocation.ranks, traffic.row_bytes, machine.release == "1.2.1"
+    ranks, row, old = allocation.ranks, traffic.row_bytes, machine.early
     queues = knobs.num_sms // 2 * ranks
     if traffic.op == "dispatch":
         slot = row + 4 + 12 * traffic.top_k + 4 * traffic.scales

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ._machine import option
 
-KINDS = {"hang", "trap", "kill", "raise", "corrupt", "stale", "late_trap", "oom", "busy"}
+KINDS = {"hang", "trap", "kill", "abort", "raise", "corrupt", "stale", "late_trap", "oom", "busy"}
 _matches_so_far = collections.Counter()
 
 

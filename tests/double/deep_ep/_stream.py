@@ -19,7 +19,7 @@ class EventOverlap:
     def __init__(self, event=None, extra_tensors=None):
         self.event, self.extra_tensors = event, extra_tensors
 
-    @without({"1.2.1": ["release_handle"], "1": ["release_handle"]})
+    @without(dict.fromkeys(["1.2.1", "1", "hybrid"], ("release_handle",)))
     def current_stream_wait(self, release_handle=False):
         assert self.event is not None, "a synchronous call has no event"
         self.event.current_stream_wait()

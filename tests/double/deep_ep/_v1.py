@@ -20,7 +20,7 @@ _TABLE = {
 } | ({
     24: (288, (8, 32), (1, 8)), 32: (288, (32, 32), (1, 8)), 64: (288, (20, 28), (1, 20)),
     128: (560, (20, 32), (1, 12)),
-} if RELEASE == "1.2.1" else {
+} if machine().early else {
     **dict.fromkeys((24, 32, 48, 64), (288, (32, 8), (1, 8))),
     96: (480, (20, 12), (1, 8)), 128: (560, (20, 12), (1, 8)),
 })  # fmt: skip
@@ -75,27 +75,31 @@ class _Nvshmem:
 class Buffer:
     num_sms = 20
 
-    @without({"1.2.1": ["use_fabric", "enable_shrink"], "2.1": ["use_fabric"]})
+    @without({
+        "1.2.1": ["allow_nvlink_for_normal_mode", "use_fabric", "enable_shrink"], "1": ["allow_nvlink_for_normal_mode"],
+        "2.1": ["allow_nvlink_for_normal_mode", "use_fabric"], "hybrid": ["enable_shrink"],
+    })  # fmt: skip
     def __init__(
         self, group, num_nvl_bytes=0, num_rdma_bytes=0, low_latency_mode=False, num_qps_per_rank=24,
-        allow_nvlink_for_low_latency_mode=True, allow_mnnvl=False, use_fabric=False, explicitly_destroy=False,
-        enable_shrink=False, comm=None,
+        allow_nvlink_for_normal_mode=True, allow_nvlink_for_low_latency_mode=True, allow_mnnvl=False, use_fabric=False,
+        explicitly_destroy=False, enable_shrink=False, comm=None,
     ):  # fmt: skip
         qps = next(iter(_Nvshmem.users.values()), num_qps_per_rank) if num_rdma_bytes else num_qps_per_rank
         call = Call("buffer", group, api="v1", nvl_bytes=num_nvl_bytes, rdma_bytes=num_rdma_bytes, num_qps=qps)
-        call.fields["asked_qps"] = num_qps_per_rank
-        call.unmodelled(comm=group is None, enable_shrink=enable_shrink)
+        fabric = bool(allow_mnnvl if RELEASE == "2.1" else use_fabric)
+        call.fields.update(asked_qps=num_qps_per_rank, use_fabric=fabric)
+        call.unmodelled(comm=group is None, enable_shrink=enable_shrink, PCIe=not allow_nvlink_for_normal_mode)
         call.need_ints(num_nvl_bytes=num_nvl_bytes, num_rdma_bytes=num_rdma_bytes)
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = low_latency_mode, explicitly_destroy
         self._allocation = Allocation(self.group_size, num_nvl_bytes, num_rdma_bytes, qps)
         call.obey(_rules.v1_buffer(machine(), self._allocation, low_latency_mode))
-        if num_nvl_bytes and not (allow_mnnvl if RELEASE == "2.1" else use_fabric):
+        if num_nvl_bytes and not fabric:
             hosts = hosts_of(group)
             local = all(len(set(hosts[first : first + 8])) == 1 for first in range(0, len(hosts), 8))
-            call.need(local, "CUDA IPC: every 8 consecutive ranks are on one host")
-        self.runtime = Wire(call, group, (num_nvl_bytes, num_rdma_bytes, num_rdma_bytes and qps))
+            call.need(local, "Failed: CUDA error 'invalid resource handle' (IPC stays on a host)", error=RuntimeError)
+        self.runtime = Wire(call, group, (num_nvl_bytes, num_rdma_bytes, num_rdma_bytes and qps, fabric))
         if num_rdma_bytes:
             os.environ["NVSHMEM_IBGDA_NUM_RC_PER_PE"] = str(num_qps_per_rank)
             members = dist.get_process_group_ranks(group)

@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import math
-import time
 
 import torch
 from torch import Tensor
 
 from . import _rules
 from ._call import Call
+from ._jit import Kernels
 from ._machine import RELEASE, hosts_of, machine, option, without
 from ._rules import TRAP, Fabric, Traffic
 from ._stream import EventHandle
@@ -21,7 +21,7 @@ _narrowed = without({
     "2.1": ["lb_allocation_plan_or_num_bytes", "defer_epilogue", "wait_comm_stream", "context_idx"],
     "2.5": ["num_cpu_bytes", "previous_event_before_epilogue", "use_comm_stream"],
 })  # fmt: skip
-_compiled = set()
+_kernels = Kernels(shared_through="EP_JIT_CACHE_DIR")
 _shuffler = torch.Generator()  # the caller's random numbers must not depend on the back end
 
 
@@ -73,7 +73,11 @@ class Buffer:
             shape = num_max_tokens_per_rank, hidden, num_topk, use_fp8_dispatch
             num_bytes = self.get_buffer_size_hint(group, *shape, *modes)
         qps = num_allocated_qps or ((65 if check_fast_rdma_atomic_support() else 129) if allow_hybrid_mode else 17)
-        call = Call("buffer", group, api="v2", num_bytes=num_bytes, num_qps=qps)
+        self._modes = {
+            "prefer_overlap_with_compute": bool(prefer_overlap_with_compute), "deterministic": bool(deterministic),
+            "allow_hybrid_mode": bool(allow_hybrid_mode), "allow_multiple_reduction": bool(allow_multiple_reduction),
+        }  # fmt: skip
+        call = Call("buffer", group, api="v2", num_bytes=num_bytes, num_qps=qps, **self._modes)
         call.unmodelled(num_cpu_bytes=num_cpu_bytes, lb_allocation_plan_or_num_bytes=lb_allocation_plan_or_num_bytes)
         call.need_ints(num_bytes=num_bytes, num_allocated_qps=qps)
         call.need_ints(num_cpu_timeout_secs=num_cpu_timeout_secs, num_gpu_timeout_secs=num_gpu_timeout_secs)
@@ -87,6 +91,7 @@ class Buffer:
         self._fabric = _fabric(group, *modes, prefer_overlap_with_compute)
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+        self._timeout_s = num_gpu_timeout_secs
         self.runtime = Wire(call, group, (num_bytes, qps, self._fabric), num_gpu_timeout_secs)
 
     def destroy(self):
@@ -143,7 +148,7 @@ class Buffer:
         return min(self.num_allocated_qps, num_sms * 16 + 1 if self.allow_hybrid_mode else min(num_sms, 9))
 
     def _open(self, op, handle, weights, events, asynchronous, on_comm_stream):
-        call = self.runtime.open(op, api="v2", expand=False, asynchronous=bool(asynchronous))
+        call = self.runtime.open(op, api="v2", expand=False, asynchronous=bool(asynchronous), **self._modes)
         call.fields.update(cached=handle is not None, with_topk=weights is not None)
         call.need_unfilled_memory()
         call.need(all(e is None or isinstance(e, EventHandle) for e in events), "a bare EventHandle", error=TypeError)
@@ -163,10 +168,9 @@ class Buffer:
         call.need(num_qps <= self.num_allocated_qps, "num_qps <= num_allocated_qps", error=AssertionError)
         call.need(self._fabric.bytes_for(traffic, capacity) <= self.num_bytes, "the call fits num_bytes")
         call.obey(_rules.v2_call(machine(), self._fabric, num_sms, traffic, channels))
-        kernel = traffic.op, traffic.cached, num_sms, num_qps
-        if kernel not in _compiled and option("JIT_S"):
-            time.sleep(float(option("JIT_S")))
-            _compiled.add(kernel)
+        shape = self._fabric, capacity, *traffic[2:]
+        _kernels.load(call, traffic.op, *shape, traffic.cached, num_sms, num_qps, self._timeout_s)
+        _kernels.load(call, f"{traffic.op}_epilogue", *shape)
         return num_sms, num_qps, capacity, call.fields["with_topk"], *traffic[1:]
 
     def _sources(self, handle):

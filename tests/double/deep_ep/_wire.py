@@ -57,7 +57,7 @@ class Wire:
         self.stream.uncover()
         return call
 
-    def _swap(self, call, received, sent, received_rows=(), sent_rows=()):
+    def swap(self, call, received, sent, received_rows=(), sent_rows=()):
         options = dist.distributed_c10d.AllToAllOptions()
         options.timeout = timedelta(seconds=max(call.patience_s, 0.001))
         deadline = time.monotonic() + call.patience_s
@@ -75,7 +75,7 @@ class Wire:
         sent[:, 1] = bool(_scenario.planted("faults"))
         if notes is not None:
             sent[:, 2 : 2 + notes.size(1)] = notes
-        received = self._swap(call, torch.empty_like(sent), sent)
+        received = self.swap(call, torch.empty_like(sent), sent)
         call.need((received[:, 0] == digest).all(), "all ranks make the same call with the same settings", HANG)
         return received[:, 2:], bool(received[:, 1].any())
 
@@ -97,7 +97,7 @@ class Wire:
         raw = [column.detach().clone(memory_format=torch.contiguous_format).view(torch.uint8) for column in given]
         sent = torch.cat(raw, 1)[order]
         received = sent.new_empty(int(arriving.sum()), sent.size(1))
-        self._swap(call, received, sent, arriving.tolist(), sizes.tolist())
+        self.swap(call, received, sent, arriving.tolist(), sizes.tolist())
         parts = (
             part.clone(memory_format=torch.contiguous_format) for part in received.split([r.size(1) for r in raw], 1)
         )
