@@ -13,8 +13,9 @@ from epautotune.measure.payload import Payloads, differs
 from epautotune.measure.routing import destinations
 from epautotune.results.format import Traffic
 from epautotune.space.settings import Setting
-from epautotune.space.target import Workload
-from epautotune.transports.protocol import Backend, Pending, Route
+from epautotune.space.sizes import round_up
+from epautotune.space.target import Target
+from epautotune.transports.protocol import Backend, Pending, PermutingBackend, Route
 
 T = TypeVar("T")
 
@@ -37,9 +38,10 @@ class _Arrival(NamedTuple):
     ids: Tensor  # the token in each received row
 
 
-def working_bytes(workload: Workload) -> int:
+def working_bytes(target: Target) -> int:
     """Device memory that a `Probe` needs beside the Buffer, with room for uneven routing."""
-    rows = workload.num_tokens * (3 * min(workload.top_k, workload.num_ranks) + 3)
+    workload, permutes = target.workload, issubclass(target.transport.backend, PermutingBackend)
+    rows = workload.num_tokens * (3 * min(workload.top_k, workload.num_experts if permutes else workload.num_ranks) + 3)
     return rows * workload.hidden * getattr(torch, workload.dtype).itemsize + L2_FLUSH_BYTES
 
 
@@ -116,7 +118,7 @@ class Probe:
             if turn < warmup:
                 self._clock.forgive()
         self._backend.settle()
-        wrong = next((name for call in made[0] + made[1] for name, fault in call.faults.items() if bool(fault)), None)
+        wrong = _first_fault(made[0] + made[1])
         forward, backward = ([call.reading() for call in kind[warmup:]] for kind in made)
         return Measurement(forward, backward, wrong)
 
@@ -185,3 +187,92 @@ class Probe:
 
     def _recombine(self, setting: Setting, gemm_passes: int) -> _Call:
         return self._combine(setting, gemm_passes, with_weights=True)
+
+
+class PermutingProbe(Probe):
+    """Times the permuting calls, whose inputs are all made before the clock starts."""
+
+    _backend: PermutingBackend
+
+    def __init__(
+        self, backend: PermutingBackend, routing: np.ndarray, expert_width: int = 0, timed: bool = True
+    ) -> None:
+        unrouted = round_up(len(routing), backend.token_step) - len(routing)
+        super().__init__(backend, np.pad(routing, ((0, unrouted), (0, 0)), constant_values=-1), expert_width, timed)
+        self._map = _chosen(self._topk_idx, self._work.num_experts)
+        self._copies = self._map.sum(1).to(self._dtype)
+        by_expert = _chosen(self._local_idx(slice(None)), self._work.local_experts).T
+        self._expected_ids, self._expected_counts = by_expert.nonzero()[:, 1], by_expert.sum(1).tolist()
+        self._pair = backend.target.baseline or backend.target.default()
+        self._route: Route
+
+    def _rounds(
+        self, setting: Setting, warmup: int, count: int, overlap: bool, tick: Callable[[], None] | None
+    ) -> Measurement:
+        """Start with an untimed dispatch: it fixes combine's setting, and a new chunk makes it allocate.
+
+        The other op keeps its last setting, which is compiled and allocated for.
+        """
+        self._pair = self._pair._replace(**{setting.op: setting})
+        self._backend.expect(self._pair.combine)
+        self._payloads.renew()
+        first = self._dispatch(self._pair.dispatch, 0)
+        self._clock.forgive()
+        if tick:
+            tick()
+        measured = super()._rounds(setting, warmup, count, overlap, tick)
+        return measured._replace(wrong=_first_fault([first]) or measured.wrong)
+
+    def _dense_probs(self) -> Tensor:
+        return self._payloads.weights(self._own_ids, self._map.int() - 1)
+
+    def _row_probs(self) -> Tensor:
+        return self._payloads.weights(self._expected_ids, self._expected_ids[:, None])[:, 0]
+
+    def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
+        x, probs = self._payloads.rows(self._own_ids), self._dense_probs()
+        got, reading = self._time(
+            lambda overlap: self._backend.dispatch_permuted(x, self._map, probs, setting, overlap),
+            gemm_passes,
+            fresh=True,
+        )
+        self._route = got.route
+        faults = {
+            "dispatch's rows": self._payloads.differs(got.x, self._expected_ids),
+            "dispatch's weights": differs(got.probs, self._row_probs()),
+            "dispatch's counts": got.route.counts != self._expected_counts,
+        }
+        return _Call(reading, faults)
+
+    def _redispatch(self, setting: Setting, gemm_passes: int) -> _Call:
+        x = self._payloads.rows(self._own_ids)
+        got, reading = self._time(
+            lambda overlap: self._backend.redispatch_permuted(x, self._route, overlap), gemm_passes
+        )
+        return _Call(reading, {"the cached dispatch's rows": self._payloads.differs(got, self._expected_ids)})
+
+    def _combine(self, setting: Setting, gemm_passes: int, with_weights: bool = False) -> _Call:
+        x, probs = self._payloads.rows(self._expected_ids), self._row_probs() if with_weights else None
+        (got, got_probs), reading = self._time(
+            lambda overlap: self._backend.combine_permuted(x, self._route, probs, overlap), gemm_passes
+        )
+        faults = {"combine's sums": self._payloads.differs(got, self._own_ids, self._copies)}
+        if with_weights:
+            faults["combine's weights"] = differs(got_probs, self._dense_probs())
+        return _Call(reading, faults)
+
+
+def probe_for(backend: Backend, routing: np.ndarray, expert_width: int = 0, timed: bool = True) -> Probe:
+    """Build the probe of the calls that frameworks make on this back end."""
+    kind: Callable[..., Probe] = PermutingProbe if isinstance(backend, PermutingBackend) else Probe
+    return kind(backend, routing, expert_width, timed)
+
+
+def _chosen(topk_idx: Tensor, num_experts: int) -> Tensor:
+    """Return [tokens, experts]: whether a token chose an expert."""
+    none = torch.zeros(len(topk_idx), num_experts + 1, dtype=torch.bool, device=topk_idx.device)
+    return none.scatter_(1, topk_idx.long() + 1, True)[:, 1:].contiguous()
+
+
+def _first_fault(calls: list[_Call]) -> str | None:
+    return next((name for call in calls for name, fault in call.faults.items() if bool(fault)), None)

@@ -66,6 +66,7 @@ def _refuse_counted(problem: str, like: tuple[int, int, torch.dtype] | None = No
     def take_part() -> None:
         x, weights = (torch.zeros(0, width, dtype=torch.float32, device=backend.device) for width in (hidden, top_k))
         payload = fp8.quantize(x) if backend.target.workload.fp8 else _on_wire(x.to(dtype), backend)
+        backend.expect(settings.combine)
         backend.dispatch(payload, weights.long(), weights, settings.dispatch).wait()
 
     peers.refuse(problem, take_part)
@@ -102,6 +103,7 @@ def dispatch(
     try:
         _check_ids(topk_idx, local_experts * work.num_ranks)
         topk_idx = _spread(topk_idx, local_experts, work.local_experts)
+        backend.expect(settings.combine)
         got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
     except InputError as error:  # which comes before anything is sent
         _refuse_counted(str(error))

@@ -34,6 +34,12 @@ class Received(NamedTuple):
     route: Route
 
 
+class Permuted(NamedTuple):
+    x: Tensor  # [rows, hidden]: one row per token and expert of this rank, by expert, source rank and token
+    probs: Tensor  # [rows] float32
+    route: Route
+
+
 @dataclass(frozen=True)
 class Pending(Generic[T]):
     """A call's outputs. After `overlap=True` their content is undefined until `wait`."""
@@ -66,6 +72,9 @@ class Backend(ABC):
     def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def expect(self, combine: Setting) -> None:  # noqa: B027
+        """Take the setting of the combines that follow the next dispatches, if a dispatch fixes it."""
+
     @abstractmethod
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
@@ -87,6 +96,27 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free the buffer."""
+
+
+class PermutingBackend(Backend):
+    """Also has the calls that frameworks make, with dense routing and rows by expert. A route fixes their settings."""
+
+    token_step: int  # all ranks send the same number of tokens, a multiple of this
+
+    @abstractmethod
+    def dispatch_permuted(
+        self, x: Tensor, routing_map: Tensor, probs: Tensor, setting: Setting, overlap: bool = False
+    ) -> Pending[Permuted]:
+        """`routing_map` (bool) and `probs` (float32) are [tokens, experts]."""
+
+    @abstractmethod
+    def redispatch_permuted(self, x: Tensor, route: Route, overlap: bool = False) -> Pending[Tensor]: ...
+
+    @abstractmethod
+    def combine_permuted(
+        self, x: Tensor, route: Route, probs: Tensor | None = None, overlap: bool = False
+    ) -> Pending[tuple[Tensor, Tensor | None]]:
+        """Sum each token's rows, unweighted, and return `probs` [rows] as [tokens, experts]."""
 
 
 def open_backend(

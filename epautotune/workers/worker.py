@@ -12,7 +12,7 @@ from epautotune.cluster.hardware import free_bytes
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import MB
-from epautotune.measure.probe import Probe, working_bytes
+from epautotune.measure.probe import Probe, probe_for, working_bytes
 from epautotune.measure.routing import make_routing, skewed
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
@@ -57,7 +57,7 @@ class Worker:
         target, device = self._job.target, self._job.device
         facts = target.transport.backend.facts(target, self._group, device)
         free = free_bytes(device)  # only now, as NCCL's communicator takes memory too
-        kept_back = working_bytes(target.workload) + (_NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES)
+        kept_back = working_bytes(target) + (_NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES)
         return Started(None if free is None else free - kept_back, facts)
 
     def _open(self, size: BufferSize) -> Opened:
@@ -67,12 +67,12 @@ class Worker:
             self.backend = open_backend(job.target, self._group, job.device, size)
         target = self.backend.target
         if not job.timed:  # round-robin routing takes a while to deal, and only timings need it
-            self._probe = Probe(self.backend, skewed(target.workload, job.rank, 0), timed=False)
+            self._probe = probe_for(self.backend, skewed(target.workload, job.rank, 0), timed=False)
             return Opened(target.num_nodes, dict(target.facts), None)
         routing = (
             make_routing(target.workload, job.config.deepep.search, job.rank) if job.routing is None else job.routing
         )
-        self._probe = Probe(self.backend, routing, job.config.model.expert_width)
+        self._probe = probe_for(self.backend, routing, job.config.model.expert_width)
         return Opened(target.num_nodes, dict(target.facts), self._probe.traffic() if job.rank == 0 else None)
 
     def _measure(self, request: Measure, tick: Callable[[], None] | None) -> Reply:

@@ -1,0 +1,1 @@
+"""The `HybridEPBuffer` of DeepEP's hybrid-ep branch."""

@@ -1,0 +1,249 @@
+"""Hybrid-EP's calls: the permuting ones, which frameworks make and trials time, and the plain ones for our layer."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from epautotune.errors import InputError
+from epautotune.space.rules import check_shape
+from epautotune.space.settings import Op, Setting
+from epautotune.space.sizes import BufferSize, round_up
+from epautotune.space.target import Target
+from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.transports.hybrid_ep.checks import REBUILD, is_for_one_domain, ranks_in_domain
+from epautotune.transports.hybrid_ep.spec import HIDDEN_STEP, capacity
+from epautotune.transports.protocol import (
+    Payload,
+    Pending,
+    Permuted,
+    PermutingBackend,
+    Received,
+    Route,
+    synchronize,
+)
+from epautotune.transports.unpatched import unpatched
+
+T = TypeVar("T")
+
+
+class _Sent(NamedTuple):
+    """The handle of a plain dispatch, and what turns Hybrid-EP's dense weights back into slots."""
+
+    handle: tuple[Any, ...]
+    padded_tokens: int
+    topk_idx: Tensor
+    recv_topk_idx: Tensor
+
+
+def _steered(kind: type, settings: dict[Op, Setting]) -> Any:
+    """Return a subclass whose fresh dispatches take `settings` as they then are, whatever the variables say."""
+
+    class Steered(kind):
+        def update_template_config(self, *args: Any, **kwargs: Any) -> Any:
+            for op, setting in settings.items():
+                kwargs[f"num_of_blocks_{op}_api"] = setting.num_sms
+                kwargs[f"num_of_tokens_per_chunk_{op}_api"] = setting.chunk
+            return super().update_template_config(*args, **kwargs)
+
+    return Steered
+
+
+def _dense(values: Tensor, columns: Tensor, width: int) -> Tensor:
+    """Put each value into its column, and leave out those for column -1."""
+    return values.new_zeros(len(values), width + 1).scatter_(1, columns + 1, values)[:, 1:].contiguous()
+
+
+def _lengthened(rows: Tensor, length: int) -> Tensor:
+    return rows if len(rows) == length else pad(rows, (0, 0, 0, length - len(rows)))
+
+
+class HybridEP(DeepEPBackend, PermutingBackend):
+    token_step = 4  # its dispatch reads the routing of four tokens at a time
+    group: dist.ProcessGroup
+    _settings: dict[Op, Setting]
+    _side: torch.cuda.Stream | None = None  # for calls that overlap
+
+    def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
+        super().__init__(target, group, device, size)
+        if domain := ranks_in_domain(group):
+            target = dataclasses.replace(target, num_nodes=max(group.size() // domain, 1))
+            if target.num_nodes > 1 and is_for_one_domain():  # whose constructor would abort
+                raise InputError(
+                    f"the group spans {target.num_nodes} NVLink domains, and Hybrid-EP only one. {REBUILD}"
+                )
+        check_shape(target)
+        work, self._settings = target.workload, {}
+        self.options = {"load_cached_kernels": True}  # those that this process built for an earlier buffer
+        self.buffer = _steered(unpatched(self.installed.module.HybridEPBuffer), self._settings)(
+            group,
+            hidden_dim=work.hidden,
+            max_num_of_tokens_per_rank=self._largest(capacity(target)),
+            num_local_experts=work.local_experts,
+            num_sms_dispatch_api=size.num_qps or None,
+            num_sms_combine_api=size.num_qps or None,
+            **self.options,
+        )
+        self._capacity = self.buffer.configurer.buffer_config.max_num_of_tokens_per_rank
+        self.target = dataclasses.replace(target, num_nodes=self.buffer.num_of_nodes)
+
+    @classmethod
+    def borrow(cls, target: Target, buffer: Any, device: torch.device) -> DeepEPBackend:
+        self: Any = super().borrow(target, buffer, device)
+        self._settings, self._capacity = {}, buffer.configurer.buffer_config.max_num_of_tokens_per_rank
+        self.buffer.__class__ = _steered(type(self.buffer), self._settings)
+        return self
+
+    def _largest(self, value: int) -> int:
+        tensor = torch.tensor([value], device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return int(tensor)
+
+    def expect(self, combine: Setting) -> None:
+        self._settings["combine"] = combine
+
+    def _call(self, call: Callable[[], T], overlap: bool, *inputs: Tensor | None) -> Pending[T]:
+        """Make a call after the last has ended, as they share their memory. Hybrid-EP uses the current stream."""
+        if self.device.type != "cuda":
+            return Pending(call())
+        current = torch.cuda.current_stream(self.device)
+        if not overlap:
+            if self._side:
+                current.wait_stream(self._side)
+            return Pending(call())
+        side = self._side = self._side or torch.cuda.Stream(self.device, priority=-1)
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            outputs = call()
+        done = side.record_event()
+        for tensors, stream in ((inputs, side), (outputs if isinstance(outputs, tuple) else (outputs,), current)):
+            for tensor in tensors:
+                if isinstance(tensor, Tensor):
+                    tensor.record_stream(stream)
+        return Pending(outputs, lambda: torch.cuda.current_stream(self.device).wait_event(done))
+
+    def dispatch_permuted(
+        self, x: Tensor, routing_map: Tensor, probs: Tensor, setting: Setting, overlap: bool = False
+    ) -> Pending[Permuted]:
+        self._settings["dispatch"] = setting
+
+        def call() -> Permuted:
+            rows, weights, _, counts, handle = self.buffer.dispatch_with_permute(
+                hidden=x,
+                routing_map=routing_map,
+                probs=probs,
+                num_of_experts_per_rank=self.target.workload.local_experts,
+                use_fp8=False,
+            )
+            return Permuted(rows, weights, Route(handle, setting.num_sms, len(x), counts.tolist()))
+
+        return self._call(call, overlap, x, routing_map, probs)
+
+    def redispatch_permuted(self, x: Tensor, route: Route, overlap: bool = False) -> Pending[Tensor]:
+        keywords = {"hidden": x, "handle": route.handle, "num_permuted_tokens": sum(route.counts)}
+        return self._call(lambda: self.buffer.dispatch_with_permute(**keywords)[0], overlap, x)
+
+    def combine_permuted(
+        self, x: Tensor, route: Route, probs: Tensor | None = None, overlap: bool = False
+    ) -> Pending[tuple[Tensor, Tensor | None]]:
+        keywords = {"hidden": x, "probs": probs, "handle": route.handle}
+        return self._call(lambda: self.buffer.combine_with_unpermute(**keywords), overlap, x, probs)
+
+    def dispatch(
+        self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
+    ) -> Pending[Received]:
+        if isinstance(x, tuple):
+            raise InputError("dispatch got FP8 rows, which are not run on Hybrid-EP. Set [deepep] fp8 = false.")
+        if len(x) > self._capacity:
+            raise InputError(
+                f"dispatch got {len(x)} tokens, and Hybrid-EP's buffer was built for max_tokens = {self._capacity}. "
+                "Set [deepep] max_tokens to the most that one call carries on any rank."
+            )
+        work = self.target.workload
+        length, counts, recv_idx, recv_weights = self._exchange_routing(x, topk_idx, topk_weights)
+        routing_map = _dense(topk_idx >= 0, topk_idx, work.num_experts)
+        padded, routing_map = _lengthened(x, length), _lengthened(routing_map, length)
+        own_idx, self._settings["dispatch"] = topk_idx.clone(), setting
+
+        def call() -> Received:
+            rows, _, _, handle = self.buffer.dispatch(padded, routing_map=routing_map)
+            route = Route(_Sent(handle, length, own_idx, recv_idx.clone()), setting.num_sms, len(x), counts)
+            return Received(rows, recv_idx, recv_weights, route)
+
+        return self._call(call, overlap, padded, routing_map)
+
+    def _exchange_routing(
+        self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor
+    ) -> tuple[int, list[int], Tensor, Tensor]:
+        """Return the length that all ranks pad to, and this rank's counts, ids and weights.
+
+        Hybrid-EP delivers no ids, and hangs unless all ranks send the same shape. So each rank tells all the others.
+        """
+        work, (num_tokens, top_k) = self.target.workload, topk_idx.shape
+        slots = torch.full((2, self._capacity + 1, work.top_k), -1, dtype=torch.int32, device=self.device)
+        slots[0, :num_tokens, :top_k], slots[1, :num_tokens, :top_k] = topk_idx, topk_weights.view(torch.int32)
+        slots[0, -1], slots[1, -1] = num_tokens, x.shape[1]
+        everyone = slots.new_empty(work.num_ranks, *slots.shape)
+        dist.all_gather_into_tensor(everyone.flatten(0, 1), slots, self.group)
+        lengths, widths = everyone[:, :, -1, 0].T.tolist()
+        if len(set(widths)) > 1 or widths[0] % HIDDEN_STEP:
+            raise InputError(
+                f"dispatch got rows of width {' and '.join(map(str, sorted(set(widths))))}. Hybrid-EP needs one width "
+                f"on all ranks, and a multiple of {HIDDEN_STEP}."
+            )
+        ids, weights = (everyone[:, part, : max(lengths), :top_k].flatten(0, 1) for part in (0, 1))
+        local = ids.long() - self.group.rank() * work.local_experts
+        here = (local >= 0) & (local < work.local_experts)
+        rows = here.any(1).nonzero()[:, 0]
+        local, here = local[rows].masked_fill_(~here[rows], -1), here[rows]
+        counts = (local.flatten() + 1).bincount(minlength=work.local_experts + 1)[1:].tolist()
+        return round_up(max(*lengths, 1), self.token_step), counts, local, (weights[rows] * here).view(torch.float32)
+
+    def redispatch(self, x: Tensor, route: Route, setting: Setting, overlap: bool = False) -> Pending[Tensor]:
+        sent: _Sent = route.handle
+        padded = _lengthened(x, sent.padded_tokens)
+        keywords = {
+            "num_of_experts": self.target.workload.num_experts,
+            "num_dispatched_tokens": len(sent.recv_topk_idx),
+        }
+        return self._call(lambda: self.buffer.dispatch(padded, handle=sent.handle, **keywords)[0], overlap, padded)
+
+    def combine(
+        self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
+    ) -> Pending[tuple[Tensor, Tensor | None]]:
+        sent: _Sent = route.handle
+        probs, local_experts = None, self.target.workload.local_experts
+        if topk_weights is not None:  # a column for each expert of the domain
+            columns = torch.where(
+                sent.recv_topk_idx < 0, -1, sent.recv_topk_idx + self.buffer.local_rank * local_experts
+            )
+            probs = _dense(topk_weights, columns, local_experts * self.buffer.num_of_hybrid_ep_ranks_per_nvlink_domain)
+
+        def call() -> tuple[Tensor, Tensor | None]:
+            rows, dense = self.buffer.combine(x, probs, sent.handle)
+            if len(rows) > route.num_tokens:  # a view would not pass for the output of an op
+                rows = rows[: route.num_tokens].clone()
+            if probs is None:
+                return rows, None
+            return rows, dense.gather(1, sent.topk_idx.clamp(min=0)).masked_fill_(sent.topk_idx < 0, 0)
+
+        return self._call(call, overlap, x, probs, sent.topk_idx)
+
+    def settle(self) -> None:
+        self._synchronize()
+
+    def close(self) -> None:
+        if self.buffer is not None and not self.borrowed:
+            synchronize(self.device)
+        self.buffer = None  # it has only a destructor
+
+    def hand_over(self, heir: Any, group: dist.ProcessGroup, explicitly_destroy: bool) -> None:
+        vars(heir).update(vars(self.buffer), group=group)
+        self.close()
+
+
+BACKEND = HybridEP

@@ -1,0 +1,202 @@
+"""Hybrid-EP's knobs, defaults, axes, rules, sizes and exported forms. A node is an NVLink domain, of one host or more."""
+
+import inspect
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from epautotune.errors import InputError
+from epautotune.files import MB
+from epautotune.space.rules import GPU_SMS, Rule, Rules
+from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.sizes import BufferSize, round_up
+from epautotune.space.target import FP8_BLOCK, Target
+from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, sm_counts
+from epautotune.transports.installed import Installed
+
+if TYPE_CHECKING:
+    from epautotune.config.deepep import DeepEP
+
+CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}
+DOMAIN_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
+DEFAULT_CHUNK = 64
+HIDDEN_STEP = 16
+_GROUP_VARIABLE = "NUM_OF_TOKENS_PER_GROUP_COMBINE_API"
+_LARGEST_DOMAIN = 72
+_LEAST_CAPACITY, _MOST_CAPACITY_ACROSS = 512, 21844
+_SHARED_BYTES = 226 * 1024  # of a block on Hopper and Blackwell, less what its barriers take
+# Few, since each setting costs two compiles. Every chunk divides the last, so that none changes the capacity.
+_CHUNKS: dict[Op, tuple[int, ...]] = {"dispatch": (32, 64, 128), "combine": (64, 128, 256)}
+_SMS_ONE_DOMAIN, _SMS_ACROSS = (8, 16, 24, 32, 48, 64), (4, 8, 12, 16, 24, 32)
+
+
+def users_variables() -> dict[str, str]:
+    """Return those of Hybrid-EP's variables that are set in this process."""
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith("NUM_OF_") and name.endswith(("_API", "_UNPERMUTE_BLOCK", "_NVLINK_DOMAIN"))
+    }
+
+
+def variable_problems() -> Iterator[str]:
+    """Name the variables that Hybrid-EP would read as 0, and divide by."""
+    for name, value in users_variables().items():
+        if not _number(name, 0) and not ("_ADDITIONAL_" in name and value.strip() == "0"):
+            yield f"{name} is {value[:40]!r}, and Hybrid-EP needs a whole number above 0. Correct it, or unset it"
+
+
+def _number(variable: str, otherwise: int) -> int:
+    text = os.environ.get(variable, "").strip()
+    return (int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0) or otherwise
+
+
+def capacity(target: Target) -> int:
+    """Return the tokens a rank to build for. They are in every kernel's key, and a combine chunk must divide them."""
+    step = math.lcm(_CHUNKS["combine"][-1], (target.baseline or target.default()).combine.chunk or 1)
+    return round_up(max(target.token_capacity, _LEAST_CAPACITY), step)
+
+
+def _domain(target: Target) -> int:
+    return target.workload.num_ranks // target.num_nodes
+
+
+def _slot_bytes(target: Target) -> int:
+    """Count a row, with its weights for the experts of one domain."""
+    return 2 * target.workload.hidden + 4 * target.workload.local_experts * _domain(target)
+
+
+def _chunk_step(target: Target, setting: Setting) -> int:
+    own = 16 if setting.op == "dispatch" else _number(_GROUP_VARIABLE, 4)
+    return math.lcm(own, 32 if target.num_nodes > 1 else 1)
+
+
+_RULES: Rules = {
+    ("num_sms",): (Rule("num_sms", lambda t, s: s.num_sms >= 1, lambda t, s: "num_sms must be 1 or more"), GPU_SMS),
+    ("chunk",): (
+        Rule(
+            "chunk",
+            lambda t, s: s.chunk > 0 and s.chunk % _chunk_step(t, s) == 0,
+            lambda t, s: f"a {s.op} chunk must be a positive multiple of {_chunk_step(t, s)}",
+        ),
+        Rule(
+            "chunk",
+            lambda t, s: s.chunk <= capacity(t),
+            lambda t, s: f"a chunk must not be above the buffer's {capacity(t)} tokens a rank",
+        ),
+        Rule(
+            "chunk",
+            lambda t, s: s.chunk * (8 * _domain(t) + t.num_nodes - 1) + 2 * _slot_bytes(t) <= _SHARED_BYTES,
+            lambda t, s: "the routing of so large a dispatch chunk does not fit an SM's shared memory",
+            applies=lambda t, s: s.op == "dispatch",
+        ),
+        Rule(
+            "chunk",
+            lambda t, s: round_up(capacity(t), math.lcm(s.chunk, _CHUNKS["combine"][-1])) <= _MOST_CAPACITY_ACROSS,
+            lambda t, s: f"this combine chunk would grow the buffer above {_MOST_CAPACITY_ACROSS} tokens a rank",
+            applies=lambda t, s: s.op == "combine" and t.num_nodes > 1,
+        ),
+    ),
+}
+
+
+class HybridEPTransport(Transport):
+    name, title, buffer_title = "hybrid-ep", "Hybrid-EP", "the hybrid-ep branch's HybridEPBuffer"
+    knobs = (NUM_SMS, Knob("chunk", "chunk"))
+    releases, rules, glue_flag = ("hybrid",), _RULES, "HAVE_HYBRIDEP"
+    compiles = fixed_bytes = default_is_formula = True  # its default goes by the domains, which a buffer finds out
+    shares_sms = False
+
+    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+        num_sms = 24 if target.num_nodes == 1 else 8
+        return Pair(
+            *(self.setting(op, num_sms=num_sms, chunk=_number(CHUNK_VARIABLES[op], DEFAULT_CHUNK)) for op in OPS)
+        )
+
+    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        ladder = _SMS_ONE_DOMAIN if target.num_nodes == 1 else _SMS_ACROSS
+        return {"num_sms": sm_counts(target, deepep, ladder), "chunk": _CHUNKS[op]}
+
+    def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
+        """`num_qps` is the most SMs of a call, each of which has a queue pair to every other domain."""
+        work, tokens, slot = target.workload, capacity(target), _slot_bytes(target)
+        scales = 4 * (work.hidden // FP8_BLOCK)  # allocated for BF16 too
+        sent = 2 * work.hidden + 4 * work.num_experts + scales
+        rdma = tokens * (sent + (target.num_nodes - 1) * (3 * slot + scales)) if target.num_nodes > 1 else 0
+        most_sms = max((setting.num_sms for setting in settings), default=0)
+        return BufferSize(tokens * work.num_ranks * (slot + scales), rdma, most_sms)
+
+    def shape_problems(self, target: Target) -> Iterator[str]:
+        work, domain = target.workload, _number(DOMAIN_VARIABLE, _domain(target))
+        yield from variable_problems()
+        yield from group_problems(target)
+        yield from hidden_multiple(work, HIDDEN_STEP, self.title)
+        if work.fp8:
+            yield "a handle of Hybrid-EP that sent FP8 cannot send BF16 gradients, so FP8 is not run. Set fp8 = false"
+        if work.num_ranks % domain:
+            yield f"NVLink domains of {domain} ranks do not divide a group of {work.num_ranks}. Set {DOMAIN_VARIABLE}"
+        if _number(DOMAIN_VARIABLE, 0) > _LARGEST_DOMAIN:
+            yield f"Hybrid-EP takes domains of at most {_LARGEST_DOMAIN} ranks. Lower {DOMAIN_VARIABLE}"
+        if work.local_experts * domain % 4:
+            yield (
+                f"Hybrid-EP needs a multiple of 4 experts in an NVLink domain, not {work.local_experts * domain}. "
+                f"Change num_experts, {OTHERWISE}"
+            )
+        if target.num_nodes > 1 and capacity(target) > _MOST_CAPACITY_ACROSS:
+            yield (
+                f"across NVLink domains Hybrid-EP holds at most {_MOST_CAPACITY_ACROSS} tokens a rank, and this job "
+                f"needs {capacity(target)}. Send fewer in a call, {OTHERWISE}"
+            )
+        if (4 if target.num_nodes == 1 else 8) * _slot_bytes(target) > _SHARED_BYTES:
+            yield f"Hybrid-EP cannot fit rows of {work.hidden} into an SM's shared memory. Use narrower ones, {OTHERWISE}"
+
+    def count_nodes(self, num_ranks: int, given: int) -> int:
+        return max(num_ranks // domain, 1) if (domain := _number(DOMAIN_VARIABLE, 0)) else given
+
+    def facts(self, target: Target, installed: Installed, visible_gpus: int) -> dict[str, int]:
+        if problem := age_problem(installed):
+            raise InputError(f"{problem}. Build a later commit of the branch.")
+        return {}
+
+    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+        given = " ".join(f"{name}={value}" for name, value in users_variables().items() if name != DOMAIN_VARIABLE)
+        return [f"the default settings include your {given}"] if given else []
+
+    def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
+        lines = [
+            f"{size.total_bytes:,} bytes ({size.total_bytes / MB:,.0f} MiB) for up to {capacity(target)} tokens a rank "
+            "and call, allocated again whenever a chunk changes"
+        ]
+        if target.num_nodes > 1:
+            lines.append(f"{size.num_qps} queue pairs for each op and each other NVLink domain")
+        return lines, {"token_capacity": capacity(target)}
+
+    def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
+        if form == "megatron":
+            lines = [f"export {CHUNK_VARIABLES[setting.op]}={setting.chunk}" for setting in pair]
+            if pair.dispatch.num_sms != pair.combine.num_sms:
+                lines.append(
+                    f"# Dispatch won at {pair.dispatch.num_sms} SMs and combine at {pair.combine.num_sms}. Megatron "
+                    "gives both one count; `epautotune run --result` gives each its own."
+                )
+            flags = f"--moe-flex-dispatcher-num-sms {pair.num_sms}"
+            return "\n".join([*lines, f'MEGATRON_ARGS="{flags}"  # older releases call it --moe-hybridep-num-sms'])
+        if form != "python":
+            raise InputError(f"winners of {self.title} have no {form} form. Use --to megatron or --to python.")
+        lines = [f'os.environ["{CHUNK_VARIABLES[setting.op]}"] = "{setting.chunk}"' for setting in pair]
+        keywords = ", ".join(f"num_sms_{setting.op}_api={setting.num_sms}" for setting in pair)
+        return "\n".join(
+            ["import os", "", *lines, f"buffer_arguments = dict({keywords})  # for deep_ep.HybridEPBuffer"]
+        )
+
+
+def age_problem(installed: Installed) -> str | None:
+    """Say if the build has no `configurer`, which came with the fused calls."""
+    if "fuse_permute_dispatch" in inspect.signature(installed.module.HybridEPBuffer.dispatch_with_permute).parameters:
+        return None
+    return "this Hybrid-EP is from before 31 March 2026 (a0d27f1), and cannot change its settings on a live buffer"
+
+
+TRANSPORT = HybridEPTransport()
