@@ -16,7 +16,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, RunError
 from epautotune.log import logger
 from epautotune.measure.clock import Clock
-from epautotune.measure.probe import Probe
+from epautotune.measure.probe import Probe, probe_for
 from epautotune.measure.routing import make_routing
 from epautotune.moe.layer import MoE
 from epautotune.reports.report import counted
@@ -133,7 +133,7 @@ class Bench:
         routing = make_routing(workload, self._config.deepep.search, backend.group.rank() if backend.group else 0)
         # Variants that are the same thing are timed once, so that noise cannot tell them apart.
         distinct = list(dict.fromkeys(self.contenders.values()))
-        probes = {one: Probe(one, routing) for one in dict.fromkeys(contender.backend for contender in distinct)}
+        probes = {one: probe_for(one, routing) for one in dict.fromkeys(contender.backend for contender in distinct)}
         if self._layer:
             self._layer.load(routing)
         samples: dict[Contender, dict[Scope, list[float]]] = {contender: {} for contender in distinct}

@@ -14,7 +14,7 @@ from epautotune.measure.routing import destinations
 from epautotune.results.format import Traffic
 from epautotune.space.settings import Setting
 from epautotune.space.sizes import round_up
-from epautotune.space.target import Target
+from epautotune.space.target import Workload
 from epautotune.transports.protocol import Backend, Pending, PermutingBackend, Route
 
 T = TypeVar("T")
@@ -38,10 +38,10 @@ class _Arrival(NamedTuple):
     ids: Tensor  # the token in each received row
 
 
-def working_bytes(target: Target) -> int:
+def working_bytes(workload: Workload, backend: type[Backend] = Backend) -> int:
     """Device memory that a `Probe` needs beside the Buffer, with room for uneven routing."""
-    workload, permutes = target.workload, issubclass(target.transport.backend, PermutingBackend)
-    rows = workload.num_tokens * (3 * min(workload.top_k, workload.num_experts if permutes else workload.num_ranks) + 3)
+    places = workload.num_experts if issubclass(backend, PermutingBackend) else workload.num_ranks
+    rows = workload.num_tokens * (3 * min(workload.top_k, places) + 3)
     return rows * workload.hidden * getattr(torch, workload.dtype).itemsize + L2_FLUSH_BYTES
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from epautotune.bench.runner import time_calls
 from epautotune.bench.withdrawal import Guard, open_guard
 from epautotune.config.schema import Config
-from epautotune.measure.probe import Probe
+from epautotune.measure.probe import probe_for
 from epautotune.measure.routing import skewed
 from epautotune.space.settings import Setting
 from epautotune.state import STATE
@@ -108,7 +108,7 @@ class _Verifier:
             return []
         # A gradient does not show which op is at fault, but checked calls may.
         work, channel = self._backend.target.workload, self._guard.channel
-        probe = Probe(self._backend, skewed(work, channel.rank % work.num_ranks, 0), timed=False)
+        probe = probe_for(self._backend, skewed(work, channel.rank % work.num_ranks, 0), timed=False)
         counts = Counter(setting for _ in range(2) for setting in time_calls(probe, self._winners)[1])
         if (wrong := self._guard.repeated(counts)) or len(channel.members) > work.num_ranks:
             return wrong  # among several groups, the gradients may point at one bad node

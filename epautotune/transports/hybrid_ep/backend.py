@@ -78,7 +78,6 @@ class HybridEP(DeepEPBackend, PermutingBackend):
                 )
         check_shape(target)
         work, self._settings = target.workload, {}
-        self.options = {"load_cached_kernels": True}  # those that this process built for an earlier buffer
         self.buffer = _steered(unpatched(self.installed.module.HybridEPBuffer), self._settings)(
             group,
             hidden_dim=work.hidden,
@@ -86,10 +85,10 @@ class HybridEP(DeepEPBackend, PermutingBackend):
             num_local_experts=work.local_experts,
             num_sms_dispatch_api=size.num_qps or None,
             num_sms_combine_api=size.num_qps or None,
-            **self.options,
         )
         self._capacity = self.buffer.configurer.buffer_config.max_num_of_tokens_per_rank
         self.target = dataclasses.replace(target, num_nodes=self.buffer.num_of_nodes)
+        self.size = self.target.size(())._replace(num_qps=size.num_qps)  # its bytes go by the domains that it found
 
     @classmethod
     def borrow(cls, target: Target, buffer: Any, device: torch.device) -> DeepEPBackend:

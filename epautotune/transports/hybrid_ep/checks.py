@@ -40,7 +40,7 @@ def ranks_in_domain(group: Any) -> int:
 def _inspect(installed: Installed) -> dict[str, Any] | None:
     if installed.release != "hybrid":
         return None
-    nvcc = f"{os.environ.get('CUDA_HOME') or '/usr/local/cuda'}/bin/nvcc"
+    nvcc = f"{os.environ.get('CUDA_HOME', '')}/bin/nvcc"  # it looks nowhere else
     return {"nvcc": bool(shutil.which(nvcc)), "one_domain": is_for_one_domain(), "too_old": age_problem(installed)}
 
 
@@ -51,7 +51,7 @@ def _findings(
     if too_old:
         yield warning("Hybrid-EP", too_old, "Build a later commit of the branch.")
     if not nvcc:
-        yield warning("nvcc", "not found, and Hybrid-EP compiles kernels at run time", "Set CUDA_HOME.")
+        yield warning("nvcc", "not under CUDA_HOME, and Hybrid-EP compiles kernels at run time", "Set CUDA_HOME.")
     if software.capability and software.capability < [9, 0]:
         found = ".".join(map(str, software.capability))
         yield warning("GPUs", f"compute capability {found} is too old for Hybrid-EP", "Use Hopper or later.")
