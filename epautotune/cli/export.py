@@ -4,7 +4,7 @@ import argparse
 
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import logger
-from epautotune.results.export import FORMS, caveats, export, scope
+from epautotune.results.export import FORMS, caveats, export, scope, unlike_server
 from epautotune.results.format import load_result
 
 
@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     result = load_result(args.result)
     check_winners(result, args.result)
+    for warning in unlike_server(result, args.to):
+        logger.warning("%s", warning)
     text = export(result, args.to)
     logger.info("%s", scope(result))
     for caveat in caveats(result):

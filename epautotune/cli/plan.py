@@ -19,7 +19,7 @@ from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import counted
 from epautotune.results.baseline import with_baseline
-from epautotune.results.fit import check_fit
+from epautotune.results.fit import check_given, spelt
 from epautotune.results.format import load_result
 from epautotune.space.grid import Space, build_space
 from epautotune.space.rules import check_shape
@@ -132,6 +132,7 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "gpu": asdict(target.gpu),
         "num_nodes": target.num_nodes,
         "workload": asdict(target.workload),
+        "options": dict(target.options),
         "start_up": _start_up(config, target),
         "steps": _steps(config),
         "default": {setting.op: _knobs(setting) for setting in space.default},
@@ -152,7 +153,7 @@ def _check_files(config: Config, target: Target) -> None:
     deepep, routing = config.deepep, config.deepep.search.routing
     if deepep.result and not is_disabled():
         try:
-            warnings = check_fit(load_result(deepep.result), target, deepep.result)
+            warnings = check_given(load_result(deepep.result), target, deepep)
         except InputError as error:
             raise InputError(f"{config.origin}: [deepep] result would fail on this target: {error}") from None
         for warning in warnings:
@@ -227,6 +228,8 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
     shape = f"hidden {work['hidden']}, {work['num_experts']} experts, top-{work['top_k']}{groups}"
     payload = f"{work['dtype']}{' with FP8 dispatch' if work['fp8'] else ''}"
     yield "Workload", f"{shape}, {work['num_tokens']} tokens a rank and call, {payload}, {work['mode']}"
+    if unusual := target.transport.unusual_options(target.options):
+        yield "Options", spelt(unusual)
     yield "Start-up", plan["start_up"]
     if plan["steps"]:
         yield "Steps", plan["steps"]

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
-from epautotune.cluster.channel import open_channel
+from epautotune.cluster.channel import Channel, open_channel
 from epautotune.cluster.hardware import gpu_of, total_bytes
 from epautotune.config.model import Model
 from epautotune.config.schema import Config
@@ -60,7 +60,7 @@ def config_for(
         search = search.model_copy(update={"objective": "step"})
     model = Model(dim=info.hidden, num_experts=num_experts, top_k=top_k, moe_inter_dim=switch.model.moe_inter_dim)
     config = Config(model=model, deepep=switch.deepep, origin=switch.origin)
-    return config.with_deepep(backend=info.transport.name, isolate=True, search=search, **deepep)
+    return config.with_deepep(backend=info.transport.name, isolate=True, search=search, **info.options, **deepep)
 
 
 def states_baseline(switch: Config) -> bool:
@@ -104,6 +104,8 @@ def learn(
     """
     info, ranks = patch.info(buffer, call.hidden), dist.get_process_group_ranks(buffer.group)
     with open_channel(members=ranks) as channel, unseen():
+        if call.routing_map is not None:
+            call = _with_ids(call, call.routing_map, channel)
         # A formula may read each host's link rates, so the ranks' own settings can differ.
         replaceable = states_baseline(switch) and own in (None, patch.default(buffer, call))
         offers = channel.all_gather([num_tokens, own.num_sms if own else 0, not replaceable])
@@ -113,7 +115,8 @@ def learn(
                 "the framework made its settings before epautotune was switched on, so they cannot be read. "
                 "Switch it on earlier, or name them in [deepep] baseline"
             )
-        own = own.at(own_sms) if own and keeps_own else None
+        own = own.at(own_sms) if own and info.transport.shares_sms else own
+        own = own if keeps_own else None
         stated, serving = switch.deepep, torch.is_inference_mode_enabled()
         num_tokens = stated.num_tokens or max(num_tokens, 1)
         config = config_for(
@@ -200,6 +203,14 @@ def _fitting_the_room(config: Config, target: Target) -> Config:
 
 def _limited(config: Config, num_bytes: int) -> Config:
     return config.with_deepep(search=config.deepep.search.model_copy(update={"max_buffer_mb": num_bytes / MB}))
+
+
+def _with_ids(call: Dispatch, routing_map: torch.Tensor, channel: Channel) -> Dispatch:
+    """Turn a map into ids. Top-k is the most experts that a token of the group has, and the others get -1."""
+    routing_map = routing_map.cpu()
+    top_k = max(1, *channel.all_gather(max(routing_map.sum(1).tolist(), default=0)))
+    chosen, ids = routing_map.byte().topk(top_k)
+    return call._replace(top_k=top_k, topk_idx=ids.masked_fill(chosen == 0, -1))
 
 
 def _routing(call: Dispatch, num_tokens: int) -> np.ndarray | None:

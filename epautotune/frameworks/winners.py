@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from epautotune.errors import InputError
-from epautotune.results.fit import check_fit
+from epautotune.results.fit import check_fit, options_misfit, tuned_options
 from epautotune.results.format import Result, load_result
 from epautotune.space.rules import INT_MAX
 from epautotune.space.target import Gpu, Target, Workload
@@ -33,7 +33,10 @@ def check_winners(
             f"{origin}: was tuned on the torch back end, whose settings say nothing about DeepEP. "
             'Tune again on the GPUs with [deepep] backend = "deepep".'
         )
-    _, num_ranks, num_nodes, hidden, _ = info or (None, 0, 1, 0, 0)
+    num_ranks, num_nodes, hidden = (info.num_ranks, info.num_nodes, info.hidden) if info else (0, 1, 0)
+    options = tuned_options(result) | (info.options if info else {})
     work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
-    check_fit(result, Target(result.transport, release, gpu, work, num_nodes), origin)
+    check_fit(result, Target(result.transport, release, gpu, work, num_nodes, options=options), origin)
+    if misfit := options_misfit(result, options, origin):
+        raise InputError(misfit)

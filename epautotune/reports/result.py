@@ -11,7 +11,7 @@ from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
 from epautotune.reports.steps import step_caveats, step_choice, step_tables, step_verdict
 from epautotune.results.benchmark import chosen_in_steps
-from epautotune.results.export import export, starved_gemms
+from epautotune.results.export import export, options_text, starved_gemms, unlike_server
 from epautotune.results.format import Choice, Knobs, Result
 from epautotune.space.settings import OPS
 
@@ -167,6 +167,8 @@ def setting_facts(result: Result) -> dict[str, str]:
             f"{counted(work.num_ranks, 'rank')} x {counted(work.num_tokens, 'token')}, hidden {work.hidden}, "
             f"top-{work.top_k} of {work.num_experts} experts, {work.dtype}{', FP8 dispatch' * work.fp8}, {work.mode}"
         )
+    if options := options_text(result):
+        facts["Options"] = options
     if env := result.environment:
         versions = {"DeepEP": env.release, "torch": env.torch, "CUDA": env.cuda, "driver": env.driver}
         parts = [env.gpu or env.device, counted(env.num_nodes, "node")]
@@ -212,6 +214,8 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
     if path is not None and printable(path) == path and is_inference(result) and not result.transport.plain:
         lines["For vLLM"] = f"EPAUTOTUNE_VLLM_RESULT={shlex.quote(path)} vllm serve ..."
         lines["For SGLang"] = f"epautotune run --result {shlex.quote(path)} -m sglang.launch_server ..."
+        for server in ("vLLM", "SGLang"):
+            lines[f"For {server}"] += "".join(f"\n# But {text}." for text in unlike_server(result, server))
         with contextlib.suppress(InputError):  # not every transport has such a file
             lines["Or as SGLang's --deepep-config"] = export(result, "sglang")
     elif path is not None and printable(path) == path:

@@ -1,5 +1,6 @@
 """The winners in the forms that other tools read."""
 
+from epautotune.results.fit import other_options, spelt, tuned_options
 from epautotune.results.format import Result
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Gpu, Target
@@ -9,7 +10,28 @@ _B200_SMS = 148
 
 
 def export(result: Result, form: str) -> str:
-    return result.transport.export(form, result.pair, result.workload.num_ranks if result.workload else None)
+    transport, options = result.transport, tuned_options(result)
+    lines = [transport.export(form, result.pair, result.workload.num_ranks if result.workload else None)]
+    if form == "python":
+        if keywords := ", ".join(f"{name}={value}" for name, value in transport.unusual_options(options).items()):
+            lines.append(f"buffer_arguments = dict({keywords})  # the buffer that they were tuned on")
+        lines += transport.export_buffer(result.pair, transport.options | options)
+    return "\n".join(lines)
+
+
+def options_text(result: Result) -> str:
+    """Name the options of the buffer that the result was tuned on, where they are not the defaults."""
+    return spelt(result.transport.unusual_options(tuned_options(result)))
+
+
+def unlike_server(result: Result, name: str) -> list[str]:
+    """Warn that a server, unless it is told otherwise, builds another buffer than the result was tuned on."""
+    return [
+        f"by default {server} builds its buffer with {spelt(other)}, unlike this result's. Set that in [deepep] and "
+        "tune again"
+        for server, options in result.transport.server_options.items()
+        if server.lower() == name.lower() and (other := other_options(result, options))
+    ]
 
 
 def buffer_needs(result: Result) -> BufferSize | None:
@@ -25,6 +47,8 @@ def scope(result: Result) -> str:
     if work is None:
         return "the result does not say which rank count, tokens and hidden size it is for"
     text = f"tuned for {work.num_ranks} ranks, {work.num_tokens} tokens a rank and hidden size {work.hidden}"
+    if options := options_text(result):
+        text += f", with {options}"
     if size := buffer_needs(result):
         return f"{text}; the Buffer needs {size.nvl_bytes} NVL bytes and {size.rdma_bytes} RDMA bytes"
     return f"{text}; the buffer's bytes do not depend on the winners"

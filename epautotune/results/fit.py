@@ -1,9 +1,13 @@
 """Whether a result that was tuned elsewhere may be used here."""
 
+from collections.abc import Mapping
+
+from epautotune.config.deepep import DeepEP
 from epautotune.errors import InputError
 from epautotune.results.format import Environment, Result
 from epautotune.space.rules import why_illegal
 from epautotune.space.target import Target
+from epautotune.transports.base import Options
 
 _DECISIVE = {"num_ranks": "rank count", "hidden": "hidden size"}
 _MILD = {
@@ -31,6 +35,47 @@ def check_fit(result: Result, target: Target, origin: object, environment: Envir
     mild = _differences(result.workload, target.workload, _MILD)
     mild += _differences(result.environment, environment, _SURROUNDINGS)
     return [f"{origin}: {difference}, so other settings may be faster" for difference in mild]
+
+
+def check_given(result: Result, target: Target, deepep: DeepEP, environment: Environment | None = None) -> list[str]:
+    """Do what `check_fit` does for [deepep] result, which must also be for the options of the job's buffer."""
+    warnings = check_fit(result, target, deepep.result, environment)
+    if not (misfit := options_misfit(result, target.options, deepep.result)):
+        return warnings
+    # A config and a result that both date from before the options still go together.
+    if result.options or any(getattr(deepep, name) is not None for name in target.options):
+        raise InputError(f"{misfit} Or give [deepep] the result's values.")
+    return [*warnings, misfit]
+
+
+def tuned_options(result: Result) -> Options:
+    """Return the options of the buffer that a result was tuned on, as far as they are known."""
+    transport = result.transport
+    if result.options is not None:
+        return {name: result.options[name] for name in transport.options if name in result.options}
+    if not (result.environment and result.workload):  # written by hand
+        return {}
+    implied = transport.implied_options(result.workload)
+    return {name: value for name, value in implied.items() if name not in transport.late_options}
+
+
+def other_options(result: Result, options: Mapping[str, bool]) -> Options:
+    """Return those of `options` that a result was not tuned with. Settings that the user stated go with any."""
+    if result.kept_baseline and result.baseline_source == "config":
+        return {}
+    return {name: not value for name, value in tuned_options(result).items() if options.get(name, value) != value}
+
+
+def options_misfit(result: Result, options: Mapping[str, bool], origin: object) -> str | None:
+    if not (ours := other_options(result, options)):
+        return None
+    theirs = spelt({name: not value for name, value in ours.items()})
+    return f"{origin}: was tuned on a buffer with {theirs}, unlike this job's. Tune again with [deepep] {spelt(ours)}."
+
+
+def spelt(options: Mapping[str, bool]) -> str:
+    """Write options as a config has them."""
+    return ", ".join(f"{name} = {str(value).lower()}" for name, value in options.items())
 
 
 def _differences(theirs: object, ours: object, labels: dict[str, str]) -> list[str]:

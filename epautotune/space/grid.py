@@ -174,11 +174,7 @@ def _max_sms(target: Target, config: Config, fewest: int) -> int | None:
     search = config.deepep.search
     if search.max_sms is None:
         uncapped = search.num_sms or target.transport.plain
-        return (
-            None
-            if uncapped
-            else max(target.gpu.num_sms // 2, fewest, target.baseline.num_sms if target.baseline else 0)
-        )
+        return None if uncapped else max(target.gpu.num_sms // 2, fewest, target.untuned(config.deepep).num_sms)
     if search.max_sms < fewest:
         raise InputError(
             f"{config.origin}: [deepep.search] max_sms = {search.max_sms} leaves nothing to pick: "

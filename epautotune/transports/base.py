@@ -2,7 +2,7 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -43,6 +43,8 @@ class Transport(ABC):
     knobs: ClassVar[tuple[Knob, ...]]  # `NUM_SMS` first. The search scans the last one first
     rules: ClassVar[Rules] = {("num_sms",): (TWO_SMS, EVEN_SMS)}
     options: ClassVar[Options] = {}  # of its buffer, with their defaults. Each is a key of [deepep], never searched
+    server_options: ClassVar[dict[str, Options]] = {}  # what each server builds its buffer with unless told otherwise
+    late_options: ClassVar[tuple[str, ...]] = ()  # on which a tuned result that records no options is silent
     releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
     buffer_title: ClassVar[str] = "its buffer"
     glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
@@ -69,6 +71,9 @@ class Transport(ABC):
     def choose_options(self, workload: Workload, stated: Options) -> Options:
         """Return the options for a config that states these."""
         return self.implied_options(workload) | stated
+
+    def unusual_options(self, options: Mapping[str, bool]) -> Options:
+        return {name: value for name, value in options.items() if value != self.options[name]}
 
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         """Work out the smallest buffer on which all of `settings` run."""
@@ -114,6 +119,10 @@ class Transport(ABC):
             raise InputError(f"winners of {self.title} have no {form} form. Use --to python.")
         keywords = {s.op: ", ".join(f"{name}={value}" for name, value in s.knobs.items()) for s in pair}
         return "\n".join(f"{op}_arguments = dict({text})" for op, text in keywords.items())
+
+    def export_buffer(self, pair: Pair, options: Options) -> list[str]:
+        """Write, as lines of Python, what the buffer must be built with besides its options."""
+        return []
 
     def setting(self, op: Op, /, **values: int) -> Setting:
         """Build a setting from this transport's knobs among `values`."""

@@ -17,7 +17,7 @@ from epautotune.log import logger
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
-from epautotune.transports.base import Transport
+from epautotune.transports.base import Options, Transport
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.installed import Installed
 from epautotune.transports.registry import TRANSPORTS
@@ -37,6 +37,7 @@ class BufferInfo(NamedTuple):
     num_nodes: int = 1
     hidden: int = 0
     rank: int = 0
+    options: Options = {}  # noqa: RUF012  # those that are known
 
 
 class Dispatch(NamedTuple):
@@ -50,6 +51,7 @@ class Dispatch(NamedTuple):
     capacity: int  # the most tokens that the buffer takes, or 0 for any number
     device: torch.device
     topk_idx: torch.Tensor | None
+    routing_map: torch.Tensor | None = None  # [tokens, experts], in place of `topk_idx`. Then `top_k` is not known
 
     @classmethod
     def of(cls, call: Call, num_experts: int, capacity: int = 0) -> "Dispatch":
@@ -103,14 +105,18 @@ def replaced(kind: type, name: str, function: Callable[..., Any], static: bool =
     return mock.patch.object(kind, name, staticmethod(function) if static else function)
 
 
-def _parameters(method: Callable[..., Any]) -> list[str]:
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def parameters(method: Callable[..., Any]) -> list[str]:
     return inspect.getfullargspec(inspect.unwrap(method)).args[1:]
 
 
 def intercepted(kind: type, name: str, around: Callable[[Any, Call, Callable[[], Any]], Any]) -> Any:
     """Return a context in which `around(buffer, call, proceed)` stands in for the method."""
     original = getattr(kind, name)
-    names = _parameters(original)
+    names = parameters(original)
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = dict(zip(names, args, strict=False), **kwargs)  # cheaper than binding a signature each time
@@ -126,6 +132,7 @@ class Patch(ABC):
     """
 
     negotiable: ClassVar[tuple[str, ...]]  # the constructor's arguments that `lack` judges or `adopted` sets
+    rows: ClassVar[str] = "x"  # the calls' argument that has the tokens
 
     def __init__(self, transport: Transport, installed: Installed, policy: PatchPolicy, hidden: int = 0) -> None:
         self.transport, self.installed, self.policy, self.hidden = transport, installed, policy, hidden
@@ -147,8 +154,12 @@ class Patch(ABC):
         self.in_force = False
         self._open.close()
         for buffer in self._by_sms:
-            for op in OPS:
-                setattr(buffer, op, _keeping_handles(buffer, op))
+            self.outlast(buffer)
+
+    def outlast(self, buffer: Any) -> None:
+        """Leave on a buffer what its handles need once the class is restored."""
+        for op in OPS:
+            setattr(buffer, op, _keeping_handles(buffer, op))
 
     def replacements(self) -> Iterator[Any]:
         for op in OPS:
@@ -170,7 +181,7 @@ class Patch(ABC):
         else:
             self.policy.before_build(info)
             if transport == self.transport and self.can_grow(num_ranks):
-                pairs = self.policy.room_for(info._replace(hidden=self.width(info)))
+                pairs = self.policy.room_for(info._replace(hidden=self.width(info), options=self.asked_options(call)))
         # On one node a low-latency Buffer can stand beside another.
         own = None if low_latency and num_ranks <= NVLINK_DOMAIN else self.policy.give_up_backend()
         adopted = own is not None and self._adopt(own, transport, buffer, call, pairs)
@@ -185,8 +196,8 @@ class Patch(ABC):
         """Give `buffer` what `own` has built, or else free that. Decided from values that all ranks share."""
         if own.buffer is None:
             return False
-        parameters = inspect.signature(self.kind.__init__).parameters.values()
-        defaults = {item.name: item.default for item in parameters if item.default is not item.empty}
+        declared = inspect.signature(self.kind.__init__).parameters.values()
+        defaults = {item.name: item.default for item in declared if item.default is not item.empty}
         asked, built = defaults | call, defaults | own.options
         free = {"group", "explicitly_destroy", *self.negotiable}
         if not transport == self.transport == own.target.transport:
@@ -213,7 +224,8 @@ class Patch(ABC):
         if not getattr(buffer, "low_latency_mode", False):
             self.policy.before_call(self, op, buffer, call)
         if (handle := call.get("handle")) is None:
-            arguments = self._choose(buffer, call)
+            pair = self.choose(buffer, call)
+            arguments = self.arguments(pair) if pair else None
         elif (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
             # A copied or deferred handle tells only its SM count.
             arguments = self._by_sms.get(buffer, {}).get(self.handle_sms(handle))
@@ -226,16 +238,20 @@ class Patch(ABC):
             setattr(_bearer(outputs[-2]), _SETTINGS, arguments or {})
         return outputs
 
-    def _choose(self, buffer: Any, call: Call) -> Arguments | None:
-        rows = call["x"]
-        info = self.info(buffer, (rows[0] if isinstance(rows, tuple) else rows).shape[-1])
+    def row_width(self, call: Call) -> int:
+        rows = call[self.rows]
+        return int((rows[0] if isinstance(rows, tuple) else rows).shape[-1])
+
+    def choose(self, buffer: Any, call: Call) -> Pair | None:
+        """Return the pair that a fresh dispatch gets, and note that it did."""
+        info = self.info(buffer, self.row_width(call))
         if (pair := self.current(buffer, info)) is None:
             return None
         if (by_sms := self._by_sms.get(buffer)) is None:
             by_sms = self._by_sms[buffer] = {}
             self.policy.took_effect(info, self.own_sms(buffer, call))
-        arguments = by_sms[pair.num_sms] = self.arguments(pair)
-        return arguments
+        by_sms[pair.num_sms] = self.arguments(pair)
+        return pair
 
     def current(self, buffer: Any, info: BufferInfo) -> Pair | None:
         """Return the policy's pair if it fits, as decided once for a row width from values that all ranks share."""
@@ -256,6 +272,10 @@ class Patch(ABC):
     def width(self, info: BufferInfo) -> int:
         """Return the row width that a new buffer must serve."""
         return info.hidden
+
+    def asked_options(self, call: Call) -> Options:
+        """Return the options that a constructor's arguments give a buffer, as `info` will tell them."""
+        return {}
 
     def can_grow(self, num_ranks: int) -> bool:
         """Tell whether a new buffer is to get room for the policy's pairs."""
@@ -284,20 +304,18 @@ class Patch(ABC):
     def room(self, buffer: Any) -> BufferSize:
         """Return the size of the largest settings that the buffer can take."""
 
-    @abstractmethod
     def keywords(self, setting: Setting) -> Call:
-        """Return the arguments that make a call use a setting."""
+        """Return the arguments that make a call use a setting, where calls take any."""
+        return {}
 
-    @abstractmethod
-    def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:
+    def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:  # noqa: B027
         """Raise the constructor's arguments to what the pairs need."""
 
     @abstractmethod
     def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         """Say why the group or the size of `own`'s buffer will not do for a constructor's arguments and the pairs."""
 
-    @abstractmethod
-    def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:
+    def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:  # noqa: B027
         """Set what the constructor and `provide` would have left on the buffer."""
 
     @abstractmethod
@@ -308,12 +326,12 @@ class Patch(ABC):
     def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:
         """Raise InputError if the buffer lacks bytes or queue pairs for the pair."""
 
-    @abstractmethod
-    def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:
+    def leave(self, op: Op, buffer: Any, call: Call, handle_sms: int) -> None:  # noqa: B027
         """Give a call the framework's own settings. `handle_sms` is 0 for a fresh dispatch."""
 
-    @abstractmethod
-    def handle_sms(self, handle: Any) -> int: ...
+    def handle_sms(self, handle: Any) -> int:
+        """Return the SM count that a handle's calls must be given, or 0 if they need none."""
+        return 0
 
     @abstractmethod
     def info(self, buffer: Any, hidden: int) -> BufferInfo: ...
@@ -327,7 +345,7 @@ def _bearer(handle: Any) -> Any:
 def _keeping_handles(buffer: Any, op: Op) -> Callable[..., Any]:
     """Return what stays on a buffer once the class is restored, since a handle may still await its backward pass."""
     # Weak, as a cycle would leave the buffer's collective destructor to the garbage collector.
-    reference, names = weakref.ref(buffer), _parameters(getattr(type(buffer), op))
+    reference, names = weakref.ref(buffer), parameters(getattr(type(buffer), op))
 
     def method(*args: Any, **kwargs: Any) -> Any:
         call, this = dict(zip(names, args, strict=False), **kwargs), reference()

@@ -14,7 +14,7 @@ from epautotune.log import logger
 from epautotune.measure.recorded import Recording
 from epautotune.results.baseline import with_baseline
 from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
-from epautotune.results.fit import check_fit
+from epautotune.results.fit import check_given
 from epautotune.results.format import Choice, Result, load_result
 from epautotune.space.grid import build_space
 from epautotune.space.settings import OPS, Pair, Setting
@@ -118,7 +118,7 @@ def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | 
         logger.warning("expert_parallel_degree is %d, but the group has %d rank(s), which is used", degree, size)
     if deepep.result:
         result = load_result(deepep.result)
-        for warning in check_fit(result, target, deepep.result, group.environment):
+        for warning in check_given(result, target, deepep, group.environment):
             logger.warning("%s", warning)
         baseline = Choice.of(target, result.pair, {}) if result.source == "default" else result.baseline
         return result.model_copy(update={"source": "file", "baseline": result.baseline or baseline}), deepep.result

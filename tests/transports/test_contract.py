@@ -10,7 +10,6 @@ import torch.distributed as dist
 from epautotune.errors import InputError, RunError
 from epautotune.space.settings import Pair
 from epautotune.space.target import Gpu, Target, Workload
-from epautotune.transports.deepep_v2.spec import FALLBACK_SMS
 from epautotune.transports.protocol import open_backend
 from epautotune.transports.registry import transport_named
 from tests.double.fresh import fresh_deep_ep, own_double_only
@@ -115,7 +114,7 @@ def test_v2_learns_the_nodes_and_the_formula_from_its_buffer(ranks):
 @own_double_only
 def test_v2_has_a_default_when_the_formula_fails(ranks):
     learned = ranks(2).run(learned_by_v2, target_for("deepep-v2", "2.1", 2), formula="fail")
-    assert [each.default().num_sms for each, _ in learned] == [FALLBACK_SMS] * 2
+    assert [each.default().num_sms for each, _ in learned] == [20] * 2
 
 
 def learned_by_v2(target, **settings):

@@ -14,13 +14,10 @@ from epautotune.space.settings import Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target
 from epautotune.transports.deepep_backend import DeepEPBackend, pending
-from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, FALLBACK_SMS
+from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, HYBRID, OVERLAP, REDUCTION, modes_to_build
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.protocol import Payload, Pending, Received, Route
 from epautotune.transports.unpatched import unpatched
-
-# Above this width FP8 and BF16 rows get different channel counts across nodes, and the backward dispatch is refused.
-_WIDEST_SHARED_CHANNELS = 6144
 
 
 def _largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
@@ -37,6 +34,7 @@ def _shape(target: Target, group: dist.ProcessGroup, device: torch.device) -> di
         "hidden": target.workload.hidden,
         "num_topk": target.workload.top_k,
         "use_fp8_dispatch": False,  # the backward dispatch is BF16
+        **{name: target.options[name] for name in (HYBRID, REDUCTION)},
     }
 
 
@@ -49,25 +47,21 @@ class DeepEPV2(DeepEPBackend):
 
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
         super().__init__(target, group, device, size)
-        work, buffer_class = target.workload, self.installed.v2_class
+        buffer_class = self.installed.v2_class
         assert buffer_class is not None
-        shape = _shape(target, group, device)
-        self.options = {"prefer_overlap_with_compute": not (work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS)}
+        self.options = modes_to_build(target)
+        arguments = _shape(target, group, device) | self.options
         self.buffer = unpatched(buffer_class)(
-            group,
-            **shape,
-            num_allocated_qps=size.num_qps,
-            **self.options,
-            explicitly_destroy=True,
+            group, **arguments, num_allocated_qps=size.num_qps, explicitly_destroy=True
         )
         self.automatic_qps = self.buffer.num_allocated_qps
         if size.num_qps:
-            least, most = AUTOMATIC_QPS[True]
+            least, most = AUTOMATIC_QPS[target.options[HYBRID]]
             module = sys.modules[self.buffer.get_theoretical_num_qps.__module__]  # 2.1 and 2.5 name it differently
             self.automatic_qps = _largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
         # The formula reads each host's link rates, so ranks can differ.
         facts = {"formula_sms": _largest(self._formula(), group, device), "buffer_bytes": self.buffer.num_bytes}
-        self.target = dataclasses.replace(target, num_nodes=self.buffer.num_scaleout_ranks, facts=facts)
+        self.target = dataclasses.replace(target, num_nodes=self.buffer.num_rdma_ranks, facts=facts)
 
     def _qps(self, setting: Setting, num_sms: int) -> int:
         """Return a call's queue pairs. DeepEP's own choice grows with the allocation, which would skew the default."""
@@ -77,16 +71,16 @@ class DeepEPV2(DeepEPBackend):
 
     def _formula(self) -> int:
         work = self.target.workload
-        # The default is what a framework's buffer would get. With this flag off it would be 64 SMs or more.
-        built_with, self.buffer.prefer_overlap_with_compute = self.buffer.prefer_overlap_with_compute, True
+        self.buffer.prefer_overlap_with_compute = self.target.options[OVERLAP]  # whatever it had to be built with
         try:
             return int(self.buffer.get_theoretical_num_sms(work.num_experts, work.top_k))
         except Exception as error:  # ZeroDivisionError where ibstat or nvidia-smi gives no rate
             if self.buffer.rank_idx == 0:
-                logger.warning("DeepEP's formula for num_sms failed (%r); the default is %d", error, FALLBACK_SMS)
+                num_sms = self.target.default().num_sms
+                logger.warning("DeepEP's formula for num_sms failed (%r); the default is %d", error, num_sms)
             return 0
         finally:
-            self.buffer.prefer_overlap_with_compute = built_with
+            self.buffer.prefer_overlap_with_compute = self.options[OVERLAP]
 
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False

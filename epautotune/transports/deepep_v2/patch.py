@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from epautotune.cluster.hardware import gpu_of
 from epautotune.errors import InputError
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
+from epautotune.transports.base import Options
 from epautotune.transports.deepep_backend import DeepEPBackend
-from epautotune.transports.deepep_v2.spec import FALLBACK_SMS, allocated_qps
+from epautotune.transports.deepep_v2.spec import HYBRID, MODES, REDUCTION, allocated_qps, fallback_sms
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted
 
@@ -40,19 +42,23 @@ class PatchV2(Patch):
         self._answers.add(pair.num_sms)
         return pair.num_sms
 
+    def asked_options(self, call: Call) -> Options:
+        return {name: bool(call.get(name, default)) for name, default in MODES.items()}
+
     def provide(self, buffer: Any, call: Call, num_ranks: int, pairs: Sequence[Pair]) -> None:
         asked, settings = call.get("num_allocated_qps", 0), [setting for pair in pairs for setting in pair]
-        if (needed := allocated_qps(settings, asked, bool(call.get("allow_hybrid_mode", True)))) != asked:
+        if (needed := allocated_qps(settings, asked, self.asked_options(call)[HYBRID])) != asked:
             call.update(num_allocated_qps=needed)
 
     def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         if asked["group"] is not own.group:  # the buffer runs on its group's communicator
             return "its group is not the one that setup() was given"
-        num_bytes = asked["num_bytes"] or self.kind.get_buffer_size_hint(own.group, **{k: asked[k] for k in _SHAPE})
+        shape = {name: asked[name] for name in (*_SHAPE, HYBRID, REDUCTION)}
+        num_bytes = asked["num_bytes"] or self.kind.get_buffer_size_hint(own.group, **shape)
         if num_bytes > own.buffer.num_bytes:
             return f"it needs {num_bytes} bytes and not {own.buffer.num_bytes}"
         # More will not do either, as DeepEP's choice for a call grows with the allocation.
-        qps = allocated_qps([setting for pair in pairs for setting in pair], asked["num_allocated_qps"])
+        qps = allocated_qps([setting for pair in pairs for setting in pair], asked["num_allocated_qps"], asked[HYBRID])
         if qps not in (own.size.num_qps, own.buffer.num_allocated_qps):
             return "it needs another count of queue pairs"
         return None
@@ -91,7 +97,7 @@ class PatchV2(Patch):
         try:
             return self._pair(buffer.get_theoretical_num_sms(call.num_experts, call.top_k), 0)
         except (ZeroDivisionError, AssertionError):  # maybe on this host alone, whose peers must not be left waiting
-            return self._pair(FALLBACK_SMS, 0)
+            return self._pair(fallback_sms(buffer.prefer_overlap_with_compute, gpu_of(call.device).num_sms), 0)
 
     def _pair(self, num_sms: int, num_qps: int) -> Pair:
         num_sms = round_up(num_sms, 2) if self.installed.release == "2.5" else num_sms
@@ -105,7 +111,8 @@ class PatchV2(Patch):
         return int(handle.num_sms)
 
     def info(self, buffer: Any, hidden: int) -> BufferInfo:
-        return BufferInfo(self.transport, buffer.num_ranks, buffer.num_scaleout_ranks, hidden, buffer.rank_idx)
+        modes = self.asked_options(vars(buffer))
+        return BufferInfo(self.transport, buffer.num_ranks, buffer.num_rdma_ranks, hidden, buffer.rank_idx, modes)
 
 
 PATCH = PatchV2

@@ -12,14 +12,18 @@ from epautotune.files import MB
 from epautotune.space.rules import EVEN_SMS, GPU_SMS, TWO_SMS, Rule, Rules
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
-from epautotune.space.target import Target
-from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.space.target import Target, Workload
+from epautotune.transports.base import NUM_SMS, Axes, Knob, Options, Transport
 from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, local_experts, sm_counts
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
 
-FALLBACK_SMS = 20  # where DeepEP's formula fails, or no buffer exists to ask
+OVERLAP, HYBRID, REDUCTION = "prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction"
+MODES = {OVERLAP: True, HYBRID: True, REDUCTION: True, "deterministic": False}  # with DeepEP's defaults
+_SERVERS = {"vLLM": MODES | {OVERLAP: False, REDUCTION: False}, "SGLang": MODES | {OVERLAP: False, HYBRID: False}}
+# Above this width FP8 and BF16 rows get different channel counts across nodes, and the backward dispatch is refused.
+_WIDEST_SHARED_CHANNELS = 6144
 # Queue pairs that DeepEP allocates when not told, by `allow_hybrid_mode`: (with fast RDMA atomics, without them).
 AUTOMATIC_QPS = {True: (65, 129), False: (17, 17)}
 _CHANNELS = 1280  # the most there can be; across nodes each may round its share of the tokens up by one
@@ -32,7 +36,7 @@ _RULES: Rules = {
         GPU_SMS,
         Rule(
             "num_sms",
-            lambda t, s: s.num_sms <= 160 or t.num_nodes == 1,
+            lambda t, s: s.num_sms <= 160 or not is_hybrid(t),
             lambda t, s: "across nodes DeepEP 2.x takes at most 160 SMs",
         ),
     ),
@@ -48,15 +52,23 @@ class DeepEPV2Transport(Transport):
     releases, rules, sized_by = ("2.1", "2.5"), _RULES, ("num_qps",)
     compiles = fixed_bytes = default_is_formula = True
     orders_rows = False
+    options, server_options = MODES, _SERVERS
+    late_options = ("deterministic",)  # it adds a sort, which takes as long with any setting
+
+    def choose_options(self, workload: Workload, stated: Options) -> Options:
+        return (_SERVERS["vLLM"] if workload.mode == "inference" else MODES) | stated
 
     def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
-        return Pair(*(self.setting(op, num_sms=target.facts.get("formula_sms") or FALLBACK_SMS) for op in OPS))
+        num_sms = target.facts.get("formula_sms") or fallback_sms(target.options[OVERLAP], target.gpu.num_sms)
+        return Pair(*(self.setting(op, num_sms=num_sms) for op in OPS))
 
     def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
-        return {"num_sms": sm_counts(target, deepep, _SMS), "num_qps": (0,) if target.num_nodes == 1 else (0, 17, 65)}
+        num_qps = (0,) if target.num_nodes == 1 else (0, 17, 65) if is_hybrid(target) else (0, 17)
+        return {"num_sms": sm_counts(target, deepep, _SMS), "num_qps": num_qps}
 
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
-        return BufferSize(target.facts.get("buffer_bytes") or buffer_bytes(target), 0, allocated_qps(settings))
+        num_qps = allocated_qps(settings, hybrid=target.options[HYBRID])
+        return BufferSize(target.facts.get("buffer_bytes") or buffer_bytes(target), 0, num_qps)
 
     def shape_problems(self, target: Target) -> Iterator[str]:
         yield from group_problems(target)
@@ -65,19 +77,21 @@ class DeepEPV2Transport(Transport):
         if work.num_experts > 2048:
             yield f"DeepEP 2.x holds at most 2048 experts, not {work.num_experts}. Use fewer, {OTHERWISE}"
         yield from local_experts(work, 512 if target.release == "2.5" else 256, f"DeepEP {target.release}")
-        if target.num_nodes > 1:
+        if work.num_ranks > 1024:
+            yield f"DeepEP 2.x joins at most 1024 ranks, not {work.num_ranks}. Use a smaller group, {OTHERWISE}"
+        if is_hybrid(target):
             per_node = work.num_ranks // target.num_nodes
             if target.num_nodes > 32 or per_node > 64:
                 yield (
                     f"DeepEP 2.x spans at most 32 nodes of 64 ranks, not {target.num_nodes} of {per_node}. "
                     f"Use a smaller group, {OTHERWISE}"
                 )
-            if work.fp8 and (hidden := work.hidden) > 13824:
+            if work.fp8 and work.mode == "training" and (hidden := work.hidden) > 13824:
                 yield f"across nodes DeepEP 2.x cannot follow FP8 with BF16 at hidden size {hidden}. Set fp8 = false"
             yield from local_experts(work, 128 - per_node, f"DeepEP 2.x on nodes of {per_node} ranks")
 
     def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
-        failed = f"DeepEP's formula for num_sms failed here, so the default is {FALLBACK_SMS} SMs."
+        failed = f"DeepEP's formula for num_sms failed here, so the default is {self.default(target).num_sms} SMs."
         return [failed] if target.facts.get("formula_sms") == 0 else []
 
     def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
@@ -92,25 +106,55 @@ class DeepEPV2Transport(Transport):
 
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
         if form == "sglang":
-            raise InputError(
-                "SGLang's --deepep-config is for DeepEP V1, and this result is for DeepEP 2.x. "
-                f"Set SGLANG_DEEPEP_V2_NUM_SMS={pair.num_sms} in SGLang's environment instead."
-            )
-        lines = [super().export(form, pair, num_ranks), "# Pass them to buffer.dispatch and buffer.combine with **."]
-        if allocated := allocated_qps(pair):
-            lines.append(f"num_allocated_qps = {allocated}  # for the buffer, which may get too few by itself")
-        return "\n".join(lines)
+            remedy = f"Set SGLANG_DEEPEP_V2_NUM_SMS={pair.num_sms} in SGLang's environment instead."
+            if num_qps := " and ".join(f"{s.num_qps} for {s.op}" for s in pair if s.num_qps):
+                remedy += (
+                    f" That leaves out num_qps ({num_qps}), for which SGLang has no setting, so the measured gain may "
+                    "not hold. To keep it, start SGLang with `epautotune run --result FILE -m sglang.launch_server`."
+                )
+            raise InputError(f"SGLang's --deepep-config is for DeepEP V1, and this result is for DeepEP 2.x. {remedy}")
+        return super().export(form, pair, num_ranks) + "\n# Pass them to buffer.dispatch and buffer.combine with **."
+
+    def export_buffer(self, pair: Pair, options: Options) -> list[str]:
+        allocated = allocated_qps(pair, hybrid=options[HYBRID])
+        return [f"num_allocated_qps = {allocated}  # for the buffer, which may get too few by itself"] * bool(allocated)
+
+
+def is_hybrid(target: Target) -> bool:
+    """Tell whether the kernels forward rows within a node. The direct ones send each row straight to its rank."""
+    return target.num_nodes > 1 and target.options[HYBRID]
+
+
+def fallback_sms(overlap: bool, gpu_sms: int) -> int:
+    """Return the default where DeepEP's formula fails, or no buffer exists to ask. Without overlap it gives 64 up."""
+    return 20 if overlap else min(64, gpu_sms // 2 * 2)
+
+
+def modes_to_build(target: Target) -> Options:
+    """Return the target's modes, but with overlap off where DeepEP may otherwise refuse the backward dispatch.
+
+    That caps the channels of the hybrid kernels, and changes no other kernel.
+    """
+    work, modes = target.workload, dict(target.options)
+    refused = work.mode == "training" and work.fp8 and work.hidden > _WIDEST_SHARED_CHANNELS and modes[HYBRID]
+    return modes | {OVERLAP: False} if refused else modes
 
 
 def buffer_bytes(target: Target) -> int:
-    """Work out `get_buffer_size_hint` of DeepEP 2.x, for BF16 rows and its default modes."""
-    work, nodes, token_capacity = target.workload, target.num_nodes, target.token_capacity
-    # A token comes back once from each rank of a node that it went to, and then once from each node.
-    sent, returned = work.num_ranks * token_capacity, min(work.num_ranks // nodes, work.top_k) * nodes * token_capacity
-    if nodes > 1:
-        forwarded = nodes * (token_capacity + _CHANNELS)
-        sent += token_capacity + forwarded
-        returned += min(nodes, work.top_k) * token_capacity + forwarded
+    """Work out `get_buffer_size_hint` of DeepEP 2.x, for BF16 rows."""
+    work, nodes, tokens, reduces = target.workload, target.num_nodes, target.token_capacity, target.options[REDUCTION]
+
+    def returns(senders: int) -> int:
+        """Count the slots for tokens that come back once from each sender, or without reduction from each expert."""
+        return tokens * (min(senders, work.top_k) if reduces else work.top_k)
+
+    sent, copies = (work.num_ranks + (nodes > 1)) * tokens, 1 if reduces else work.top_k
+    if is_hybrid(target):
+        forwarded = nodes * (tokens + _CHANNELS)
+        sent += forwarded
+        returned = nodes * returns(work.num_ranks // nodes) + returns(nodes) + copies * forwarded
+    else:
+        returned = returns(work.num_ranks) + (nodes > 1) * copies * work.num_ranks * tokens
 
     def slot_bytes(metadata: int) -> int:
         return round_up(round_up(2 * work.hidden, 32) + metadata, 64 if target.release == "2.5" else 32)
