@@ -173,7 +173,7 @@ def start_differently(case, env):
     if odd and case == "file":
         config = "missing.toml"
     with mock.patch("socket.gethostname", return_value=f"host{odd and case == 'hosts'}"):
-        return start_and_step(config, env, "1.2.1" if odd and case == "build" else "1")
+        return start_and_step(config, env, "1.2.1" if case == "hosts" or (odd and case == "build") else "1")
 
 
 @pytest.mark.parametrize(

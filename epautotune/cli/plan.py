@@ -6,7 +6,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from epautotune.cli.options import add_config, positive
@@ -25,6 +25,7 @@ from epautotune.space.grid import Space, build_space
 from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
+from epautotune.transports.base import Placement
 from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for
 
 _GPU_SMS = {"B200": 148, "H200": 132, "H100 PCIE": 114, "H100": 132, "H800": 132, "H20": 78, "A100": 108}
@@ -83,8 +84,12 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
         assumed.append(f"{per_node} ranks a node (--ranks-per-node)")
     target = target_of(config, transport, release, gpu, ranks, -(-ranks // per_node))
     _check_runs(target, config)
-    if problem := transport.placement_problem(range(ranks), [f"node{rank // per_node}" for rank in range(ranks)]):
-        raise InputError(f"--ranks-per-node {per_node}: {problem}")
+    placement = Placement(range(ranks), [f"node{rank // per_node}" for rank in range(ranks)])
+    try:
+        options = transport.options_on(placement, release, transport.stated_options(config.deepep), {})
+    except InputError as error:
+        raise InputError(f"--ranks-per-node {per_node}: {error}") from None
+    target = replace(target, options={**target.options, **options})
     if ranks % per_node and not transport.plain:
         raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
     return target

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from epautotune.cli.main import exit_code_of, parse
-from epautotune.cluster.placement import check_group, check_placement, group_size
+from epautotune.cluster.domain import nvlink_domain
+from epautotune.cluster.placement import check_group, group_size
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.results.format import load_result
+from epautotune.transports.base import Placement
 from epautotune.transports.registry import PLAIN, choose_transport
 
 
@@ -21,14 +23,22 @@ def _gpu_name() -> str:
     return torch.cuda.get_device_name(0) if torch.cuda.is_available() else ""
 
 
+def _domain() -> str | None:
+    import torch
+
+    return nvlink_domain(str(torch.cuda.get_device_properties(0).uuid))
+
+
 def check_job(config: Config, nodes: Sequence[str], ranks_per_node: int) -> None:
     hosts = [host for host in nodes for _ in range(ranks_per_node)]
     size = group_size(config, len(hosts))
     gpu = "" if config.deepep.backend == PLAIN.name else _gpu_name()
     transport, release = choose_transport(config.deepep.backend, bool(gpu), size)
     check_group(config, size, transport, release, gpu)
+    domains = [_domain()] if gpu else []  # only this node's can be read, and the others are of its kind
     for first in range(0, len(hosts), size):
-        check_placement(transport, range(first, first + size), hosts[first : first + size])
+        placement = Placement(range(first, first + size), hosts[first : first + size], domains)
+        transport.options_on(placement, release, transport.stated_options(config.deepep), {})
 
 
 def main(argv: Sequence[str]) -> int:

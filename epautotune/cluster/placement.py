@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from epautotune.config.schema import Config
 from epautotune.config.workload import target_of
@@ -31,11 +31,6 @@ def group_size(config: Config, world_size: int) -> int:
 def check_group(config: Config, size: int, transport: Transport, release: str = "", gpu: str = "") -> None:
     """Refuse a shape before any rank starts. It counts as on one node: only NCCL knows which hosts share NVLink."""
     check_shape(target_of(config, transport, release, Gpu(gpu, 0), size), config.origin)
-
-
-def check_placement(transport: Transport, ranks: Sequence[int], hosts: Sequence[str]) -> None:
-    if problem := transport.placement_problem(ranks, hosts):
-        raise InputError(problem)
 
 
 def sharing_gpus(gpu_ids: Mapping[int, str]) -> list[int]:

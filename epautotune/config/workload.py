@@ -55,5 +55,5 @@ def target_of(
         fp8=deepep.fp8,
         mode=deepep.mode,
     )
-    options = transport.choose_options(workload, deepep.model_dump(include=set(transport.options), exclude_none=True))
+    options = transport.choose_options(workload, transport.stated_options(deepep))
     return Target(transport, release, gpu, workload, num_nodes, token_capacity(config), options=options)

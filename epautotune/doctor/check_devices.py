@@ -60,6 +60,10 @@ def check_nvlink(devices: Devices) -> Iterator[Finding]:
     else:
         gbs = devices.links().nvl_gbs
         yield ok("NVLink", f"joins all {len(devices.gpus)} GPUs{f', {gbs:.0f} GB/s each way per GPU' if gbs else ''}")
+    if domains := sorted({gpu.domain for gpu in devices.gpus if gpu.domain}):
+        text = f"belongs to the domain {listed(domains)}, which may span hosts"
+        remedy = "Groups across hosts need nvidia-imex. In a container, mount /dev/nvidia-caps-imex-channels."
+        yield ok("NVLink", text) if devices.imex else warning("NVLink", f"{text}, but has no IMEX channel", remedy)
     most = max(len(gpu.nvlinks_gbs) for gpu in devices.gpus)
     if short := [gpu.index for gpu in devices.gpus if len(gpu.nvlinks_gbs) < most]:
         remedy = "See `nvidia-smi nvlink -s`, and have the node checked or leave it out."

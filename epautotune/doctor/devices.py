@@ -11,6 +11,7 @@ from typing import Any
 
 import pynvml
 
+from epautotune.cluster.domain import domain_of
 from epautotune.results.benchmark import Links
 
 NVML_TIMEOUT_S = 20
@@ -28,6 +29,7 @@ class GpuState:
     mig: bool
     driver: str
     nvlinks_gbs: list[float]  # its active links
+    domain: str | None = None  # NVLink's, if that reaches other hosts
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Devices:
     verbs: bool = False  # the RDMA device files exist
     peer_mapping: bool = False  # the driver option that IBGDA needs
     gdrcopy: bool = False
+    imex: bool = False  # a channel exists, through which hosts share fabric memory
 
     @property
     def active_ports(self) -> list[Port]:
@@ -86,7 +89,7 @@ def _gpu(index: int, handle: Any) -> GpuState:
                 links.append(next((mbs.value.uiVal / 1e3 for mbs in speeds if not mbs.nvmlReturn), 0.0))
     restriction = _RESTRICTIONS.get(pynvml.nvmlDeviceGetComputeMode(handle), "")
     name, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
-    return GpuState(index, name, restriction, mig, driver, links)
+    return GpuState(index, name, restriction, mig, driver, links, domain_of(handle))
 
 
 def _ask_nvml(answers: dict[str, Any]) -> None:
@@ -125,4 +128,5 @@ def read_devices(root: Path = Path("/")) -> Devices:
         verbs=any(root.glob("dev/infiniband/uverbs*")),
         peer_mapping="PeerMappingOverride=1" in _read(root / "proc/driver/nvidia/params"),
         gdrcopy=any(root.glob("dev/gdrdrv")),
+        imex=any(root.glob("dev/nvidia-caps-imex-channels/channel*")),
     )

@@ -63,7 +63,8 @@ def other_options(result: Result, options: Mapping[str, bool]) -> Options:
     """Return those of `options` that a result was not tuned with. Settings that the user stated go with any."""
     if result.kept_baseline and result.baseline_source == "config":
         return {}
-    return {name: not value for name, value in tuned_options(result).items() if options.get(name, value) != value}
+    tuned = {name: value for name, value in tuned_options(result).items() if name not in result.transport.mild_options}
+    return {name: not value for name, value in tuned.items() if options.get(name, value) != value}
 
 
 def options_misfit(result: Result, options: Mapping[str, bool], origin: object) -> str | None:

@@ -31,6 +31,14 @@ class Knob(NamedTuple):
     per_op: bool = True  # [deepep.search] lists its values for each op
 
 
+class Placement(NamedTuple):
+    """Where a group's ranks are, in group order."""
+
+    ranks: Sequence[int]  # global
+    hosts: Sequence[str]
+    domains: Sequence[str | None] = ()  # NVLink's, as far as known: "" ends at its host, and None is unknown
+
+
 NUM_SMS = Knob("num_sms", "SMs", per_op=False)
 
 
@@ -45,10 +53,12 @@ class Transport(ABC):
     options: ClassVar[Options] = {}  # of its buffer, with their defaults. Each is a key of [deepep], never searched
     server_options: ClassVar[dict[str, Options]] = {}  # what each server builds its buffer with unless told otherwise
     late_options: ClassVar[tuple[str, ...]] = ()  # on which a tuned result that records no options is silent
+    mild_options: ClassVar[tuple[str, ...]] = ()  # select no kernels, so a given result goes with either value
     releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
     buffer_title: ClassVar[str] = "its buffer"
     glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
     sized_by: ClassVar[tuple[str, ...]] = ("num_sms",)  # the knobs that `size` reads
+    reallocating: ClassVar[tuple[str, ...]] = ()  # the knobs whose change makes a live buffer allocate again
     plain: ClassVar[bool] = False  # torch's own all-to-all, which takes no SMs and says nothing about DeepEP
     compiles: ClassVar[bool] = False  # the first call with each setting builds kernels
     shares_sms: ClassVar[bool] = True  # a handle ties both ops to one SM count
@@ -68,6 +78,9 @@ class Transport(ABC):
         """Return the options that a cache key, or a tuned result, stands for where it names none."""
         return self.options
 
+    def stated_options(self, deepep: "DeepEP") -> Options:
+        return deepep.model_dump(include=set(self.options), exclude_none=True)
+
     def choose_options(self, workload: Workload, stated: Options) -> Options:
         """Return the options for a config that states these."""
         return self.implied_options(workload) | stated
@@ -79,13 +92,17 @@ class Transport(ABC):
         """Work out the smallest buffer on which all of `settings` run."""
         return BufferSize()
 
+    def switches_freely(self, one: Pair, other: Pair) -> bool:
+        """Tell whether two pairs can take turns on a live buffer."""
+        return all(a.knobs[n] == b.knobs[n] for a, b in zip(one, other, strict=True) for n in self.reallocating)
+
     def shape_problems(self, target: Target) -> Iterator[str]:
         """Say why no setting can run the target, each time with the remedy."""
         return iter(())
 
-    def placement_problem(self, ranks: Sequence[int], hosts: Sequence[str]) -> str | None:
-        """Say why a group cannot run on these hosts. `ranks` are its global ranks in group order."""
-        return None
+    def options_on(self, placement: Placement, release: str, stated: Options, facts: Mapping[str, int]) -> Options:
+        """Return the options that follow from where a group is. Raise InputError if it cannot run there."""
+        return {}
 
     def sharing_problem(self, num_ranks: int) -> str | None:
         """Say why so many ranks cannot share one GPU."""

@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from epautotune import __version__
 from epautotune.cluster.channel import Channel
+from epautotune.cluster.domain import nvlink_domain
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
-from epautotune.cluster.placement import check_placement, node_name, sharing_gpus
+from epautotune.cluster.placement import node_name, sharing_gpus
 from epautotune.config.schema import Config
 from epautotune.config.values import ROUTINGS
 from epautotune.config.workload import target_of
@@ -22,6 +23,7 @@ from epautotune.errors import InputError
 from epautotune.results.format import Environment
 from epautotune.space.rules import check_shape
 from epautotune.space.target import Gpu, Target
+from epautotune.transports.base import Options, Placement
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.protocol import Backend
 from epautotune.transports.registry import choose_transport, transport_named
@@ -73,6 +75,8 @@ class RankInfo(NamedTuple):
     gpu_id: str
     host: str
     node: str
+    domain: str | None = None  # NVLink's
+    transport: tuple[str, Options, dict[str, int]] = ("", {}, {})  # its release, stated options and facts
 
 
 class _Plan(NamedTuple):
@@ -84,6 +88,7 @@ class _Plan(NamedTuple):
     ranks_per_host: list[int]
     first: bool
     measures: bool
+    options: Options  # that follow from where its groups are
 
 
 def form_group(
@@ -109,7 +114,8 @@ def form_group(
         return None
     plan = _Plan(*told)
     nodes = len(plan.ranks_per_host) if target.transport.plain else target.num_nodes
-    target = dataclasses.replace(target, gpu=Gpu(*plan.gpu), num_nodes=nodes)
+    options = {**target.options, **plan.options}
+    target = dataclasses.replace(target, gpu=Gpu(*plan.gpu), num_nodes=nodes, options=options)
     environment = environment.model_copy(update={"gpu": plan.gpu[0], "gpu_sms": plan.gpu[1], "num_nodes": nodes})
     part = channel.among(plan.members, idle=not plan.measures)
     if not plan.measures:  # the lead may hold the GIL for long, and those that measure with it will miss it sooner
@@ -174,13 +180,15 @@ def _rank_info(
         **{f"[deepep] {key}": value for key, value in settings.items()},
     }
     gpu, own_gpu = (target.gpu.name, target.gpu.num_sms), "" if config.deepep.share_gpu else gpu_id(device)
-    return RankInfo(ranks, dataclasses.asdict(target.workload), agreed, gpu, own_gpu, socket.gethostname(), node_name())
+    where = socket.gethostname(), node_name(), nvlink_domain(own_gpu)
+    transport = target.release, target.transport.stated_options(config.deepep), dict(target.facts)
+    return RankInfo(ranks, dataclasses.asdict(target.workload), agreed, gpu, own_gpu, *where, transport)
 
 
 def _plan(infos: dict[int, RankInfo], everyone: bool) -> dict[int, _Plan]:
     if not infos:
         raise InputError("every rank passed ep_group=None to setup(). Ranks with MoE layers must pass their group.")
-    alike: dict[str, tuple[list[list[int]], list[int]]] = {}
+    alike: dict[str, tuple[list[list[int]], list[int], Options]] = {}
     for ranks in map(list, dict.fromkeys(tuple(info.group) for info in infos.values())):
         if absent := [rank for rank in ranks if rank not in infos or list(infos[rank].group) != ranks]:
             raise InputError(f"rank {absent[0]} belongs to the group {ranks}, but did not pass it to setup().")
@@ -191,16 +199,17 @@ def _plan(infos: dict[int, RankInfo], everyone: bool) -> dict[int, _Plan]:
             )
         _check_agreement(infos, ranks, "workload")
         hosts = [infos[rank].host for rank in ranks]
-        check_placement(transport_named(infos[ranks[0]].agreed["back end"]), ranks, hosts)
+        first, placement = infos[ranks[0]], Placement(ranks, hosts, [infos[rank].domain for rank in ranks])
+        options = transport_named(first.agreed["back end"]).options_on(placement, *first.transport)
         per_host = list(Counter(hosts).values())
-        alike.setdefault(repr((infos[ranks[0]].workload, per_host)), ([], per_host))[0].append(ranks)
+        alike.setdefault(repr((first.workload, per_host)), ([], per_host, options))[0].append(ranks)
     plans: dict[int, _Plan] = {}
-    for groups, per_host in alike.values():
+    for groups, per_host, options in alike.values():
         members = [rank for ranks in groups for rank in ranks]
         _check_agreement(infos, members, "agreed")
         gpu = min((infos[rank].gpu for rank in members), key=lambda gpu: gpu[1])
         nodes = {rank: infos[rank].node for rank in (members if everyone else _measuring(infos, groups))}
-        plan = _Plan(members[:1], [], gpu, per_host, not plans, True)
+        plan = _Plan(members[:1], [], gpu, per_host, not plans, True, options)
         plans |= {rank: plan._replace(measures=rank in nodes) for rank in members}
         plans[members[0]] = plan._replace(members=members, nodes=list(nodes.items()))
     return plans

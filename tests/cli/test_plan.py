@@ -124,7 +124,8 @@ def test_nothing_stated_is_called_assumed(plan):
     [
         ("--set model.dim=8192", "plan for it with --backend torch"),
         ("--ranks 12 --set model.num_experts=24", "no kernels for 12 ranks"),
-        ("--ranks 16 --ranks-per-node 4", "each run of 8 group ranks (or a whole smaller group) on one host"),
+        ("--ranks 16 --ranks-per-node 4", "with fabric memory it is tuned for at most 8 ranks"),
+        ("--ranks 8 --ranks-per-node 4 --release 1.2.1", "this DeepEP has no fabric memory"),
         ("--ranks 16 --ranks-per-node 6 --backend deepep-v2", "do not fill nodes of 6"),
         ("--backend deepep-v2 --release 1", "has no deepep-v2"),
         ("--backend deepep-v1 --release 2.5", "has no deepep-v1"),

@@ -5,10 +5,8 @@ from unittest import mock
 import pytest
 
 from epautotune.cluster.launch import RankEnvironment, find_rank_environment
-from epautotune.cluster.placement import check_placement
 from epautotune.cluster.processes import python_running
 from epautotune.errors import InputError
-from epautotune.transports.registry import transport_named
 
 STEP = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77", "PATH": ""}
 
@@ -42,9 +40,3 @@ def test_a_started_process_imports_what_this_one_would(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "ours")
     shown = subprocess.check_output([*python_running("deep_ep"), "-x"], cwd=tmp_path / "cwd", text=True, timeout=60)
     assert shown == "ours __main__ ['-x']\n"
-
-
-def test_v1_needs_each_run_of_eight_on_one_host():
-    check_placement(transport_named("deepep-v1"), range(16), ["a"] * 8 + ["b"] * 8)
-    with pytest.raises(InputError, match="ranks 0, 2, 4, 6, 8, 10, 12, 14 .* hosts a, b"):  # noqa: RUF043
-        check_placement(transport_named("deepep-v1"), range(0, 16, 2), ["a"] * 4 + ["b"] * 4)

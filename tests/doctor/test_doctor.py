@@ -82,6 +82,10 @@ def test_an_older_gpu_has_one_link_speed_and_no_mig(machine):
     assert (complaints(devices), devices.links().nvl_gbs) == ([], 100)
 
 
+def test_a_tray_with_an_imex_channel_is_healthy(machine):
+    assert complaints(machine(cluster=1, files={"dev/nvidia-caps-imex-channels/channel0": ""})) == []
+
+
 def test_a_driver_that_never_answers(machine, monkeypatch):
     monkeypatch.setattr("epautotune.doctor.devices.NVML_TIMEOUT_S", 0.01)
     (found,) = complaints(machine(failing={"nvmlInit": threading.Event().wait}))
@@ -102,6 +106,7 @@ def test_gpus_that_share_a_nic_share_its_rate(machine):
         ({"mode": "NVML_COMPUTEMODE_EXCLUSIVE_PROCESS"}, "Exclusive_Process on GPU 1"),
         ({"mig": True}, "error GPUs: MIG is on for GPU 1"),
         ({"p2p": "NVML_P2P_STATUS_NOT_SUPPORTED"}, "1 of 1 GPU pairs have none, such as 0-1"),
+        ({"cluster": 1}, "0001.7, which may span hosts, but has no IMEX channel"),
         ({"links_down": 1}, "GPU 1: fewer active links"),
         ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)}}, "version mismatch"),
         ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)}}, "torch sees 2, but NVML"),

@@ -12,6 +12,7 @@ class Nvml:
     link_mbs: int = 50000
     speed_field: str = "NVML_FI_DEV_NVLINK_GET_SPEED"  # the only one that is answered
     p2p: str = "NVML_P2P_STATUS_OK"
+    cluster: int = 0  # of its fabric, which is 0 where NVLink ends at the host
     # These are faults of the last GPU alone.
     mode: str = "NVML_COMPUTEMODE_DEFAULT"
     mig: bool = False
@@ -29,9 +30,15 @@ class Nvml:
             "nvmlDeviceGetComputeMode": lambda gpu: getattr(nvml, self.mode) if gpu == last else 0,
             "nvmlDeviceGetMigMode": lambda gpu: [int(self.mig and gpu == last), 0],
             "nvmlDeviceGetP2PStatus": lambda one, other, capability: getattr(nvml, self.p2p),
+            "nvmlDeviceGetHandleByUUID": lambda uuid: 0,
+            "nvmlDeviceGetGpuFabricInfo": self._fabric_info,
             "nvmlDeviceGetNvLinkState": self._link_state,
             "nvmlDeviceGetFieldValues": lambda gpu, fields: [self._field_value(field) for field in fields],
         }
+
+    def _fabric_info(self, gpu, pointer):
+        info = pointer.contents
+        info.clusterUuid[15], info.cliqueId, info.state = self.cluster, 7, self.pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
 
     def _link_state(self, gpu, link):
         if link >= self.links:

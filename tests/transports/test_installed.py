@@ -1,5 +1,6 @@
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tests.double.fresh import fresh_deep_ep
 from tests.space.targets import target
 from tests.support.deep_ep_env import DOUBLE
 
-V1_RELEASES = ("1.2.1", "1", "2.1")
+V1_RELEASES = ("1.2.1", "1", "2.1", "hybrid")
 
 
 def package(folder, source):
@@ -96,6 +97,17 @@ def test_the_build_follows_the_code_and_the_binary_but_not_the_folder(tmp_path, 
     assert len(set(builds)) == 4
 
 
+def test_the_build_of_the_hybrid_branch_follows_its_second_extension(tmp_path, monkeypatch):
+    binary, builds = tmp_path / "hybrid_ep_cpp.so", set()
+    with fresh_deep_ep("hybrid"):
+        installed = find_deep_ep()
+        monkeypatch.setitem(sys.modules, "hybrid_ep_cpp", types.SimpleNamespace(__file__=str(binary)))
+        for content in (b"one", b"two"):
+            binary.write_bytes(content)
+            builds.add(installed.build)
+    assert len(builds) == 2
+
+
 @pytest.mark.parametrize("release", V1_RELEASES)
 @pytest.mark.parametrize("class_sms", [20, 2, 64])
 def test_the_queue_depth_read_from_deep_ep_is_the_one_in_our_table(release, class_sms):
@@ -105,7 +117,8 @@ def test_the_queue_depth_read_from_deep_ep_is_the_one_in_our_table(release, clas
         for ranks in defaults_of(release):
             machine = target(ranks, release)
             assert machine.transport.facts(machine, installed, 0) == {
-                "nvl_buffer": machine.default().dispatch.nvl_buffer
+                "fabric": release != "1.2.1",
+                "nvl_buffer": machine.default().dispatch.nvl_buffer,
             }
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from epautotune.errors import RunError
 from epautotune.space.settings import Setting
 from epautotune.transports.deepep_backend import DeepEPBackend, pending
+from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
 from epautotune.transports.deepep_v1.spec import config_keywords
 from epautotune.transports.deepep_v1.tables import size_of
 from epautotune.transports.protocol import Payload, Pending, Received, Route
@@ -17,9 +18,11 @@ from epautotune.transports.unpatched import unpatched
 class DeepEPV1(DeepEPBackend):
     def build(self) -> None:
         if self.buffer is None:
+            if self.target.options[FABRIC]:
+                self.options = {fabric_keyword(self.installed) or FABRIC: True}
             # Keywords, since releases differ in the order. A destructor would run its collective whenever it liked.
             self.buffer = unpatched(self.installed.module.Buffer)(
-                self.group, *self.size[:2], num_qps_per_rank=self.size.num_qps, explicitly_destroy=True
+                self.group, *self.size[:2], num_qps_per_rank=self.size.num_qps, explicitly_destroy=True, **self.options
             )
 
     def _config(self, setting: Setting) -> Any:

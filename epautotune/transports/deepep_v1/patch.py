@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -14,16 +14,19 @@ from epautotune.space.rules import INT_MAX
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import NVLINK_DOMAIN
+from epautotune.transports.base import Options
 from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
 from epautotune.transports.deepep_v1.spec import CONFIG_KEYWORDS, config_keywords
 from epautotune.transports.deepep_v1.tables import CONFIG_DEFAULTS, DEFAULT_QPS, DEFAULT_SMS
 from epautotune.transports.installed import Installed
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, replaced
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted, replaced
 from epautotune.transports.unpatched import unpatched
 
 _WIDEST_ROW_BYTES = 16352  # a wider row does not pass through V1's shared memory
 _MOST_BYTES = INT_MAX // 128 * 128
 _OWN_SMS = "_epautotune_own_sms"  # on a Buffer: the most SMs at which DeepEP's default is known to fit
+_OPTIONS = "_epautotune_options"  # on a Buffer, which does not keep them
 _TOO_LATE = "Call epautotune.apply() before the framework builds its Buffer."
 
 
@@ -48,6 +51,7 @@ class PatchV1(Patch):
 
     def replacements(self) -> Iterator[Any]:
         yield from super().replacements()
+        yield intercepted(self.kind, "__init__", self._note_options)
         # Frameworks size their Buffer from these two before every call, so they ignore the current settings.
         for op in OPS:
             yield replaced(self.kind, f"get_{op}_config", functools.partial(self._getter, op), static=True)
@@ -66,6 +70,13 @@ class PatchV1(Patch):
             return size
 
         yield replaced(self.installed.module.Config, "get_nvl_buffer_size_hint", hint)
+
+    def asked_options(self, call: Call) -> Options:
+        return {FABRIC: bool(call.get(fabric_keyword(self.installed) or FABRIC))}
+
+    def _note_options(self, buffer: Any, call: Call, proceed: Callable[[], None]) -> None:
+        setattr(buffer, _OPTIONS, self.asked_options(call))
+        proceed()
 
     def _getter(self, op: Op, num_ranks: int) -> Any:
         if self.policy.watches:  # DeepEP makes a Config for every rank count each time, and each would be noted
@@ -225,7 +236,8 @@ class PatchV1(Patch):
         return int(2 * handle[1].shape[1])  # one column a channel, on one node and across nodes
 
     def info(self, buffer: Any, hidden: int) -> BufferInfo:
-        return BufferInfo(self.transport, buffer.group_size, hidden=hidden, rank=buffer.rank)
+        options = getattr(buffer, _OPTIONS, {})
+        return BufferInfo(self.transport, buffer.group_size, hidden=hidden, rank=buffer.rank, options=options)
 
 
 def _grow(call: Call, size: BufferSize) -> None:

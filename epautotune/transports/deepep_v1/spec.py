@@ -2,8 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from epautotune.errors import InputError
 from epautotune.files import MB
@@ -11,8 +11,9 @@ from epautotune.log import logger
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target
-from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.transports.base import NUM_SMS, Axes, Knob, Options, Placement, Transport
 from epautotune.transports.deepep_limits import sm_counts
+from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword, uses_fabric
 from epautotune.transports.deepep_v1.rules import RULES, shape_problems
 from epautotune.transports.deepep_v1.tables import DEFAULT_QPS, DEFAULT_RDMA_BUFFER, DEFAULT_SMS, defaults_of, size_of
 from epautotune.transports.installed import Installed
@@ -52,6 +53,8 @@ class DeepEPV1Transport(Transport):
         Knob("rdma_buffer"),
     )
     releases = ("1", "1.2.1", "2.1", "hybrid")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
+    options: ClassVar[Options] = {FABRIC: False}
+    mild_options = (FABRIC,)
     glue_flag = "HAVE_DEEP_EP"
     rules, sized_by = RULES, ("num_sms", "rdma_chunk")
     shape_problems = staticmethod(shape_problems)
@@ -75,18 +78,9 @@ class DeepEPV1Transport(Transport):
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         return functools.reduce(BufferSize.covering, (size_of(target, setting) for setting in settings), BufferSize())
 
-    def placement_problem(self, ranks: Sequence[int], hosts: Sequence[str]) -> str | None:
-        for start in range(0, len(ranks), NVLINK_DOMAIN):
-            run = slice(start, start + NVLINK_DOMAIN)
-            if len(names := list(dict.fromkeys(hosts[run]))) > 1:
-                return (
-                    f"ranks {', '.join(map(str, ranks[run]))} of an expert-parallel group are spread over the hosts "
-                    f"{', '.join(names)}, but DeepEP V1 needs each run of {NVLINK_DOMAIN} group ranks (or a whole "
-                    "smaller group) on one host, as they map each other's memory. Make expert parallelism the "
-                    f"innermost dimension on nodes of {NVLINK_DOMAIN} GPUs, or set [deepep] backend = "
-                    '"deepep-v2" or "torch".'
-                )
-        return None
+    def options_on(self, placement: Placement, release: str, stated: Options, facts: Mapping[str, int]) -> Options:
+        offered = bool(facts.get("fabric", release != "1.2.1"))  # release 1 gained it on the way
+        return {FABRIC: uses_fabric(placement, stated.get(FABRIC), offered)}
 
     def sharing_problem(self, num_ranks: int) -> str | None:
         return None if num_ranks == 2 else super().sharing_problem(num_ranks)
@@ -111,7 +105,7 @@ class DeepEPV1Transport(Transport):
             ) from None
         queues = max(buffer.num_sms // 2, 1) * min(num_ranks, NVLINK_DOMAIN)
         slots, rest = divmod(hint(2048, num_ranks) - hint(1024, num_ranks), 1024 * queues)
-        return {} if rest else {"nvl_buffer": slots}
+        return {"fabric": int(bool(fabric_keyword(installed))), **({} if rest else {"nvl_buffer": slots})}
 
     def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
         return [
@@ -132,6 +126,8 @@ class DeepEPV1Transport(Transport):
         )
         unneeded = "no RDMA bytes or queue pairs, which only several nodes need"
         lines = [nvl, rdma, f"{size.num_qps} queue pairs"] if size.rdma_bytes else [nvl, unneeded]
+        if target.options[FABRIC]:
+            lines.append(f"as fabric memory, which hosts of one NVLink domain can share ({FABRIC})")
         return lines, {"buffer": size._asdict()}
 
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
