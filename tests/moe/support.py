@@ -25,6 +25,7 @@ JOBS = {
     "v1-4": ("deepep-v1", "1.2.1"),
     "v2-2": ("deepep-v2", "2.1"),
     "v2-4": ("deepep-v2", "2.5"),
+    "hybrid-4": ("hybrid-ep", "hybrid"),
 }
 
 
@@ -38,7 +39,7 @@ def run_on(ranks, job, function, *args, **kwargs):
 
 def _as_job(job, function, args, kwargs):
     backend, release = JOBS[job]
-    with fresh_deep_ep(release, ranks_per_host=2 if job == "v2-4" else 8):
+    with fresh_deep_ep(release, ranks_per_host=2 if job in ("v2-4", "hybrid-4") else 8):
         return function(backend, *args, **kwargs)
 
 

@@ -111,10 +111,11 @@ def check(backend, case, forward: Pair, backward: Pair):
         return (table[tokens] * _gain(rank)).to(device)
 
     live = []
+    backend.expect(forward.combine)
     for batch, (pending, (_, ids, weights)) in zip(batches, [dispatch(batch) for batch in batches], strict=True):
         received = pending.wait()
         tokens = _check_received(received, batch, work, rank, case.fp8)
-        assert received.route.num_sms == forward.num_sms
+        assert received.route.num_sms == forward.dispatch.num_sms
         _same(ids, batch.ids[batch.own])
         _same(weights, batch.weights[batch.own])
         ids.fill_(0)  # the caller may reuse its tensors, so a route must not depend on them

@@ -30,6 +30,10 @@ def pairs_for(target, chunked=True):
     default = target.default()
     if not chunked:
         return default, default
+    if target.transport.name == "hybrid-ep":  # a route fixes the chunks too
+        return Pair(
+            default.dispatch.replace(num_sms=5, chunk=32), default.combine.replace(num_sms=12, chunk=128)
+        ), default
     knob, values = ("num_qps", (0, 5, 7, 9)) if target.transport.name == "deepep-v2" else ("nvl_chunk", (7, 2, 3, 5))
     sms = 32 if target.transport.name == "deepep-v1" else 6  # above V1's default queue pairs
     settings = [
@@ -96,6 +100,20 @@ def test_deepep_on_the_double(ranks, tmp_path, backend, release, size, nodes, ca
         knobs = {knob: value for knob, value in setting.knobs.items() if value}
         assert {knob: call[knob] for knob in knobs} == knobs
         assert call["asynchronous"] == case.overlap
+
+
+@every_case
+@pytest.mark.parametrize(("size", "domains"), [(2, 1), (4, 1), (4, 2)])
+def test_hybrid_ep_on_the_double(ranks, tmp_path, size, domains, case):
+    log, target = CallLog(tmp_path), target_for("hybrid-ep", "hybrid", size, domains)
+    ranks(size).run(on_double, target, case._replace(fp8=False), log.env)  # which it refuses
+
+    assert log.events("violation") == []
+    assert [buffer["domain"] for buffer in log.events("buffer")] == [size // domains] * size
+    calls = log.events("dispatch", "combine")
+    assert len(calls) == 4 * size * case.routes
+    in_force = {(call["event"], call["num_sms"], call["chunk"]) for call in calls}
+    assert in_force == {("dispatch", 5, 32), ("combine", 12, 128)}
 
 
 @pytest.mark.parametrize("hidden", [6144, 7168, 8192])
