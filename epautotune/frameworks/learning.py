@@ -154,6 +154,8 @@ def learn(
         if len(set(channel.all_gather(digest_of([decision.result.pair, decision.result.untried])))) > 1:
             raise InputError("the ranks of one group came to different winners")
         stepper = _stepper(decision, group, config, peers) if steps else None
+        if stepper:
+            patch.prepare_turns(buffer, decision.result.untried)
         result = stepper.result if stepper else decision.result
         if peers.claimed or (speaks and result.source == "cache") or (speaks and not result.tuning):
             announce(decision._replace(result=result), config, group, bool(stepper))

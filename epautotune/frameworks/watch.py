@@ -27,7 +27,7 @@ from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
 from epautotune.steps.stepper import Stepper, own_or
 from epautotune.transports.installed import Installed, find_deep_ep
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, is_capturing
 from epautotune.transports.registry import TRANSPORTS
 from epautotune.tuning.sharing import FAR_OFF
 
@@ -77,7 +77,7 @@ class Watcher(OwnSettings):
             self._unanswered, self._trains = max(self._unanswered - 1, 0), True
             if (stepper := STATE.stepper) and stepper.active and buffer in self._stepping:
                 stepper.before_backward()
-        elif (shape := self._last) and not shape.combined and call["x"].shape[-1] == shape.call.hidden:
+        elif (shape := self._last) and not shape.combined and patch.row_width(call) == shape.call.hidden:
             _eagerly(self._first_combine)(shape, buffer, call)
 
     def _fresh_dispatch(self, buffer: Any, call: Call) -> None:
@@ -117,7 +117,7 @@ class Watcher(OwnSettings):
             if len(shape.tokens) in _REVIEWS and shape.tuned_tokens and not self._config.deepep.num_tokens:
                 _eagerly(self._review)(shape, buffer)
         # A pass and its recomputation must have the same settings.
-        if shape.waiting and (shape.serves or self._no_recomputation_is_due()):
+        if shape.waiting and (shape.serves or self._no_recomputation_is_due()) and not is_capturing(seen.device):
             shape.pair, shape.waiting = shape.waiting[-1], []
         if shape.stepper:
             _eagerly(self._follow)(shape, shape.stepper)
@@ -141,7 +141,7 @@ class Watcher(OwnSettings):
 
     def _review(self, shape: _Shape, buffer: Any) -> None:
         """Learn once more if the first call was not typical, as a short warm-up pass is not."""
-        if _is_capturing(shape.call):
+        if is_capturing(shape.call.device):
             return
         with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel:
             typical = max(channel.all_gather(statistics.median_high(shape.tokens[len(shape.tokens) // 2 :])))
@@ -152,9 +152,9 @@ class Watcher(OwnSettings):
         dispatch, combine = shape.own["dispatch"], shape.own["combine"]
         own = Pair(dispatch, combine) if dispatch and combine else None
         try:
-            if _is_capturing(shape.call) or not isinstance(getattr(buffer, "group", None), dist.ProcessGroup):
+            if is_capturing(shape.call.device) or not isinstance(getattr(buffer, "group", None), dist.ProcessGroup):
                 raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
-            if shape.call.topk_idx is None:
+            if shape.call.topk_idx is None and shape.call.routing_map is None:
                 raise InputError("it dispatches without topk_idx, so its routing cannot be seen")
             kind = (*shape.call[:4], *dist.get_process_group_ranks(buffer.group))  # another group has another lead
             steps = self._stepped in (None, kind)
@@ -194,14 +194,11 @@ class Watcher(OwnSettings):
             )
 
     def passed_over(self, info: BufferInfo, error: Exception, prepared: bool) -> None:
+        self.used = True
         text = f"the framework keeps its own settings at hidden size {info.hidden}: {error}"
         if info.rank == 0 and text not in self._warned:
             self._warned.add(text)
             logger.warning("%s", text)
-
-
-def _is_capturing(call: Dispatch) -> bool:
-    return call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _eagerly(function: Callable[..., None]) -> Callable[..., None]:

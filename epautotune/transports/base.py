@@ -118,6 +118,10 @@ class Transport(ABC):
         """Read what the rules need off the installed DeepEP. `visible_gpus` is 0 where it does not matter."""
         return {}
 
+    def variables(self) -> str:
+        """List the user's variables that select its kernels. Ranks must agree on them, and the cache goes by them."""
+        return ""
+
     def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
         """Name what is not as the config or the user would expect."""
         return []

@@ -281,6 +281,9 @@ class Patch(ABC):
         """Tell whether a new buffer is to get room for the policy's pairs."""
         return True
 
+    def prepare_turns(self, buffer: Any, pairs: Sequence[Pair]) -> None:  # noqa: B027
+        """Grow a live buffer, where it can, so that it need not while the pairs take turns. Collective."""
+
     def spare_low_latency(self, call: Call, num_ranks: int) -> None:  # noqa: B027
         """Undo whatever the patch did to the arguments of a low-latency Buffer."""
 

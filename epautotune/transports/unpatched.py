@@ -8,6 +8,8 @@ _REPLACEABLE = (
     "__init__",
     "dispatch",
     "combine",
+    "dispatch_with_permute",
+    "combine_with_unpermute",
     "get_dispatch_config",
     "get_combine_config",
     "get_theoretical_num_sms",

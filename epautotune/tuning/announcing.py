@@ -24,6 +24,13 @@ def announce(decision: Decision, config: Config, group: TuningGroup, steps: bool
     logger.info("source=%s backend=%s: %s. %s (%s)", result.source, result.backend, result.pair, _worth(result), where)
     if steps and (counts := sorted({pair.num_sms for pair in result.untried})):
         logger.info("trying %s SMs in the job's own steps", ", ".join(map(str, counts)))
+    stepping, own = config.deepep.search.objective == "step" and result.source != "file", result.reference
+    if stepping and own and not result.transport.switches_freely(own.pair, result.pair):
+        logger.info(
+            "steps are not compared: the winners' %s differs from the job's own, so each turn would reallocate the "
+            "buffer. To compare SM counts in steps, give the job the winners' values (`epautotune export`)",
+            " or ".join(result.transport.reallocating),
+        )
 
 
 def _worth(result: Result) -> str:

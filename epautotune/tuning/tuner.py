@@ -278,7 +278,8 @@ class Tuner:
         self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
         with self._budget.phase("soak"):
             finalists = [p for p in dict.fromkeys([baseline, *challengers, pick]) if all(map(self._is_live, p))]
-            finalists = finalists if challengers and baseline in finalists else []
+            finalists = [p for p in finalists if self._pool.target.transport.switches_freely(baseline, p)]
+            finalists = finalists if challengers and {baseline, pick} <= set(finalists) else []
             self._supervisor.size = self._pool.target.size([s for pair in (pick, *finalists) for s in pair])
             self._pool.open(self._supervisor.size)
             if (by_rank_us := self._soak(pick, _SOAK_PASSES[1])) is None:

@@ -50,7 +50,7 @@ def titan_start(**keys):
     from epautotune.frameworks.torchtitan.table import DeepEP
 
     parallelism = types.SimpleNamespace(pipeline_parallel_degree=1)
-    start(types.SimpleNamespace(deepep=DeepEP(**keys), parallelism=parallelism), "deepep-v1", "outputs")
+    start(types.SimpleNamespace(deepep=DeepEP(**keys), parallelism=parallelism), ["deepep-v1"], "outputs")
 
 
 def on_rank(module, name, args, release, env, settings):

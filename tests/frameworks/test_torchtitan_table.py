@@ -56,7 +56,7 @@ def test_a_stated_setting_applies_with_no_tune(ranks, tmp_path, keys, knob, valu
 
 def test_a_back_end_that_torchtitan_does_not_use_is_refused():
     with pytest.raises(InputError, match='this torchtitan runs on "deepep-v1"'):
-        start(job(backend="torch"), "deepep-v1", "outputs")
+        start(job(backend="torch"), ["deepep-v1"], "outputs")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""torchtitan 0.3 and 0.4, which are configured in Python and use DeepEP 2.x."""
+"""torchtitan 0.3 and 0.4, which are configured in Python and use DeepEP 2.x or Hybrid-EP."""
 
 import dataclasses
 import importlib
@@ -34,7 +34,7 @@ def _tuning_config(base: Any) -> Any:
 
         def __init__(self, config: Any) -> None:
             if asked := is_asked_for(config):
-                start(config, "deepep-v2", config.dump_folder)
+                start(config, ("deepep-v2", "hybrid-ep"), config.dump_folder)
             super().__init__(config)
             if asked:  # only now, as the trainer applies the config's overrides
                 _warn_if_unused(config)
@@ -45,10 +45,11 @@ def _tuning_config(base: Any) -> Any:
 def _warn_if_unused(config: Any) -> None:
     if hasattr(config, "model_spec"):  # 0.3
         model, package = config.model_spec.model, "common"
-        remedy = 'Build the model spec with moe_comm_backend="deepep"'
+        remedy = 'Build the model spec with moe_comm_backend="deepep" or "hybridep"'
     else:
         model, package = config.model, "common.moe"
-        remedy = "Apply a TokenDispatcherTransform with dispatcher=DeepEPTokenDispatcher"
-    dispatcher = importlib.import_module(f"torchtitan.models.{package}.token_dispatcher").DeepEPTokenDispatcher
-    if not any(model.traverse(dispatcher.Config)):
+        remedy = "Apply a TokenDispatcherTransform with dispatcher=DeepEPTokenDispatcher or HybridEPTokenDispatcher"
+    module = importlib.import_module(f"torchtitan.models.{package}.token_dispatcher")
+    dispatchers = module.DeepEPTokenDispatcher, module.HybridEPTokenDispatcher
+    if not any(any(model.traverse(dispatcher.Config)) for dispatcher in dispatchers):
         warn(f"the deepep section is ignored, as no layer uses DeepEP. {remedy}")

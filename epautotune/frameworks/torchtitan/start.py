@@ -1,5 +1,6 @@
 """What every torchtitan release does with its [deepep] table: switch epautotune on."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,12 @@ def warn(message: str) -> None:
         logger.warning("%s", message)
 
 
-def start(job: Any, backend: str, dump_folder: str) -> None:
-    """Switch on with the job's table, before torchtitan builds its buffer."""
+def start(job: Any, backends: Sequence[str], dump_folder: str) -> None:
+    """Switch on with the job's table, before torchtitan builds the buffer of one of `backends`."""
     table = {"autotune": False, "save_to": str(Path(dump_folder, "epautotune.json")), **changed_keys(job.deepep)}
-    if table.get("backend", "deepep") not in ("deepep", backend):
-        raise InputError(
-            f'[deepep] backend = "{table["backend"]}", but this torchtitan runs on "{backend}". Remove the key.'
-        )
+    if (backend := table.get("backend", "deepep")) not in ("deepep", *backends):
+        known = " or ".join(f'"{name}"' for name in backends)
+        raise InputError(f'[deepep] backend = "{backend}", but this torchtitan runs on {known}. Remove the key.')
     table["search"] = {"objective": "transfer", **table.get("search", {})}  # the table's default, not the switch's
     staged = job.parallelism.pipeline_parallel_degree > 1  # and a stage may have no MoE layer
     switch_on(load_switch({"deepep": {**table, "backend": backend}}), quiet=staged)

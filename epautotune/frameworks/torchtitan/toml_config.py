@@ -55,7 +55,7 @@ def _with_start(spec: Any) -> Any:
             nonlocal entered
             first, entered = not entered, True
             if first and is_asked_for(job_config) and _may_use_deep_ep(model, parallel_dims, job_config):
-                start(job_config, "deepep-v1", job_config.job.dump_folder)
+                start(job_config, ["deepep-v1"], job_config.job.dump_folder)
             return function(model, parallel_dims, job_config, *args, **kwargs)
 
         return wrapped

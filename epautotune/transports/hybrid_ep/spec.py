@@ -32,7 +32,7 @@ _CHUNKS: dict[Op, tuple[int, ...]] = {"dispatch": (32, 64, 128), "combine": (64,
 _SMS_ONE_DOMAIN, _SMS_ACROSS = (8, 16, 24, 32, 48, 64), (4, 8, 12, 16, 24, 32)
 
 
-def users_variables() -> dict[str, str]:
+def _users_variables() -> dict[str, str]:
     """Return those of Hybrid-EP's variables that are set in this process."""
     return {
         name: value
@@ -43,7 +43,7 @@ def users_variables() -> dict[str, str]:
 
 def variable_problems() -> Iterator[str]:
     """Name the variables that Hybrid-EP would read as 0, and divide by."""
-    for name, value in users_variables().items():
+    for name, value in _users_variables().items():
         if not _number(name, 0) and not ("_ADDITIONAL_" in name and value.strip() == "0"):
             yield f"{name} is {value[:40]!r}, and Hybrid-EP needs a whole number above 0. Correct it, or unset it"
 
@@ -108,6 +108,7 @@ class HybridEPTransport(Transport):
     releases, rules, glue_flag = ("hybrid",), _RULES, "HAVE_HYBRIDEP"
     compiles = fixed_bytes = default_is_formula = True  # its default goes by the domains, which a buffer finds out
     shares_sms = False
+    reallocating = ("chunk",)
 
     def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
         num_sms = 24 if target.num_nodes == 1 else 8
@@ -160,9 +161,8 @@ class HybridEPTransport(Transport):
             raise InputError(f"{problem}. Build a later commit of the branch.")
         return {}
 
-    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
-        given = " ".join(f"{name}={value}" for name, value in users_variables().items() if name != DOMAIN_VARIABLE)
-        return [f"the default settings include your {given}"] if given else []
+    def variables(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in _users_variables().items())
 
     def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
         lines = [
@@ -171,6 +171,8 @@ class HybridEPTransport(Transport):
         ]
         if target.num_nodes > 1:
             lines.append(f"{size.num_qps} queue pairs for each op and each other NVLink domain")
+        if variables := self.variables():
+            lines.append(f"built with your {variables}, as is the default")
         return lines, {"token_capacity": capacity(target)}
 
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
