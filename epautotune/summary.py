@@ -24,6 +24,7 @@ def metrics() -> dict[str, float | str]:
         "backend": result.backend,
         "num_sms": result.pair.num_sms,
         **{f"{setting.op}_{name}": value for setting in result.pair for name, value in setting.swept},
+        **{f"{setting.op}_num_sms": setting.num_sms for setting in result.pair if not result.transport.shares_sms},
         "transfer_us": result.time_us,
         "baseline_num_sms": baseline.pair.num_sms if baseline else None,
         "baseline_transfer_us": baseline.time_us if baseline else None,

@@ -21,6 +21,8 @@ from epautotune.reports.report import counted
 from epautotune.results.baseline import with_baseline
 from epautotune.results.fit import check_given, spelt
 from epautotune.results.format import load_result
+from epautotune.search.frugal import most_trials
+from epautotune.search.problem import Problem
 from epautotune.space.grid import Space, build_space
 from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
@@ -146,11 +148,21 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "num_candidates": {op: len(space.candidates[op]) for op in OPS},
         "num_sms": sorted({setting.num_sms for op in OPS for setting in space.candidates[op]}),
         "max_sms": space.max_sms,
+        **_cost(config, target, space),
         "buffer_bytes": space.size.total_bytes or None,
         **dict.fromkeys(("buffer", "token_capacity", "num_allocated_qps")),
         **target.transport.describe_buffer(target, space.size, space.default)[1],
         "excluded": excluded,
     }
+
+
+def _cost(config: Config, target: Target, space: Space) -> dict[str, int | None]:
+    """Count the settings that a search times at most, and the kernels that each rank compiles for them."""
+    problem = Problem.of(space, target.transport, config.deepep)
+    trials = most_trials(problem) if problem.costly else {op: len(space.candidates[op]) for op in OPS}
+    kernels = {op: target.transport.kernels(target, op) for op in OPS}
+    compiles = sum(trials[op] * kernels[op].each + kernels[op].once for op in OPS)
+    return {"trials": sum(trials.values()) if compiles else None, "compiles": compiles}
 
 
 def _check_files(config: Config, target: Target) -> None:
@@ -238,7 +250,7 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
     yield "Start-up", plan["start_up"]
     if plan["steps"]:
         yield "Steps", plan["steps"]
-    formula = " (DeepEP's formula replaces this SM count on the machine)" if target.transport.default_is_formula else ""
+    formula = " (DeepEP works out its own SM count on the machine)" if target.transport.default_is_formula else ""
     yield "Default", f"{space.default}{formula}"
     if plan["baseline"]:
         yield "Baseline", f"{space.baseline} (a winner must beat this)"
@@ -248,6 +260,8 @@ def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[
     if plan["max_sms"] and plan["max_sms"] < plan["num_sms"][-1]:
         capped = "the transfer pick" if plan["steps"] else "a winner"
         yield "SM cap", f"{capped} may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
+    if plan["compiles"]:
+        yield "Cost", f"up to {plan['trials']} trials and {plan['compiles']} compiles on each rank, unless some fail"
     yield from _exclusion_rows(plan["excluded"], space)
     yield from _block("Buffer", target.transport.describe_buffer(target, space.size, space.default)[0])
 

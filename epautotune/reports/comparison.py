@@ -117,7 +117,8 @@ def _times(a: Summary, b: Summary) -> list[list[str]]:
 
 def _settings(a: Summary, b: Summary) -> list[list[str]]:
     def cells(one: Summary) -> dict[str, int]:
-        knobs = {f"{op} {name}": value for op in OPS for name, value in one[op].items() if name != "num_sms"}
+        shared = "num_sms" * (one["dispatch"]["num_sms"] == one["combine"]["num_sms"])
+        knobs = {f"{op} {name}": value for op in OPS for name, value in one[op].items() if name != shared}
         baseline = {"baseline num_sms": one["baseline_dispatch"]["num_sms"]} if one["baseline_dispatch"] else {}
         return {"num_sms": one["num_sms"], **knobs, **baseline}
 

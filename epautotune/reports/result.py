@@ -76,7 +76,7 @@ def _step_trade(result: Result) -> list[str]:
     baseline = result.reference
     if not (chosen_in_steps(result) and baseline):
         return []
-    text = f"The winner uses {result.pair.num_sms} SMs, and the job's own setting {baseline.pair.num_sms}."
+    text = f"The winner uses {result.pair.sms_text}, and the job's own setting {baseline.pair.num_sms}."
     if result.time_us and baseline.time_us and result.time_us > baseline.time_us:
         text += " Its transfers alone take longer, but the step time decided."
     return [text]
@@ -99,7 +99,7 @@ def _transfer_verdict(result: Result) -> str:
         return f"Confirmed: the winners take {measured}."
     fewer_sms = ""
     if baseline and result.pair.num_sms < baseline.pair.num_sms:
-        fewer_sms = f" They use {result.pair.num_sms} SMs where the {name} uses {baseline.pair.num_sms}."
+        fewer_sms = f" They use {result.pair.sms_text} where the {name} uses {baseline.pair.num_sms}."
     return f"No transfer gain is confirmed: the winners take {measured}.{fewer_sms}"
 
 
@@ -222,6 +222,8 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
         lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
         if not result.transport.plain:
             lines["For an unmodified script"] = f"epautotune run --result {shlex.quote(path)} train.py"
+    with contextlib.suppress(InputError):  # not every transport has such a form
+        lines["Or in Megatron's launch script"] = export(result, "megatron")
     if not result.transport.plain:
         lines["In your own DeepEP calls"] = export(result, "python")
     return lines

@@ -76,6 +76,7 @@ def cache_key(
         **dataclasses.asdict(target.workload),
         "num_tokens": 1 << (target.workload.num_tokens - 1).bit_length(),
         **ALWAYS_IN_CACHE_KEY,
+        **({"variables": variables} if (variables := target.transport.variables()) else {}),
         **dict(target.options.items() - target.transport.implied_options(target.workload).items()),
         **{name: value for name, value in default.dispatch.pinned if value},
         # Unset keys are left out, so that a later version's new ones do not turn every entry into a miss.

@@ -5,7 +5,7 @@ from epautotune.results.format import Result
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Gpu, Target
 
-FORMS = ("sglang", "python")
+FORMS = ("sglang", "megatron", "python")
 _B200_SMS = 148
 
 

@@ -58,6 +58,12 @@ class Pair(NamedTuple):
         """The most SMs that a call takes. Most transports give both ops the same."""
         return max(self.dispatch.num_sms, self.combine.num_sms)
 
+    @property
+    def sms_text(self) -> str:
+        if self.dispatch.num_sms == self.combine.num_sms:
+            return f"{self.num_sms} SMs"
+        return f"{self.dispatch.num_sms} SMs for dispatch and {self.combine.num_sms} for combine"
+
     def at(self, num_sms: int) -> "Pair":
         return Pair(*(setting.replace(num_sms=num_sms) for setting in self))
 

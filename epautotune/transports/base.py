@@ -39,6 +39,13 @@ class Placement(NamedTuple):
     domains: Sequence[str | None] = ()  # NVLink's, as far as known: "" ends at its host, and None is unknown
 
 
+class Kernels(NamedTuple):
+    """What an op's calls compile."""
+
+    each: int = 0  # for every new setting
+    once: int = 0  # besides, for the first
+
+
 NUM_SMS = Knob("num_sms", "SMs", per_op=False)
 
 
@@ -61,6 +68,7 @@ class Transport(ABC):
     reallocating: ClassVar[tuple[str, ...]] = ()  # the knobs whose change makes a live buffer allocate again
     plain: ClassVar[bool] = False  # torch's own all-to-all, which takes no SMs and says nothing about DeepEP
     compiles: ClassVar[bool] = False  # the first call with each setting builds kernels
+    forgets_kernels: ClassVar[bool] = False  # a new buffer or process builds them again
     shares_sms: ClassVar[bool] = True  # a handle ties both ops to one SM count
     fixed_bytes: ClassVar[bool] = False  # no setting changes its buffer's bytes
     default_is_formula: ClassVar[bool] = False  # which only a live buffer can work out
@@ -95,6 +103,13 @@ class Transport(ABC):
     def switches_freely(self, one: Pair, other: Pair) -> bool:
         """Tell whether two pairs can take turns on a live buffer."""
         return all(a.knobs[n] == b.knobs[n] for a, b in zip(one, other, strict=True) for n in self.reallocating)
+
+    def kernels(self, target: Target, op: Op) -> Kernels:
+        return Kernels(int(self.compiles))
+
+    def effective(self, target: Target, setting: Setting) -> Setting:
+        """Return what a setting comes down to. Of the built-in ones that come down to the same, one is tried."""
+        return setting
 
     def shape_problems(self, target: Target) -> Iterator[str]:
         """Say why no setting can run the target, each time with the remedy."""

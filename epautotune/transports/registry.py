@@ -28,6 +28,13 @@ def releases_for(asked: str) -> tuple[str, ...]:
     return (TRANSPORTS[asked].releases or ("",)) if asked in TRANSPORTS else RELEASES
 
 
+def hints(asked: str, release: str) -> list[str]:
+    """Name the transports that only this release has, and that `auto` and `deepep` pass over."""
+    offered = [transport for transport in TRANSPORTS.values() if release in transport.releases]
+    others = [other for other in offered[1:] if other.releases == (release,) and asked not in TRANSPORTS]
+    return [f'this DeepEP also has {other.title}. To use it, set [deepep] backend = "{other.name}"' for other in others]
+
+
 def choose_transport(asked: str, on_gpu: bool, num_ranks: int, release: str = "") -> tuple[Transport, str]:
     """Return the transport for a [deepep] backend value, and the release of DeepEP that it runs on, if any.
 

@@ -19,6 +19,7 @@ from epautotune.results.format import Choice, Result, load_result
 from epautotune.space.grid import build_space
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.transports.protocol import Backend
+from epautotune.transports.registry import hints
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
 from epautotune.tuning.progress import open_progress
@@ -114,6 +115,8 @@ def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | 
     deepep, target = config.deepep, group.target
     for remark in target.transport.remarks(target, deepep):
         logger.warning("%s", remark)
+    for hint in hints(deepep.backend, target.release) if target.room is None else ():
+        logger.info("%s", hint)  # not for a framework's buffer, which is the framework's choice
     if (degree := config.parallelism.expert_parallel_degree) not in (None, size := target.workload.num_ranks):
         logger.warning("expert_parallel_degree is %d, but the group has %d rank(s), which is used", degree, size)
     if deepep.result:

@@ -172,6 +172,7 @@ def _rank_info(
         "back end": target.transport.name,
         "device type": device.type,
         "DeepEP build": environment.build,
+        "DeepEP's variables": target.transport.variables(),
         "torch version": environment.torch,
         "epautotune version": environment.epautotune,
         "whether [deepep] result is set": config.deepep.result is not None,

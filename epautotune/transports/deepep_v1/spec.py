@@ -133,6 +133,8 @@ class DeepEPV1Transport(Transport):
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
         if form == "sglang":  # the value of its --deepep-config
             return json.dumps({f"normal_{setting.op}": config_keywords(setting) for setting in pair}, indent=2)
+        if form != "python":
+            raise InputError(f"winners of {self.title} have no {form} form. Use --to sglang or --to python.")
         lines = ["import deep_ep", ""]
         for setting in pair:
             keywords = [f"    {name}={value}," for name, value in config_keywords(setting).items()]

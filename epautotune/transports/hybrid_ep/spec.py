@@ -1,4 +1,4 @@
-"""Hybrid-EP's knobs, defaults, axes, rules, sizes and exported forms. A node is an NVLink domain, of one host or more."""
+"""Hybrid-EP's knobs, defaults, axes, rules, sizes and exported forms. A node is an NVLink domain."""
 
 import inspect
 import math
@@ -12,7 +12,7 @@ from epautotune.space.rules import GPU_SMS, Rule, Rules
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import FP8_BLOCK, Target
-from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.transports.base import NUM_SMS, Axes, Kernels, Knob, Transport
 from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, sm_counts
 from epautotune.transports.installed import Installed
 
@@ -107,7 +107,7 @@ class HybridEPTransport(Transport):
     knobs = (NUM_SMS, Knob("chunk", "chunk"))
     releases, rules, glue_flag = ("hybrid",), _RULES, "HAVE_HYBRIDEP"
     compiles = fixed_bytes = default_is_formula = True  # its default goes by the domains, which a buffer finds out
-    shares_sms = False
+    shares_sms, forgets_kernels = False, True
     reallocating = ("chunk",)
 
     def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
@@ -128,6 +128,17 @@ class HybridEPTransport(Transport):
         rdma = tokens * (sent + (target.num_nodes - 1) * (3 * slot + scales)) if target.num_nodes > 1 else 0
         most_sms = max((setting.num_sms for setting in settings), default=0)
         return BufferSize(tokens * work.num_ranks * (slot + scales), rdma, most_sms)
+
+    def kernels(self, target: Target, op: Op) -> Kernels:
+        """An op has a kernel with weights and one without. A fresh dispatch also needs the scan."""
+        return Kernels(each=2 if target.workload.mode == "training" else 1, once=int(op == "dispatch"))
+
+    def effective(self, target: Target, setting: Setting) -> Setting:
+        """Leave out idle SMs. Dispatch deals out chunks; combine one chunk's groups, and the other domains' chunks."""
+        shares = -(-capacity(target) // setting.chunk)
+        if setting.op == "combine":
+            shares = max(setting.chunk // _number(_GROUP_VARIABLE, 4), shares * (target.num_nodes - 1))
+        return setting.replace(num_sms=min(setting.num_sms, shares))
 
     def shape_problems(self, target: Target) -> Iterator[str]:
         work, domain = target.workload, _number(DOMAIN_VARIABLE, _domain(target))
@@ -151,7 +162,7 @@ class HybridEPTransport(Transport):
                 f"needs {capacity(target)}. Send fewer in a call, {OTHERWISE}"
             )
         if (4 if target.num_nodes == 1 else 8) * _slot_bytes(target) > _SHARED_BYTES:
-            yield f"Hybrid-EP cannot fit rows of {work.hidden} into an SM's shared memory. Use narrower ones, {OTHERWISE}"
+            yield f"rows of {work.hidden} do not fit Hybrid-EP's shared memory. Use narrower ones, {OTHERWISE}"
 
     def count_nodes(self, num_ranks: int, given: int) -> int:
         return max(num_ranks // domain, 1) if (domain := _number(DOMAIN_VARIABLE, 0)) else given
