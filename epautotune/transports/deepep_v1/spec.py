@@ -126,8 +126,6 @@ class DeepEPV1Transport(Transport):
         )
         unneeded = "no RDMA bytes or queue pairs, which only several nodes need"
         lines = [nvl, rdma, f"{size.num_qps} queue pairs"] if size.rdma_bytes else [nvl, unneeded]
-        if target.options[FABRIC]:
-            lines.append(f"as fabric memory, which hosts of one NVLink domain can share ({FABRIC})")
         return lines, {"buffer": size._asdict()}
 
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
@@ -146,6 +144,9 @@ class DeepEPV1Transport(Transport):
                 f"num_qps_per_rank = {num_qps}  # for deep_ep.Buffer: across nodes, fewer than num_sms is a trap"
             )
         return "\n".join(lines)
+
+    def export_buffer(self, pair: Pair, options: Options) -> list[str]:
+        return [f"# DeepEP 2.1's Buffer takes allow_mnnvl in place of {FABRIC}."] if options[FABRIC] else []
 
 
 def config_keywords(setting: Setting) -> dict[str, int]:
