@@ -17,7 +17,7 @@ from epautotune.sweeps.sweep import read_sweep
 
 _PICKS_SHOWN = 5
 _MOST_SM_COUNTS = 32  # 100 steps cannot compare more
-_SEARCH_DEFAULTS = {"strategy": "adaptive", "noise": NOISE, "sm_tolerance": 0.0}
+_SEARCH_DEFAULTS = {"strategy": "adaptive", "noise": NOISE, "sm_tolerance": 0.0, "compiles": False}
 
 
 def _share(text: str) -> float:
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--noise", type=_share, help="of one call (default: %(default)s)")
     parser.add_argument("--max-sms", type=positive, help="pick under this cap (default: none)")
     parser.add_argument("--sm-tolerance", type=_share, help="the time that fewer SMs may cost (default: 0)")
+    parser.add_argument("--compiles", action="store_true", help="search as where each new setting costs a compile")
     parser.add_argument("--json", action="store_true", help="print JSON, with every run")
     parser.add_argument(
         "--step-times", metavar="TRACE.csv", help="replay the step comparison on these; SWEEP.csv then has whole steps"
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _replay_search(args: argparse.Namespace) -> int:
     times_us, timed = read_sweep(args.sweep)
-    problem = recorded_problem(times_us, args.max_sms, args.sm_tolerance)
+    problem = recorded_problem(times_us, args.max_sms, args.sm_tolerance, args.compiles and args.strategy != "grid")
     allowed = [setting for setting in sorted(times_us) if problem.allows(setting.num_sms)]
     if not allowed:
         raise InputError(f"{args.sweep}: no row has num_sms of {args.max_sms} or less. Raise --max-sms.")
@@ -72,7 +73,7 @@ def _replay_search(args: argparse.Namespace) -> int:
         pick = search(args.strategy, problem, timer).pick
         assert pick, "a replay has no failures and no deadline"
         picks[pick.settings[best.op]] += 1
-        runs.append({"seed": seed, **describe(pick.settings[best.op]), "calls": timer.calls})
+        runs.append({"seed": seed, **describe(pick.settings[best.op]), "calls": timer.calls, "trials": timer.trials})
     regret, calls = (fmean(entry[key] for entry in runs) for key in ("regret", "calls"))
     grid_calls = len(times_us) * (problem.warmup + problem.repeat)
 
@@ -85,6 +86,8 @@ def _replay_search(args: argparse.Namespace) -> int:
     for setting, count in picks.most_common(_PICKS_SHOWN):
         print(f"picked  {_knobs(setting)} in {count} of {args.runs} runs, regret {describe(setting)['regret']:.2%}")
     print(f"mean    regret {regret:.2%} after {calls:.0f} calls; the grid takes {grid_calls / calls:.1f}x as many")
+    if args.compiles:
+        print(f"tried   at most {max(entry['trials'] for entry in runs)} settings")
     for sentence in edges(problem, {best.op: picks.most_common(1)[0][0]}, lambda op, axis: axis):
         print(f"note    {sentence}")
     return 0

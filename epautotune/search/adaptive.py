@@ -10,7 +10,7 @@ from epautotune.search.race import WINDOW, Race
 from epautotune.search.samples import SPIKE, SampleStore
 from epautotune.space.settings import Op, Setting
 
-_SMALL, _SMALL_IF_COSTLY = 50, 20  # candidates of one op, up to which each gets a sample
+_SMALL = 50  # candidates of one op, up to which each gets a sample
 _FIRST_SM_COUNTS = 4  # tried first, to find where tuning the chunks is worth it
 _RETUNING = math.log(1.2)  # what chunks of its own may give an SM count that is far from every tuned one
 _LOUD = 0.06  # noise at which a single sample says too little
@@ -41,8 +41,7 @@ class Adaptive:
     def run(self) -> None:
         for setting in self.problem.default.values():
             self.store.sample(setting)
-        most = _SMALL_IF_COSTLY if self.problem.costly else _SMALL
-        small = [lattice for lattice in self.lattices.values() if lattice.size <= most]
+        small = [lattice for lattice in self.lattices.values() if lattice.size <= _SMALL]
         if len(small) < len(self.lattices):
             self._survey()
         self._scan([[setting for num_sms in self.sm_counts for setting in lattice.at[num_sms]] for lattice in small])
@@ -65,8 +64,6 @@ class Adaptive:
             self.store.calls < self.survey_calls or self._is_clearly_best(num_sms)
         ):
             self._tune(num_sms)
-            if self.problem.costly:
-                break
             totals = self._totals()
             self._carry([count for count, total in totals.items() if total < min(totals.values()) + _RETUNING])
 
@@ -81,7 +78,7 @@ class Adaptive:
                 if decisive and store.count(setting) == 1 and store.calls < self.survey_calls:
                     store.sample(setting)
         after = self._totals()
-        if after and min(after.values()) < before[best] - WINDOW * store.noise and not self.problem.costly:
+        if after and min(after.values()) < before[best] - WINDOW * store.noise:
             self._tune(min(after, key=after.__getitem__))
             self._carry(self.sm_counts)
 
@@ -148,7 +145,7 @@ class Adaptive:
             best, others = self._best(op).get(num_sms), [other for other in lattice.knobs if other != axis]
             if best and store.lead(best, origin) > WINDOW * store.noise:
                 pending = others
-            elif rescans and not pending and store.varies(line) and not self.problem.costly:
+            elif rescans and not pending and store.varies(line):
                 pending, rescans = others, rescans - 1
             if detours and 2 * len(store.failed.intersection(line)) > len(line):
                 pending, detours = [*pending, axis], detours - 1

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Sequence
 
-from epautotune.search.pick import curve_of, pick_point
+from epautotune.search.pick import curve_of, pick_of, pick_point
 from epautotune.search.problem import CurvePoint, Outcome, Problem
 
 _CHALLENGERS = 4
-_FEWER = 0.55  # of the baseline's SMs: the best count in the one published sweep where fewer won was half the default
+FEWER = 0.55  # of the baseline's SMs: the best count in the one published sweep where fewer won was half the default
 _WORTH_A_TURN = 0.95  # of the baseline's transfer time, for other chunks at its own SM count
 
 
-def switchable(problem: Problem, outcome: Outcome) -> Sequence[CurvePoint]:
-    """Return the curve along which a live buffer moves cheaply. With an SM count for each op, that is at one chunk."""
-    if problem.shares_sms or (pick := outcome.pick) is None:
-        return outcome.curve
-    alike = {s: time_us for s, time_us in outcome.times_us.items() if s.swept == pick.settings[s.op].swept}
-    return [pick if point.num_sms == pick.num_sms else point for point in curve_of(problem, alike)]
+def switchable(problem: Problem, outcome: Outcome) -> Outcome:
+    """Keep what can take turns with the default on a live buffer. With an SM count for each op, that has its chunks."""
+    if problem.shares_sms:
+        return outcome
+    alike = {s: time_us for s, time_us in outcome.times_us.items() if s.swept == problem.default[s.op].swept}
+    pick = pick_of(problem, alike)
+    curve = [pick if pick and point.num_sms == pick.num_sms else point for point in curve_of(problem, alike)]
+    return Outcome(pick, curve, alike, outcome.finished)
 
 
 def choose_finalists(
@@ -27,7 +29,7 @@ def choose_finalists(
     fewer, more = [n for n in points if n < baseline_sms], [n for n in points if n > baseline_sms]
     chosen = {pick_sms} & points.keys() - {baseline_sms}
     if fewer:
-        chosen.add(min(fewer, key=lambda n: _distance(n, _FEWER * baseline_sms)))
+        chosen.add(min(fewer, key=lambda n: _distance(n, FEWER * baseline_sms)))
     if more and (level := pick_point(curve, None, sm_tolerance)):
         chosen.add(max(level.num_sms, min(more)))
     rest = [n for n in points if n < max(chosen | {baseline_sms}) and n not in chosen | {baseline_sms}]

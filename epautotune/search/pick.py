@@ -43,7 +43,7 @@ def pick_of(problem: Problem, times_us: Mapping[Setting, float]) -> CurvePoint |
     settings: dict[Op, Setting] = {}
     for part in problem.parts():
         curve = curve_of(part, {s: time_us for s, time_us in times_us.items() if s.op in part.candidates})
-        if (point := pick_point(curve, part.max_sms, part.sm_tolerance)) is None:
+        if (point := pick_point(curve, part.max_sms, part.tolerance)) is None:
             return None
         settings |= point.settings
     return CurvePoint(max(s.num_sms for s in settings.values()), settings, sum(times_us[s] for s in settings.values()))

@@ -1,10 +1,16 @@
 """What a search is given, and what it returns."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from epautotune.space.settings import Op, Setting
+from epautotune.space.settings import OPS, Op, Setting
+
+if TYPE_CHECKING:
+    from epautotune.config.deepep import DeepEP
+    from epautotune.space.grid import Space
+    from epautotune.transports.base import Transport
 
 
 class OutOfTime(Exception):
@@ -29,6 +35,33 @@ class Problem:
     repeat: int = 10
     costly: bool = False  # each new candidate costs a compile, so try few
     shares_sms: bool = True  # otherwise each op gets an SM count of its own
+    listed: bool = False  # the user chose the SM counts, so even a costly search tries each
+    finalist_sms: float = 0  # where finalists on both sides of the default are needed, the most that one may use
+
+    @classmethod
+    def of(cls, space: "Space", transport: "Transport", deepep: "DeepEP") -> "Problem":
+        search = deepep.search
+        caps = {"step": search.max_sms or math.inf, "overlap": space.max_sms or math.inf}
+        return cls(
+            space.candidates,
+            dict(zip(OPS, space.baseline, strict=True)),
+            space.max_sms,
+            search.sm_tolerance,
+            deepep.autotune_warmup,
+            deepep.autotune_repeat,
+            costly=transport.compiles and search.strategy != "grid",
+            shares_sms=transport.shares_sms,
+            listed=bool(search.num_sms),
+            finalist_sms=caps.get(search.objective, 0),
+        )
+
+    @property
+    def tolerance(self) -> float:
+        """What fewer SMs may cost against the best time measured. A costly search may have missed a better one."""
+        return self.sm_tolerance * 2 / 3 if self.costly else self.sm_tolerance
+
+    def reaches(self, num_sms: int) -> bool:
+        return self.allows(num_sms) or num_sms <= self.finalist_sms
 
     def allows(self, num_sms: int) -> bool:
         return self.max_sms is None or num_sms <= self.max_sms

@@ -64,7 +64,7 @@ class Race:
         if not curve:
             return []
         window = math.exp(WINDOW * self._store.noise)
-        limit_us = min(point.time_us for point in curve.values()) * window * (1 + self._problem.sm_tolerance)
+        limit_us = min(point.time_us for point in curve.values()) * window * (1 + self._problem.tolerance)
         totals_us = {}
         for setting, time_us in times_us.items():
             if point := curve.get(setting.num_sms):
@@ -77,7 +77,7 @@ class Race:
     def _unproven(self, curve: list[CurvePoint]) -> Setting | None:
         """Return a setting that lacks the samples to be picked, or to be quoted as what lifting the cap would give."""
         problem, store = self._problem, self._store
-        points = pick_point(curve, problem.max_sms, problem.sm_tolerance), pick_point(curve, None, 0)
+        points = pick_point(curve, problem.max_sms, problem.tolerance), pick_point(curve, None, 0)
         leaders = [setting for point in points if point for setting in point.settings.values()]
         least = min(leaders, key=store.count, default=None)
         return least if least and (store.count(least) < _LEADER_SAMPLES or store.repeats < LEAST_REPEATS) else None
@@ -85,7 +85,7 @@ class Race:
     def _duels(self, curve: list[CurvePoint], times_us: Mapping[Setting, float]) -> Iterator[Duel]:
         problem = self._problem
         best = pick_point(curve, problem.max_sms, 0)
-        pick = pick_point(curve, problem.max_sms, problem.sm_tolerance)
+        pick = pick_point(curve, problem.max_sms, problem.tolerance)
         if not best or not pick:
             return
         points = {point.num_sms: point for point in curve}
@@ -96,7 +96,7 @@ class Race:
                 yield self._duel(rival, pick.settings, 0, times_us)
             else:
                 # Fewer SMs win by coming within the tolerance.
-                handicap = math.log1p(problem.sm_tolerance) if point.num_sms < best.num_sms else 0
+                handicap = math.log1p(problem.tolerance) if point.num_sms < best.num_sms else 0
                 yield self._duel(rival, best.settings, handicap, times_us)
 
     def _duel(

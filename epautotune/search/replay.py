@@ -19,6 +19,11 @@ class ReplayTimer:
         self._warm: set[Setting] = set()
         self.calls = 0  # warm-ups included
 
+    @property
+    def trials(self) -> int:
+        """How many different settings were timed."""
+        return len(self._warm)
+
     def sample(self, setting: Setting, warmup: int, count: int) -> list[float]:
         self.calls += max(warmup, setting not in self._warm) + count
         self._warm.add(setting)
@@ -29,7 +34,10 @@ class ReplayTimer:
         return spike * math.exp(self._random.gauss(0, self._noise))
 
 
-def recorded_problem(times_us: Mapping[Setting, float], max_sms: int | None = None, sm_tolerance: float = 0) -> Problem:
+def recorded_problem(
+    times_us: Mapping[Setting, float], max_sms: int | None = None, sm_tolerance: float = 0, costly: bool = False
+) -> Problem:
     """Build the problem of a recording. It does not say how many ranks it had, so there is no default."""
     candidates = {op: sorted(setting for setting in times_us if setting.op == op) for op in OPS}
-    return Problem({op: settings for op, settings in candidates.items() if settings}, {}, max_sms, sm_tolerance)
+    recorded = {op: settings for op, settings in candidates.items() if settings}
+    return Problem(recorded, {}, max_sms, sm_tolerance, costly=costly)

@@ -1,6 +1,7 @@
 """The strategies by name."""
 
 from epautotune.search.adaptive import Adaptive
+from epautotune.search.frugal import Frugal
 from epautotune.search.grid import Grid
 from epautotune.search.pick import conclude
 from epautotune.search.problem import Outcome, OutOfTime, Problem, Timer
@@ -10,7 +11,8 @@ STRATEGIES: dict[str, type[Adaptive | Grid]] = {"adaptive": Adaptive, "grid": Gr
 
 def search(strategy: str, problem: Problem, timer: Timer) -> Outcome:
     """Run a strategy. The same samples always lead to the same requests, so stored samples can resume it."""
-    runners, finished = [STRATEGIES[strategy](part, timer) for part in problem.parts()], True
+    kind = Frugal if problem.costly and strategy == "adaptive" else STRATEGIES[strategy]
+    runners, finished = [kind(part, timer) for part in (problem.parts() if kind is Adaptive else [problem])], True
     try:
         for runner in runners:
             runner.run()

@@ -57,6 +57,7 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
 
     excluded: dict[str, list[Setting]] = defaultdict(list)
     legal = [s for start in default for s in _legal(target, config, start, axes[start.op], excluded)]
+    legal = _distinct(target, config, legal, excluded)
     legal += [s for s in default if s not in baseline and s not in legal and not why_illegal(target, s)]
     legal = _in_room(target, legal, excluded)
     kept, over_limit = _within(target, legal, baseline, _config_limit(target, config, baseline), excluded)
@@ -98,6 +99,23 @@ def _legal(
             f"leaves nothing to try: {breach.reason}."
         )
     return legal
+
+
+def _distinct(
+    target: Target, config: Config, settings: list[Setting], excluded: dict[str, list[Setting]]
+) -> list[Setting]:
+    """Where each costs a compile, keep the smallest of the settings that do the same, and what the user listed."""
+    transport, search = target.transport, config.deepep.search
+    if not transport.compiles:
+        return settings
+    kept, firsts, baseline = list[Setting](), dict[Setting, Setting](), target.untuned(config.deepep)
+    for setting in settings:
+        first = firsts.setdefault(transport.effective(target, setting), setting)
+        changed = [axis for axis, value in setting.axes.items() if value != first.axes[axis]]
+        listed = any(getattr(search, transport.search_key(setting.op, axis)) for axis in changed)
+        needless = changed and not listed and setting not in baseline
+        (excluded[f"a smaller {changed[0]} does the same"] if needless else kept).append(setting)
+    return kept
 
 
 def _in_room(target: Target, settings: list[Setting], excluded: dict[str, list[Setting]]) -> list[Setting]:

@@ -82,16 +82,12 @@ class Transport(ABC):
     def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
         """Return the values to try for each knob that has an effect on the target, where the config lists none."""
 
-    def implied_options(self, workload: Workload) -> Options:
-        """Return the options that a cache key, or a tuned result, stands for where it names none."""
-        return self.options
-
     def stated_options(self, deepep: "DeepEP") -> Options:
         return deepep.model_dump(include=set(self.options), exclude_none=True)
 
     def choose_options(self, workload: Workload, stated: Options) -> Options:
         """Return the options for a config that states these."""
-        return self.implied_options(workload) | stated
+        return self.options | stated
 
     def unusual_options(self, options: Mapping[str, bool]) -> Options:
         return {name: value for name, value in options.items() if value != self.options[name]}

@@ -24,6 +24,8 @@ class Journal:
         self.samples: dict[Setting, list[float]] = defaultdict(list)  # the search's, in the order taken
         self.failures: dict[Setting, Trial] = {}
         self.interruptions: Counter[Setting] = Counter()  # trials that began and never ended
+        self.kernel_s = 0.0  # what compiling one kernel has taken
+        self._excused: set[Setting] = set()  # interrupted once, in what was most likely a compile
         self._hosts: set[str] = set()  # one digest for each set of hosts that the samples came from
         self._file: IO[str] | None = None
         self._current_hosts = ""
@@ -33,8 +35,12 @@ class Journal:
         """True if any samples come from other hosts than this run's."""
         return bool(self._hosts - {self._current_hosts})
 
-    def started(self, setting: Setting) -> None:
-        self._record({"event": "start", "setting": [setting.op, setting.knobs]})
+    def started(self, setting: Setting, compiles: bool = False) -> None:
+        self._record({"event": "start", "setting": [setting.op, setting.knobs], "compiles": compiles})
+
+    def compiled(self, kernel_s: float) -> None:
+        if kernel_s > self.kernel_s:
+            self._record({"event": "compiled", "kernel_s": kernel_s})
 
     def ended(self, setting: Setting, samples_us: list[float]) -> None:
         self._record({"event": "end", "setting": [setting.op, setting.knobs], "us": samples_us})
@@ -58,12 +64,18 @@ class Journal:
     def _apply(self, entry: dict[str, Any]) -> None:
         if entry["event"] == "run":
             self._current_hosts = str(entry["hosts"])
+            self.kernel_s *= 0.9  # a figure that a pause has inflated must not stop every later start
+            return
+        if entry["event"] == "compiled":
+            self.kernel_s = float(entry["kernel_s"]) if 0 <= entry["kernel_s"] < 1e4 else 0.0
             return
         op, *values = entry["setting"]
         knobs = values[0] if isinstance(values[0], dict) else dict(zip(FORMAT_1_KNOBS, values, strict=True))
         setting = self._transport.setting(op, **{name: int(value) for name, value in knobs.items()})
         Trial.of(setting, self._transport, status="ok")  # refuses an op or a knob that a changed byte has spoilt
-        if entry["event"] == "start":
+        if entry["event"] == "start" and entry.get("compiles") and setting not in self._excused:
+            self._excused.add(setting)
+        elif entry["event"] == "start":
             self.interruptions[setting] += 1
         elif entry["event"] == "failed":
             self.failures[setting] = Trial.of(
@@ -71,6 +83,7 @@ class Journal:
             )
         elif entry["event"] == "end":
             del self.interruptions[setting]
+            self._excused.discard(setting)
             if samples_us := [float(value) for value in entry["us"] if 0 <= value < 1e15]:
                 self.samples[setting] += samples_us
                 self._hosts.add(self._current_hosts)

@@ -100,4 +100,11 @@ def _notes(found: Findings, target: Target) -> list[str]:
             f"{1 - best.time_us / outcome.pick.time_us:.0%} off their time"
             + (f", for {extra_mb:,.0f} MB more Buffer." if extra_mb > 0 else ".")
         )
+    elif problem.costly and outcome.pick and (fewer := [p for p in outcome.curve if p.num_sms < outcome.pick.num_sms]):
+        more = [s.num_sms for op in OPS for s in problem.candidates[op] if s.num_sms > outcome.pick.num_sms]
+        if more and not problem.allows(min(more)) and outcome.pick.time_us < fewer[-1].time_us:
+            notes.append(
+                f"Transfers were still getting faster at {outcome.pick.num_sms} SMs. If nothing overlaps with them, "
+                "raise [deepep.search] max_sms to have more tried."
+            )
     return notes

@@ -86,6 +86,9 @@ class Supervisor:
                 self._restart(failed[1])
             else:
                 self.round_s = (time.monotonic() - began) / 2
+        self.journal.compiled(pool.kernel_s)
+        # The baseline says nothing about compiles if its kernels are on disk by now.
+        pool.kernel_s = max(pool.kernel_s, min(self.journal.kernel_s, self._config.deepep.compile_timeout_s))
 
     def usable(self, setting: Setting) -> bool:
         return setting not in self.journal.failures and setting not in self.skipped
@@ -97,25 +100,35 @@ class Supervisor:
         while self._admits(setting):
             # A fault may need many calls to show, so a second try gets as many as the first had.
             rounds = max(warmup + count, self._owed_rounds.get(setting, 0))
-            if not self.pool.budget.affords(rounds * self.round_s):
+            if not self.pool.budget.affords(rounds * self.round_s + self._compile_s(setting)):
                 raise OutOfTime
             self.pool.open(self.size)
             if setting.op == "combine" and not self._route(setting.num_sms):
                 return None
-            self.journal.started(setting)
+            compiles = self.pool.isolated and self.pool.kernels_for([setting]) > 0
+            overdue = time.monotonic() + self.pool.compile_s([setting]) + self._config.deepep.trial_timeout_s
+            self.journal.started(setting, compiles)
             try:
                 outcome = self.pool.trial(setting, rounds - count, count, overlap)
             except OutOfTime as error:
-                if not isinstance(error, CutShort):  # that may be a hang, which must not block the next start too
+                # A trial that was cut may have hung, which must not block the next start too.
+                if not isinstance(error, CutShort) or (compiles and time.monotonic() < overdue):
                     self.journal.ended(setting, [])
                 raise
             self.journal.ended(setting, outcome.slowest_us if keep and isinstance(outcome, Samples) else [])
+            self.journal.compiled(self.pool.kernel_s)
             self._rounds[setting] += rounds + 1
             if isinstance(outcome, Samples):
                 self._pass(setting)
                 return outcome
             self._recover(setting, outcome)
         return None
+
+    def _compile_s(self, setting: Setting) -> float:
+        """Say how long compiles will take. Where ops share their SMs, a new count is of no use until both have it."""
+        tied = self.pool.target.transport.shares_sms and setting.op == "dispatch" and setting not in self._passed
+        lacks = tied and not any(s[:2] == ("combine", setting.num_sms) for s in self._passed)
+        return self.pool.compile_s([setting, setting._replace(op="combine")] if lacks else [setting])
 
     def _pass(self, setting: Setting) -> None:
         if setting in self._unproven:

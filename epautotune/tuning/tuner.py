@@ -135,20 +135,13 @@ class Tuner:
         pool = self._pool
         new_workers = restarts + bool(self._supervisor.space.size.rdma_bytes)
         reopen_s = (restarts + 1) * pool.open_s + new_workers * pool.start_s
-        self._budget.reserve_s = min(1.5 * (rounds * self._supervisor.round_s + reopen_s) + 1, self._budget.left_s / 2)
+        # New workers may compile the baseline again, and a winner, which costs no more.
+        compile_s = 2 * restarts * pool.compile_s(self._supervisor.space.baseline, anew=True)
+        needed_s = 1.5 * (rounds * self._supervisor.round_s + reopen_s) + compile_s + 1
+        self._budget.reserve_s = min(needed_s, self._budget.left_s / 2)
 
     def _problem(self) -> Problem:
-        space, deepep = self._supervisor.space, self._deepep
-        return Problem(
-            space.candidates,
-            dict(zip(OPS, space.baseline, strict=True)),
-            space.max_sms,
-            deepep.search.sm_tolerance,
-            deepep.autotune_warmup,
-            deepep.autotune_repeat,
-            costly=self._pool.target.transport.compiles,
-            shares_sms=self._pool.target.transport.shares_sms,
-        )
+        return Problem.of(self._supervisor.space, self._pool.target.transport, self._deepep)
 
     def _search(self) -> None:
         found, supervisor, space, deepep = self._found, self._supervisor, self._supervisor.space, self._deepep
@@ -158,7 +151,8 @@ class Tuner:
         self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists + 100 * (deepep.search.objective == "step"))
         with self._budget.phase("search"):
             with contextlib.suppress(OutOfTime):  # for the report, as a search need not come by the default
-                for setting in filter(self._is_live, space.default if space.default != space.baseline else ()):
+                wanted = space.default != space.baseline and not problem.costly
+                for setting in filter(self._is_live, space.default if wanted else ()):
                     Replaying(supervisor, self._progress.timed).sample(setting, 1, 1)
             outcome = self._search_once(problem)
             while supervisor.deferred and outcome.finished:
@@ -184,8 +178,9 @@ class Tuner:
         if search.objective != "step" or not outcome or not outcome.pick or baseline.num_sms > cap:
             return []
         baseline_us = sum(outcome.times_us.get(setting, math.inf) for setting in baseline)
-        curve = [point for point in switchable(self._problem(), outcome) if point.num_sms <= cap]
-        return choose_finalists(curve, baseline.num_sms, baseline_us, outcome.pick.num_sms, search.sm_tolerance)
+        alike = switchable(self._problem(), outcome)
+        curve, pick = [point for point in alike.curve if point.num_sms <= cap], alike.pick or outcome.pick
+        return choose_finalists(curve, baseline.num_sms, baseline_us, pick.num_sms, search.sm_tolerance)
 
     def _refine(self, problem: Problem, outcome: Outcome) -> Outcome:
         """Search the chunks at each finalist's SM count, where they were only carried over from the pick's."""
@@ -228,6 +223,10 @@ class Tuner:
             if not outcome.finished:
                 raise OutOfTime
             raise RunError(f"no candidate within max_sms = {space.max_sms} works")
+        if self._deepep.search.objective == "step" and (alike := switchable(self._found.problem, outcome).pick):
+            # Other chunks rule out the comparison in steps, which a gain within the tolerance is not worth.
+            close = alike.time_us <= outcome.pick.time_us * (1 + self._found.problem.tolerance)
+            return pair_of(alike if close else outcome.pick)
         if self._deepep.search.objective != "overlap":
             return pair_of(outcome.pick)
         finalists = [pair_of(point) for point in outcome.curve if self._found.problem.allows(point.num_sms)]
@@ -271,16 +270,18 @@ class Tuner:
                 return
             verdict = found.overlap_confirmation or found.confirmation
             if not verdict.better:
-                pick = baseline
-                if not self._budget.affords(4 * self._supervisor.round_s):
+                if not self._budget.affords(4 * self._supervisor.round_s + self._pool.compile_s(pick)):
                     found.stopped = self._out_of_time()
+                pick = baseline
         self._progress.phase("soaking the winner on a Buffer of training's size")
         self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
         with self._budget.phase("soak"):
             finalists = [p for p in dict.fromkeys([baseline, *challengers, pick]) if all(map(self._is_live, p))]
             finalists = [p for p in finalists if self._pool.target.transport.switches_freely(baseline, p)]
             finalists = finalists if challengers and {baseline, pick} <= set(finalists) else []
-            self._supervisor.size = self._pool.target.size([s for pair in (pick, *finalists) for s in pair])
+            transport = self._pool.target.transport
+            if not (transport.forgets_kernels and transport.fixed_bytes):  # the same bytes are not worth the compiles
+                self._supervisor.size = self._pool.target.size([s for pair in (pick, *finalists) for s in pair])
             self._pool.open(self._supervisor.size)
             if (by_rank_us := self._soak(pick, _SOAK_PASSES[1])) is None:
                 return

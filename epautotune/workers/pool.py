@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from epautotune.workers.runners import InChild, InProcess, Runner
 from epautotune.workers.worker import Assignment
 
 _CLOSE_S = 10
+_COMPILE_MARGIN = 1.2
 _ATTEMPTS = 3  # to start the children, and to build their buffer
 _NO_ECHO = ("input", "busy", "oom", "killed")  # one rank's failure makes its peers fail too, but not in these ways
 
@@ -58,6 +60,8 @@ class WorkerPool:
         self.routed: set[int] = set()  # SM counts at which the workers hold a handle that was checked
         self.calls = 0
         self.start_s = self.open_s = 0.0  # how long the last of each took
+        self.kernel_s = 0.0  # the longest that a trial took for each kernel that it had to compile
+        self._built: set[Setting] = set()  # whose kernels the workers have, or find on disk
         self._running = False
         self._generation = 0
         self._warm: set[Setting] = set()
@@ -97,15 +101,32 @@ class WorkerPool:
         self.size, self.open_s, self.traffic = size, time.monotonic() - began, opened.traffic
         self.target = dataclasses.replace(self.target, num_nodes=opened.num_nodes, facts=opened.facts)
 
+    def kernels_for(self, settings: Iterable[Setting], anew: bool = False) -> int:
+        """Count the kernels that trials of these may compile: on the present workers, or `anew` after a restart."""
+        transport = self.target.transport
+        built = set() if anew and transport.forgets_kernels else self._built
+        ops = Counter(setting.op for setting in set(settings) - built)
+        kernels, begun = {op: transport.kernels(self.target, op) for op in ops}, {setting.op for setting in built}
+        return sum(count * kernels[op].each + (op not in begun) * kernels[op].once for op, count in ops.items())
+
+    def compile_s(self, settings: Iterable[Setting], anew: bool = False) -> float:
+        return _COMPILE_MARGIN * self.kernel_s * self.kernels_for(settings, anew)
+
     def trial(self, setting: Setting, warmup: int, count: int, overlap: bool = False) -> Samples | Failure:
         cold, deepep = setting not in self._warm, self._config.deepep
         request = Measure(setting, max(warmup, cold), count, overlap)
         patience_s = deepep.trial_timeout_s + deepep.compile_timeout_s * (cold and self.target.transport.compiles)
+        if self.compile_s([setting]) > self.budget.overrun_limit_s:
+            raise OutOfTime
+        kernels, began = self.kernels_for([setting]), time.monotonic()
         self.calls += (request.warmup + count) * (1 if self.target.workload.mode == "inference" else 2)
         replies = self._ask_within(request, patience_s, self.budget.overrun_limit_s)
         if isinstance(replies, Failure):
             self.routed.discard(setting.num_sms)
             return replies
+        if kernels:
+            self.kernel_s = max(self.kernel_s, (time.monotonic() - began) / kernels)
+        self._built.add(setting)
         self._warm.add(setting)
         self.routed.add(setting.num_sms)
         by_rank = [reply.times_us for reply in replies]
@@ -128,6 +149,8 @@ class WorkerPool:
         self.size = None
         self.routed.clear()
         self._warm.clear()
+        if self.target.transport.forgets_kernels:
+            self._built.clear()
 
     def _set_up(self, size: BufferSize | None) -> list[Any]:
         """Start the workers, or build their buffer of `size`. Children that fail at it are replaced, and try again."""

@@ -203,7 +203,8 @@ def test_v2_shows_the_bytes_for_the_most_tokens_that_a_call_may_carry(plan, caps
     )
     found = plan("--ranks", 16, config=config)
     assert (found["buffer_bytes"], found["token_capacity"], found["num_allocated_qps"]) == (4_756_340_736, 16384, 0)
-    assert (found["buffer"], found["excluded"]) == (None, [])
+    assert found["buffer"] is None
+    assert [entry["values"] for entry in found["excluded"]] == [{"num_sms": [4], "num_qps": [65]}] * 2  # as automatic
     assert main(["plan", str(config), "--ranks", "16", "--set", "deepep.search.num_qps=[0, 200]"]) == 0
     text = capsys.readouterr().out
     assert "4,756,340,736 bytes (4,536 MiB) for up to 16384 tokens" in text

@@ -29,6 +29,8 @@ def bowl(setting, overlap):
 class Workers:
     """`fault(setting)` returns a failure's kind or None. Time passes only as the workers say."""
 
+    backend = "deepep-v1"
+
     def __init__(self, time_us=bowl, fault=None, free_bytes=None, open_fault=None, start_fault=None, noise=0.01):
         self.time_us, self.fault, self.free_bytes, self.noise = time_us, fault, free_bytes, noise
         self.open_fault, self.start_fault = open_fault, start_fault
@@ -79,7 +81,10 @@ def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", purpose=None, enviro
     """The hook's decision for one B200 node, or several."""
     model = {"dim": 2048, "num_experts": 64, "top_k": 6, **dict(model)}
     config = load_config({"model": model, "deepep": {"autotune": True, "search": search, **deepep}})
-    workers.target = target_of(config, transport_named("deepep-v1"), "1", Gpu("NVIDIA B200", 148), num_ranks)
+    transport = transport_named(workers.backend)
+    workers.target = target_of(
+        config, transport, transport.releases[0], Gpu("NVIDIA B200", 148), num_ranks, max(num_ranks // 8, 1)
+    )
 
     @contextlib.contextmanager
     def open_pool(channel, assignment, group, one_node, budget, lent):

@@ -61,6 +61,7 @@ class DeepEPV2(DeepEPBackend):
             self.automatic_qps = _largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
         # The formula reads each host's link rates, so ranks can differ.
         facts = {"formula_sms": _largest(self._formula(), group, device), "buffer_bytes": self.buffer.num_bytes}
+        facts["automatic_qps"] = _largest(self.automatic_qps, group, device)
         self.target = dataclasses.replace(target, num_nodes=self.buffer.num_rdma_ranks, facts=facts)
 
     def _qps(self, setting: Setting, num_sms: int) -> int:

@@ -1,7 +1,8 @@
 """DeepEP 2.x's knobs, defaults, axes, rules and sizes.
 
-A live buffer adds to the target's facts: `formula_sms`, DeepEP's own choice or 0 where its formula fails, and
-`buffer_bytes`, which depend on the nodes as NCCL sees them.
+A live buffer adds to the target's facts: `formula_sms`, DeepEP's own choice or 0 where its formula fails,
+`automatic_qps`, the queue pairs that it allocates on this NIC, and `buffer_bytes`, which depend on the nodes as NCCL
+sees them.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from epautotune.space.rules import EVEN_SMS, GPU_SMS, TWO_SMS, Rule, Rules
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import Target, Workload
-from epautotune.transports.base import NUM_SMS, Axes, Knob, Options, Transport
+from epautotune.transports.base import NUM_SMS, Axes, Kernels, Knob, Options, Transport
 from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, local_experts, sm_counts
 
 if TYPE_CHECKING:
@@ -69,6 +70,18 @@ class DeepEPV2Transport(Transport):
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         num_qps = allocated_qps(settings, hybrid=target.options[HYBRID])
         return BufferSize(target.facts.get("buffer_bytes") or buffer_bytes(target), 0, num_qps)
+
+    def kernels(self, target: Target, op: Op) -> Kernels:
+        """The fresh and the cached dispatch are two kernels. Each kernel has an epilogue that no setting changes."""
+        count = 2 if op == "dispatch" and target.workload.mode == "training" else 1
+        return Kernels(each=count, once=count)
+
+    def effective(self, target: Target, setting: Setting) -> Setting:
+        """Fill in the queue pairs as `get_theoretical_num_qps` does."""
+        hybrid = target.options[HYBRID]
+        wanted = 16 * setting.num_sms + 1 if hybrid else min(setting.num_sms, 9)
+        allocated = target.facts.get("automatic_qps") or max(AUTOMATIC_QPS[hybrid])
+        return setting.replace(num_qps=setting.num_qps or min(wanted, allocated))
 
     def shape_problems(self, target: Target) -> Iterator[str]:
         yield from group_problems(target)

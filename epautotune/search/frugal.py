@@ -1,0 +1,190 @@
+"""Tries few settings, the most promising first, where each new one costs compiles. More samples of one are cheap."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+
+from epautotune.search.finalists import FEWER
+from epautotune.search.lattice import Lattice
+from epautotune.search.pick import curve_of, pick_point
+from epautotune.search.problem import OutOfTime, Problem, Timer
+from epautotune.search.race import Race
+from epautotune.search.samples import SampleStore
+from epautotune.space.settings import Op, Setting
+
+_SM_COUNTS, _PER_KNOB = 5, 4  # trials of each op, the baseline among them
+_FIRST_SAMPLES = 3
+_RACE_CALLS, _LAST_RACE_CALLS = 8, 60  # for each op: before each new trial, and at the end
+_HOPE = 0.08  # in log time: the gain that a new SM count is chosen to bring
+_FAR_BEHIND = math.log(1.15)  # nothing is expected between two counts that are both this much slower than the best
+
+
+def most_trials(problem: Problem) -> dict[Op, int]:
+    """Return how many settings of each op are timed at most, unless some fail."""
+    trials = {}
+    for op, settings in problem.candidates.items():
+        useful = [s for s in settings if problem.reaches(s.num_sms) or s == problem.default.get(op)]
+        lengths = [len(set(values)) for values in zip(*(s.axes.values() for s in useful), strict=True)]
+        usual = _SM_COUNTS + sum(max(_PER_KNOB, length) for length in lengths[1:] if length > 1)
+        trials[op] = min(len(useful), max(usual, sum(lengths) * problem.listed))
+    return trials
+
+
+class Frugal:
+    def __init__(self, problem: Problem, timer: Timer) -> None:
+        self._walks = [_Walk(part, timer) for part in problem.parts()]
+
+    def run(self) -> None:
+        """Let ops with their own SM counts take turns, so that both have gained wherever the budget ends."""
+        try:
+            for _ in zip_longest(*(walk.trials() for walk in self._walks)):
+                pass
+        except OutOfTime:
+            self._race()  # time that is too short for a compile may still do for this
+            raise
+        self._race()
+
+    def times_us(self) -> dict[Setting, float]:
+        return {setting: time_us for walk in self._walks for setting, time_us in walk.race.times_us().items()}
+
+    def _race(self) -> None:
+        for walk in self._walks:
+            walk.race.run(_LAST_RACE_CALLS * len(walk.lattices))
+
+
+class _Walk:
+    """The search for one SM count, and for the other knobs of the ops that share it."""
+
+    def __init__(self, problem: Problem, timer: Timer) -> None:
+        self._problem, self._store = problem, SampleStore(problem, timer)
+        self.lattices = {op: Lattice(candidates) for op, candidates in problem.candidates.items()}
+        self.race = Race(problem, self._store, self.lattices)
+        counts = set.intersection(*(set(lattice.at) for lattice in self.lattices.values()))
+        self._counts = sorted(filter(problem.reaches, counts))
+        self._allowed = list(filter(problem.allows, self._counts))
+        self._most = most_trials(problem)
+        self._leaders = dict(problem.default)  # whose other knobs are carried to each new SM count
+        self._discounts: dict[Setting, float] = {}  # what better knobs, found later, are expected to do to a time
+
+    def trials(self) -> Iterator[None]:
+        """Try one setting of each op at a time."""
+        store = self._store
+        for settings in self._proposals():
+            room = {op: most - sum(s.op == op for s in store.readings) for op, most in self._most.items()}
+            if max(room.values()) <= 0 and any(map(self._problem.allows, self._shape())):
+                return
+            for setting in filter(store.is_new, settings):
+                while setting not in store.failed and store.count(setting) < _FIRST_SAMPLES:
+                    store.sample(setting)
+            yield
+            self.race.run(_RACE_CALLS * len(self.lattices))
+
+    def _proposals(self) -> Iterator[list[Setting]]:
+        if not self._allowed:
+            return
+        if not self._leaders:
+            middle = self._allowed[(len(self._allowed) - 1) // 2]
+            self._leaders = {op: lattice.middle(middle) for op, lattice in self.lattices.items()}
+        start = max(setting.num_sms for setting in self._leaders.values())
+        yield list(self._leaders.values())
+        yield self._carried(self._allowed[-1])
+        yield from self._other_knobs()
+        yield from map(self._carried, self._flanks(start))
+        yield from self._other_counts(len(self._allowed) if self._problem.listed else _SM_COUNTS)
+        yield from self._other_knobs()
+        yield from self._other_counts(math.inf)
+        yield from map(self._carried, self._beyond_cap())
+
+    def _carried(self, num_sms: int) -> list[Setting]:
+        nearest = (self.lattices[op].nearest(s, num_sms, self._store.failed) for op, s in self._leaders.items())
+        settings = list(filter(None, nearest))
+        return settings if len(settings) == len(self.lattices) else []
+
+    def _shape(self) -> dict[int, float]:
+        """Return the log time at each SM count that was tried, as expected with the best knobs so far."""
+        times_us = {s: time_us * self._discounts.get(s, 1) for s, time_us in self.race.times_us().items()}
+        return {point.num_sms: math.log(point.time_us) for point in curve_of(self._problem, times_us)}
+
+    def _flanks(self, start: int) -> Iterator[int]:
+        """Name an SM count on each side of the baseline, where finalists are needed."""
+        if not self._problem.finalist_sms:
+            return
+        fewer = sorted((n for n in self._counts if n < start), key=lambda n: abs(math.log(n / start / FEWER)))
+        more = sorted((n for n in self._counts if n > start), key=lambda n: (n not in self._shape(), n))
+        for side in (fewer, more):
+            for num_sms in side:
+                if num_sms not in self._shape():
+                    yield num_sms
+                if num_sms in self._shape():
+                    break
+
+    def _other_knobs(self) -> Iterator[list[Setting]]:
+        """Try every value of each other knob at the SM count that leads."""
+        problem = self._problem
+        for turn in range(max(len(lattice.knobs) for lattice in self.lattices.values())):
+            if (pick := pick_point(curve_of(problem, self.race.times_us()), problem.max_sms, 0)) is None:
+                return
+            lines = {op: self._line(origin, turn) for op, origin in pick.settings.items()}
+            yield from (list(filter(None, settings)) for settings in zip_longest(*lines.values()))
+            times_us = self.race.times_us()
+            for op, origin in pick.settings.items():
+                if origin not in times_us:
+                    continue
+                best = min(filter(times_us.__contains__, [origin, *lines[op]]), key=times_us.__getitem__)
+                if times_us[best] * (1 + problem.tolerance) < times_us[origin]:
+                    self._leaders[op] = best
+                    alike = [s for s in times_us if (s.op, s.swept, best.num_sms) == (op, origin.swept, origin.num_sms)]
+                    self._discounts |= dict.fromkeys(alike, times_us[best] / times_us[origin])
+
+    def _line(self, origin: Setting, turn: int) -> list[Setting]:
+        """List a candidate for each other value of one knob, the nearest first. A lone op may change its SM count."""
+        lattice = self.lattices[origin.op]
+        counts = self._allowed if len(self.lattices) == 1 else [origin.num_sms]
+        nearest_first = sorted(
+            (setting for num_sms in counts for setting in lattice.at[num_sms] if setting not in self._store.failed),
+            key=lambda setting: math.dist(lattice.place(setting), lattice.place(origin)),
+        )
+        line: dict[int, Setting] = {}
+        for axis in lattice.knobs[turn : turn + 1]:
+            for setting in nearest_first:
+                line.setdefault(getattr(setting, axis), setting)
+        return [setting for setting in line.values() if setting != origin]
+
+    def _other_counts(self, most: float) -> Iterator[list[Setting]]:
+        """Try the SM count with the best odds, until `most` are known or none can win."""
+        while len(shape := self._shape()) < most:
+            untried = [n for n in self._allowed if any(map(self._store.is_new, self._carried(n)))]
+            odds = {num_sms: self._odds(num_sms, shape) for num_sms in untried}
+            num_sms = max(odds, key=odds.__getitem__, default=0)
+            if not num_sms or (odds[num_sms] == -math.inf and not self._problem.listed):
+                return
+            yield self._carried(num_sms)
+
+    def _odds(self, num_sms: int, shape: Mapping[int, float]) -> float:
+        """Score an SM count's chance of being picked, as if the curve were a random walk between its known points."""
+        allowed = {n: time for n, time in shape.items() if self._problem.allows(n)}
+        if not allowed:
+            return num_sms
+        best, slack = min(allowed.values()), math.log1p(self._problem.tolerance)
+        picked = min(n for n, time in allowed.items() if time <= best + slack)
+        goal = best + slack * (num_sms < picked)  # fewer SMs win by coming within the tolerance
+        doubt = 2 * self._store.noise
+        if num_sms in shape:  # with other knobs
+            return math.inf if num_sms == picked else -1000 * (1 + shape[num_sms] - goal)
+        # Beyond the last known point, the curve is taken to be level.
+        left = max((n for n in shape if n < num_sms), default=self._allowed[0] / 1.5)
+        right = min((n for n in shape if n > num_sms), default=self._allowed[-1] * 1.5)
+        low, high = shape.get(left, shape[min(shape)]), shape.get(right, shape[max(shape)])
+        back, ahead = math.log(num_sms / left), math.log(right / num_sms)
+        # Twice the SMs are at most twice as fast.
+        if (left in shape and low - back > goal + doubt) or min(low, high) > best + _FAR_BEHIND + doubt:
+            return -math.inf
+        expected = (low * ahead + high * back) / (back + ahead)
+        return (goal - _HOPE - expected) / math.sqrt(back * ahead / (back + ahead))
+
+    def _beyond_cap(self) -> Iterator[int]:
+        """Name the counts that only finalists may use, while more SMs still make transfers faster."""
+        for num_sms in self._counts[len(self._allowed) :]:
+            curve = curve_of(self._problem, self.race.times_us())
+            if curve and pick_point(curve, None, self._problem.tolerance) == curve[-1]:
+                yield num_sms
