@@ -77,7 +77,7 @@ def cache_key(
         "num_tokens": 1 << (target.workload.num_tokens - 1).bit_length(),
         **ALWAYS_IN_CACHE_KEY,
         **({"variables": variables} if (variables := target.transport.variables()) else {}),
-        **dict(target.options.items() - target.transport.implied_options(target.workload).items()),
+        **target.transport.unusual_options(target.options),
         **{name: value for name, value in default.dispatch.pinned if value},
         # Unset keys are left out, so that a later version's new ones do not turn every entry into a miss.
         **{_SEARCH_PREFIX + name: value for name, value in search.items() if value is not None},

@@ -53,10 +53,9 @@ def tuned_options(result: Result) -> Options:
     transport = result.transport
     if result.options is not None:
         return {name: result.options[name] for name in transport.options if name in result.options}
-    if not (result.environment and result.workload):  # written by hand
+    if not result.environment:  # written by hand
         return {}
-    implied = transport.implied_options(result.workload)
-    return {name: value for name, value in implied.items() if name not in transport.late_options}
+    return {name: value for name, value in transport.options.items() if name not in transport.late_options}
 
 
 def other_options(result: Result, options: Mapping[str, bool]) -> Options:

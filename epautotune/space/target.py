@@ -55,7 +55,7 @@ class Target:
     options: Mapping[str, bool] = field(default_factory=dict, hash=False)  # of its buffer; the rest are filled in
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "options", {**self.transport.implied_options(self.workload), **self.options})
+        object.__setattr__(self, "options", {**self.transport.options, **self.options})
         object.__setattr__(self, "num_nodes", self.transport.count_nodes(self.workload.num_ranks, self.num_nodes))
         object.__setattr__(self, "token_capacity", max(self.token_capacity, self.workload.num_tokens))
 
