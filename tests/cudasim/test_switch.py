@@ -17,13 +17,14 @@ SEARCH = {
     "dispatch_nvl_chunk": [8],
     "combine_nvl_chunk": [8],
 }
+V2_MODES = {"prefer_overlap_with_compute": False, "allow_hybrid_mode": False, "deterministic": True}
 
 
 def start(budget_s):
     settings = {"autotune_warmup": 0, "autotune_repeat": 1, "search": SEARCH | {"budget_s": budget_s}}
     epautotune.enable({"deepep": settings})
     framework.start_nccl()
-    framework.round_trip()
+    framework.round_trip(**V2_MODES)
     return epautotune.metrics()
 
 
@@ -39,6 +40,8 @@ def test_a_tune_and_the_config_of_a_failed_one_fill_one_entry_that_is_checked_on
 
         # Times here mean nothing, so the entry may hold the baseline, which needs no check.
         result = load_result(entry)
+        if api == "2.5":
+            assert V2_MODES.items() <= result.options.items() and result.baseline.pair.num_sms >= 64
         knobs = {op: getattr(result, op).model_copy(update={"num_sms": 8}) for op in ("dispatch", "combine")}
         result.model_copy(update=knobs).save(entry)
         (metrics, _), said = job.call(start, 120)
