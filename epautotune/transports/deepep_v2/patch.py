@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from epautotune.cluster.hardware import gpu_of
 from epautotune.errors import InputError
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
@@ -97,7 +96,7 @@ class PatchV2(Patch):
         try:
             return self._pair(buffer.get_theoretical_num_sms(call.num_experts, call.top_k), 0)
         except (ZeroDivisionError, AssertionError):  # maybe on this host alone, whose peers must not be left waiting
-            return self._pair(fallback_sms(buffer.prefer_overlap_with_compute, gpu_of(call.device).num_sms), 0)
+            return self._pair(fallback_sms(buffer.prefer_overlap_with_compute), 0)
 
     def _pair(self, num_sms: int, num_qps: int) -> Pair:
         num_sms = round_up(num_sms, 2) if self.installed.release == "2.5" else num_sms

@@ -138,8 +138,8 @@ def is_hybrid(target: Target) -> bool:
     return target.num_nodes > 1 and target.options[HYBRID]
 
 
-def fallback_sms(overlap: bool, gpu_sms: int) -> int:
-    """Return the default where DeepEP's formula fails, or no buffer exists to ask. Without overlap it gives 64 up."""
+def fallback_sms(overlap: bool, gpu_sms: int = 64) -> int:
+    """Return the default where DeepEP's formula fails, or no buffer exists to ask. 64 is its least without overlap."""
     return 20 if overlap else min(64, gpu_sms // 2 * 2)
 
 
