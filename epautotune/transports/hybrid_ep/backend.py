@@ -16,7 +16,7 @@ from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import Target
 from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.hybrid_ep.checks import REBUILD, is_for_one_domain, ranks_in_domain
-from epautotune.transports.hybrid_ep.spec import HIDDEN_STEP, capacity
+from epautotune.transports.hybrid_ep.spec import HIDDEN_STEP, capacity, fit_capacity
 from epautotune.transports.protocol import (
     Payload,
     Pending,
@@ -48,6 +48,8 @@ def _steered(kind: type, settings: dict[Op, Setting]) -> Any:
             for op, setting in settings.items():
                 kwargs[f"num_of_blocks_{op}_api"] = setting.num_sms
                 kwargs[f"num_of_tokens_per_chunk_{op}_api"] = setting.chunk
+            if "combine" in settings:
+                fit_capacity(self, settings["combine"].chunk, kwargs.get("num_of_tokens_per_rank"))
             return super().update_template_config(*args, **kwargs)
 
     return Steered

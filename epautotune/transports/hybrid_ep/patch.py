@@ -16,7 +16,7 @@ from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Gpu, Target, Workload
 from epautotune.transports.deepep_backend import DeepEPBackend
-from epautotune.transports.hybrid_ep.spec import age_problem
+from epautotune.transports.hybrid_ep.spec import age_problem, fit_capacity
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted, is_capturing, parameters
 from epautotune.transports.unpatched import ORIGINAL
@@ -161,7 +161,13 @@ def _history(buffer: Any) -> _History:
 
 def _configuring(buffer: Any, chunks: Values, sms: Values = ()) -> Callable[..., Any]:
     """Return the buffer's way to a config, with these values. Setting the variables would race with other threads."""
-    return functools.partial(buffer.update_template_config, **dict(zip(_CHUNKS + _SMS, chunks + sms, strict=False)))
+    update, values = buffer.update_template_config, dict(zip(_CHUNKS + _SMS, chunks + sms, strict=False))
+
+    def configure(**asked: Any) -> Any:
+        fit_capacity(buffer, chunks[1], asked.get("num_of_tokens_per_rank"))
+        return update(**asked, **values)
+
+    return configure
 
 
 def _dispatch(buffer: Any, call: Call, proceed: Callable[[], Any], pair: Pair | None) -> Any:

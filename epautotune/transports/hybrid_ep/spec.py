@@ -59,6 +59,16 @@ def capacity(target: Target) -> int:
     return round_up(max(target.token_capacity, _LEAST_CAPACITY), step)
 
 
+def fit_capacity(buffer: Any, combine_chunk: int, tokens: int | None) -> None:
+    """Round a live buffer's capacity up to a combine chunk and to its own, or the kernel would not compile.
+
+    Builds from 20 May 2026 (4214430) round to the former themselves. Each rounds a call's `tokens` up to 16.
+    """
+    own = buffer.configurer.buffer_config
+    step = math.lcm(combine_chunk, own.num_of_tokens_per_chunk_combine_api, 16)
+    own.max_num_of_tokens_per_rank = round_up(max(own.max_num_of_tokens_per_rank, tokens or 0), step)
+
+
 def _domain(target: Target) -> int:
     return target.workload.num_ranks // target.num_nodes
 
