@@ -27,14 +27,17 @@ HERE = Path(__file__).parent
 class Release(NamedTuple):
     wheel: str
     package: str
-    extension: str  # the file that takes the compiled module's place
-    stand_in: str
+    stand_ins: dict  # by the file that takes a compiled module's place
+    machine: str = "x86_64"
 
 
 RELEASES = {
-    "v1": Release("tokenspeed-deepep==1.2.1.post20251110", "deep_ep", "deep_ep_cpp.py", "v1"),
-    "2.1": Release("sgl-deep-ep==0.1.2", "deep_ep", "deep_ep/_C.py", "v21"),
-    "2.5": Release("sgl-deep-ep-v25==0.1.0rc0", "deep_ep_v25", "deep_ep_v25/_C.py", "v25"),
+    "v1": Release("tokenspeed-deepep==1.2.1.post20251110", "deep_ep", {"deep_ep_cpp.py": "v1"}),
+    "2.1": Release("sgl-deep-ep==0.1.2", "deep_ep", {"deep_ep/_C.py": "v21"}),
+    "2.5": Release("sgl-deep-ep-v25==0.1.0rc0", "deep_ep_v25", {"deep_ep_v25/_C.py": "v25"}),
+    "hybrid": Release(
+        "sgl-deep-ep==0.1.0", "deep_ep", {"deep_ep_cpp.py": "hybrid_v1", "hybrid_ep_cpp.py": "hybrid"}, "aarch64"
+    ),
 }
 _NCCL, _PLUGIN, _SECOND_NCCL = "nccl/lib/libnccl.so.2", "plugin/libnccl-net.so", "other/libnccl.so.2"
 _NCCL_HEADER = "#define NCCL_MAJOR 2\n#define NCCL_MINOR 32\n#define NCCL_PATCH 3\n"
@@ -59,6 +62,7 @@ def sim_env(api, nccl_plugin=False, gpus=8, ranks_per_host=8, second_nccl=False,
         "PATH": os.pathsep.join((str(HERE / "bin"), os.environ["PATH"])),
         "CUDA_HOME": str(HERE),
         "EP_NCCL_ROOT_DIR": str(libraries / "nccl"),
+        "DEEP_EP_STANDIN_SMS": "148",  # Hybrid-EP's extension is the test double's
         "CUDASIM_API": api,
         "CUDASIM_GPUS": str(gpus),
         "CUDASIM_RANKS_PER_HOST": str(ranks_per_host),
@@ -103,13 +107,14 @@ def _cached(name, inputs, fill):
 def _unpack(release, folder):
     """Take the Python files alone, from a wheel that is the same whichever Python runs the tests."""
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
-    tags = ["--python-version", "3.11", "--platform", "manylinux_2_28_x86_64"]
+    tags = ["--python-version", "3.11", "--platform", f"manylinux_2_28_{release.machine}"]
     with tempfile.TemporaryDirectory() as downloads:
         subprocess.run([*pip, *tags, "--dest", downloads, release.wheel], check=True, timeout=280)
         with zipfile.ZipFile(next(Path(downloads).iterdir())) as wheel:
             names = wheel.namelist()
             wheel.extractall(folder, [n for n in names if n.startswith(f"{release.package}/") and n.endswith(".py")])
-    (folder / release.extension).write_text(f"from tests.cudasim.extension.{release.stand_in} import *\n")
+    for file, stand_in in release.stand_ins.items():
+        (folder / file).write_text(f"from tests.cudasim.extension.{stand_in} import *\n")
 
 
 def _torch_folder():

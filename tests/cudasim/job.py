@@ -11,15 +11,16 @@ from tests.cudasim.environment import SimRanks, sim_env
 from tests.support.ranks import free_port
 
 CONFIG = Path(__file__).with_name("small.toml")
-BACKENDS = {"v1": "deepep-v1", "2.1": "deepep-v2", "2.5": "deepep-v2"}
+BACKENDS = {"v1": "deepep-v1", "2.1": "deepep-v2", "2.5": "deepep-v2", "hybrid": "hybrid-ep"}
 
 
 class Job:
-    def __init__(self, folder, api, **simulation):
+    def __init__(self, folder, api, env=None, **simulation):
         self.folder, self.api, self.backend = folder, api, BACKENDS[api]
         self.config, self.context_log = folder / "config.toml", folder / "contexts.jsonl"
-        self.config.write_text(CONFIG.read_text().replace("[deepep]", f'[deepep]\nbackend = "{self.backend}"'))
-        env = sim_env(api, context_log=self.context_log, **simulation)
+        config = CONFIG.read_text().replace("[deepep]", f'[deepep]\nbackend = "{self.backend}"')
+        self.config.write_text(config.replace("nvl_chunk = [8]", "chunk = [128]") if api == "hybrid" else config)
+        env = sim_env(api, context_log=self.context_log, **simulation) | (env or {})
         self.ranks = SimRanks(2, {**env, "EPAUTOTUNE_CACHE_DIR": str(folder / "cache")}, backend="gloo")
 
     def call(self, function, *args):

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from epautotune.results.format import load_result
-from tests.cudasim.environment import RELEASES, contexts_made
+from tests.cudasim.environment import contexts_made
 from tests.cudasim.job import Job, run_command
 
 pytestmark = pytest.mark.cudasim
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.cudasim
 
 @pytest.fixture(
     scope="module",
-    params=[(api, plugin) for api in RELEASES for plugin in (False, True)],
+    params=[(api, plugin) for api in ("v1", "2.1", "2.5") for plugin in (False, True)],
     ids=lambda param: param[0] + "-plugin" * param[1],
 )
 def job(request, tmp_path_factory):

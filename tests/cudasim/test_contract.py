@@ -16,6 +16,7 @@ from tests.cudasim.environment import SimRanks, sim_env
 from tests.cudasim.extension.wire import recent_calls
 from tests.frameworks import glue, winners
 from tests.frameworks.scenes import apply
+from tests.support.deep_ep_env import CallLog
 from tests.transports.contract import CASES, check
 from tests.transports.test_contract import opened, pairs_for, target_for
 
@@ -32,8 +33,9 @@ def shared_ranks(size):
     """Yields `run(api, nodes, function, *args)`. The ranks start once, and import DeepEP afresh for each call."""
     pool = SimRanks(size, sim_env("v1", gpus=size))
 
-    def run(api, nodes, function, *args):
-        return pool.run(with_deep_ep, sim_env(api, gpus=size, ranks_per_host=size // nodes), function, *args)
+    def run(api, nodes, function, *args, env=None):
+        env = sim_env(api, gpus=size, ranks_per_host=size // nodes) | (env or {})
+        return pool.run(with_deep_ep, env, function, *args)
 
     yield run
     pool.stop()
@@ -50,7 +52,7 @@ def on_sixteen():
 
 
 def with_deep_ep(env, function, *args):
-    for name in [name for name in sys.modules if name.startswith("deep_ep")]:
+    for name in [name for name in sys.modules if name.startswith(("deep_ep", "hybrid_ep"))]:
         del sys.modules[name]
     recent_calls.clear()
     path = [*env["PYTHONPATH"].split(os.pathsep), *(entry for entry in sys.path if "deep_ep-" not in entry)]
@@ -130,6 +132,22 @@ def read_too_early(target):
     backend.close()
 
 
+def overlap_on_hybrid_ep(target):
+    """It has no stream of its own, so the back end brings one, and all calls of a buffer share its memory."""
+    backend, work, (pair, _) = opened(target, dist.group.WORLD, gpu()), target.workload, pairs_for(target)
+    x = torch.ones(4, work.hidden, dtype=torch.bfloat16, device=gpu())
+    chosen = torch.ones(4, work.num_experts, dtype=torch.bool, device=gpu())
+    pending = backend.dispatch_permuted(x, chosen, chosen.float(), pair.dispatch, overlap=True)
+    with pytest.raises(RuntimeError, match="stream race"):
+        x.zero_()
+    with pytest.raises(RuntimeError, match="stream race"):
+        backend.buffer.dispatch_with_permute(hidden=x, routing_map=chosen)
+    rows, _, route = pending.wait()
+    backend.redispatch_permuted(x, route, overlap=True)
+    assert backend.combine_permuted(rows, route).wait()[0].equal(x * work.num_experts)
+    backend.close()
+
+
 def too_few_queue_pairs():
     """Only the kernel checks them, and NVSHMEM takes their number from the environment."""
     buffer = find_deep_ep().module.Buffer(dist.group.WORLD, 2**28, 2**28, num_qps_per_rank=4, explicitly_destroy=True)
@@ -149,6 +167,18 @@ class TestOnFourRanks:
     @v2_apis
     def test_v2(self, on_four, api, nodes, case):
         assert_contract(on_four, api, target_for("deepep-v2", api, 4, nodes), case)
+
+    @each_case
+    @pytest.mark.parametrize("domains", [1, 2])
+    def test_hybrid_ep(self, on_four, tmp_path, domains, case):
+        log, target = CallLog(tmp_path), target_for("hybrid-ep", "hybrid", 4, domains)
+        on_four("hybrid", domains, run_contract, target, case._replace(fp8=False), env=log.env)
+        assert [buffer["domain"] for buffer in log.events("buffer")] == [4 // domains] * 4
+        used = {(call["event"], call["num_sms"], call["chunk"]) for call in log.events("dispatch", "combine")}
+        assert used == {(setting.op, setting.num_sms, setting.chunk) for setting in pairs_for(target)[0]}
+
+    def test_hybrid_ep_orders_its_calls_across_streams(self, on_four):
+        on_four("hybrid", 1, overlap_on_hybrid_ep, target_for("hybrid-ep", "hybrid", 4))
 
     @v2_apis
     def test_v2_sends_wide_rows_as_fp8_forward_and_bf16_backward_across_nodes(self, on_four, api):

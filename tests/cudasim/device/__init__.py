@@ -2,6 +2,6 @@
 
 from tests.cudasim.device.collectives import exchange
 from tests.cudasim.device.streams import host_sync, wait_for
-from tests.cudasim.device.tensor import host, is_cuda, launch, to_device
+from tests.cudasim.device.tensor import host, is_cuda, launch, run_on_current_stream, to_device
 
-__all__ = ["exchange", "host", "host_sync", "is_cuda", "launch", "to_device", "wait_for"]
+__all__ = ["exchange", "host", "host_sync", "is_cuda", "launch", "run_on_current_stream", "to_device", "wait_for"]

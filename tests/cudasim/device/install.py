@@ -37,6 +37,7 @@ def install(guard):
     torch.Generator = Generator
     torch.version.cuda = "13.1"
     torch.cuda.nccl.version = lambda: (2, 32, 3)
+    torch.cuda.nvtx.range = contextlib.nullcontext
     for name, replacement in _TORCH_CUDA.items():
         setattr(torch.cuda, name, replacement)
     collectives.install()
@@ -100,9 +101,11 @@ def _mem_get_info(device=None):
 
 _TORCH_CUDA = {
     "Event": streams.Event,
+    "Stream": streams.Stream,
     "_lazy_init": context.initialize,
     "_sleep": streams.sleep,
     "current_device": _current_device,
+    "current_stream": streams.current_stream,
     "device": _OnDevice,
     "device_count": context.gpu_count,
     "empty_cache": lambda: None,
@@ -115,6 +118,7 @@ _TORCH_CUDA = {
     "is_initialized": lambda: context.initialized,
     "mem_get_info": _mem_get_info,
     "set_device": _set_device,
+    "stream": streams.on_stream,
     "synchronize": streams.synchronize,
     # Random numbers come from the CPU's generator, which torch seeds and saves anyway.
     "get_rng_state": lambda device=None: torch.get_rng_state(),

@@ -1,9 +1,10 @@
-"""The order of work on two streams: the compute stream, and DeepEP's own.
+"""The order of work on two streams: the compute stream, and DeepEP's own. Any `torch.cuda.Stream()` is the latter.
 
 All work is done at once, on the host. What is simulated is what a GPU would guarantee: each launch on DeepEP's stream
 has a position, and memory that it touches is off limits until the compute stream has waited for that position.
 """
 
+import contextlib
 import os
 import time
 
@@ -11,6 +12,9 @@ from tests.cudasim.device.context import make_context
 
 launched = 0
 waited_for = 0
+computed = 0  # the same two counts, for writes on the compute stream
+seen_computed = 0
+aside = False  # whether DeepEP's stream is the current one
 host_syncs = []
 _spinning = False
 _spun_s = 0
@@ -32,11 +36,20 @@ def wait_for(position):
     waited_for = max(waited_for, position)
 
 
-def check_order(storage, writing, what):
+def touch(storage, writing, what):
+    """Note that work on the current stream uses `storage`, and fail if the other stream may not be done with it."""
+    global computed
+    if aside:
+        if getattr(storage, "computed_at", 0) > seen_computed:
+            raise RuntimeError(f"stream race: {what} uses a tensor before the compute stream was waited for")
+        enqueue([storage], [storage] * writing)
+        return
     still_written = getattr(storage, "written_at", 0) > waited_for
     still_read = getattr(storage, "read_at", 0) > waited_for
     if still_written or (writing and still_read):
         raise RuntimeError(f"stream race: {what} uses a tensor before DeepEP's stream was waited for")
+    if writing:
+        storage.computed_at = computed = computed + 1
 
 
 def host_sync(what):
@@ -47,8 +60,10 @@ def host_sync(what):
 
 
 def synchronize(device=None):
+    global seen_computed
     make_context(device)
     wait_for(launched)
+    seen_computed = computed
     host_sync("synchronize")
 
 
@@ -60,21 +75,70 @@ def sleep(cycles):
     _spun_s += 60 * _spinning
 
 
+class Stream:
+    def __init__(self, device=None, priority=0):
+        make_context(device)
+        self.aside = True
+
+    def record_event(self):
+        event = Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        if event.aside != self.aside:
+            event.complete()
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
+    def synchronize(self):
+        self.record_event().synchronize()
+
+
+def current_stream(device=None):
+    stream = Stream(device)
+    stream.aside = aside
+    return stream
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    global aside
+    before, aside = aside, stream.aside
+    try:
+        yield
+    finally:
+        aside = before
+
+
 class Event:
     """torch.cuda.Event, on the host's clock."""
 
     def __init__(self, enable_timing=False, blocking=False, interprocess=False):
         self._timing, self._time, self._syncs_needed = enable_timing, None, 0
+        self.aside, self._position = False, 0
 
     def record(self, stream=None):
         make_context()
+        self.aside = stream.aside if stream else aside
+        self._position = launched if self.aside else computed
         self._time = time.perf_counter() + _spun_s
         self._syncs_needed = len(host_syncs) + _spinning
+
+    def complete(self):
+        """The other stream may now rely on the work before this event."""
+        global seen_computed
+        if self.aside:
+            wait_for(self._position)
+        else:
+            seen_computed = max(seen_computed, self._position)
 
     def query(self):
         return len(host_syncs) >= self._syncs_needed
 
     def synchronize(self):
+        self.complete()
         host_sync("Event.synchronize")
 
     def elapsed_time(self, end):

@@ -43,6 +43,9 @@ class CudaTensor(torch.Tensor):
     def numpy(self):
         raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first.")
 
+    def record_stream(self, stream):
+        """Freed memory is never reused here."""
+
     def data_ptr(self):
         return self.on_host.data_ptr()
 
@@ -71,8 +74,14 @@ def launch(reads, writes):
 
 
 def use(tensor, writing, what):
-    """Fail if the compute stream may not touch `tensor` yet."""
-    streams.check_order(_storage(tensor), writing, what)
+    """Fail if the current stream may not touch `tensor` yet."""
+    streams.touch(_storage(tensor), writing, what)
+
+
+def run_on_current_stream(reads, writes, what):
+    for writing, tensors in enumerate((reads, writes)):
+        for tensor in filter(is_cuda, tensors):
+            use(tensor, writing, what)
 
 
 def run_op(op, args, kwargs):
@@ -99,9 +108,12 @@ def run_op(op, args, kwargs):
         host_kwargs["device"] = _CPU
     result = run_kernel(op, host_args, host_kwargs)
     in_place = {id(host(tensor) if is_cuda(tensor) else tensor): tensor for tensor in written}
-    return tree_map_only(
+    result = tree_map_only(
         torch.Tensor, lambda t: in_place[id(t)] if id(t) in in_place else CudaTensor(t, device), result
     )
+    if not op.is_view and not written:
+        run_on_current_stream([], tree_leaves(result), op)
+    return result
 
 
 def _storage(tensor):

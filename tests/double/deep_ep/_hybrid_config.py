@@ -60,10 +60,8 @@ HybridEpConfigInstance = _struct(
 )
 
 
-def _round_up_capacity(config):
+def _need_chunks(config):
     Call("config").need(all(config.pick(*CHUNKS)), "no chunk is 0", ABORT)  # an integer division by zero
-    step = max(config.num_of_tokens_per_chunk_combine_api, 1)
-    config.max_num_of_tokens_per_rank = ceil_to(config.max_num_of_tokens_per_rank, step)
 
 
 def _shared_bytes(config):
@@ -92,8 +90,13 @@ class Configurer:
         )  # fmt: skip
         self._permuting_blocks = num_blocks_permute, num_blocks_unpermute
         call.need(max(config.pick(*BLOCKS[1:])) <= machine().num_sms, "the SM counts fit the GPU", ABORT)
-        _round_up_capacity(config)
+        _need_chunks(config)
+        self._round_up_capacity(config)
         call.need(config.is_valid(), "The buffer config is not valid.", error=RuntimeError)
+
+    def _round_up_capacity(self, config):
+        step = max(config.num_of_tokens_per_chunk_combine_api, 1)
+        config.max_num_of_tokens_per_rank = ceil_to(config.max_num_of_tokens_per_rank, step)
 
     def get_default_config(self, fuse_permute_dispatch=False):
         base, sms = self.buffer_config, machine().num_sms
@@ -107,7 +110,8 @@ class Configurer:
         return HybridEpConfigInstance(pad_multiple=1, **fields)
 
     def adjust_template(self, config, fuse_permute_dispatch=False):
-        _round_up_capacity(config)
+        _need_chunks(config)
+        self._round_up_capacity(config)
         while _shared_bytes(config)[0] > SHARED_BYTES and config.num_of_stages_dispatch_api > 2:
             config.num_of_stages_dispatch_api -= 1
         queues = ["num_of_stages_g2s_combine_api", "num_of_stages_s2g_combine_api"]

@@ -228,7 +228,7 @@ class Runtime:
 
     def _return(self, handle, hidden, probs, permute, fused):
         config, tokens, in_rank = handle.config, handle.num_of_tokens_per_rank, handle.sparse_to_dense_map
-        width, _, local, domain, domains = config.pick(*SHAPE)
+        width, capacity, local, domain, domains = config.pick(*SHAPE)
         rows, group = int(handle.num_dispatched_tokens_tensor), config.num_of_tokens_per_group_combine_api
         call = self._open("combine", config, tokens, cached=True, with_topk=probs is not None, rows=rows)
         call.fields.update(group=group, permute=permute, fused=fused, non_blocking=False)
@@ -246,6 +246,7 @@ class Runtime:
             probs = probs.detach().view(-1, columns)[target]
         divides = group > 0 and call.fields["chunk"] % group == 0
         call.need(divides, "nvcc: the group divides the chunk", error=RuntimeError)
+        call.need(capacity % call.fields["chunk"] == 0, "nvcc: the chunk divides the capacity", error=RuntimeError)
         key = _fields_ending(config, "combine_api", "unpermute", "unpermute_block")
         agreed = *self._launch(call, config, config.num_of_blocks_unpermute, *key), handle.attn_to_rdma_map
 
