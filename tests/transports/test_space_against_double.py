@@ -7,6 +7,7 @@ import pytest
 from epautotune.config.load import load_config
 from epautotune.config.workload import target_of
 from epautotune.errors import InputError
+from epautotune.results.baseline import with_baseline
 from epautotune.space.grid import build_space
 from epautotune.space.target import Gpu
 from epautotune.transports.deepep_v1.tables import defaults_of
@@ -41,7 +42,7 @@ def spaces(backend, release, ranks, nodes, shapes, table):
         model = {"dim": hidden, "num_experts": local * ranks, "top_k": min(top_k, local * ranks)}
         try:
             config = load_config({"model": model, "deepep": {"fp8": fp8, **table}})
-            target = target_of(config, transport_named(backend), release, gpu, ranks, nodes)
+            target = with_baseline(target_of(config, transport_named(backend), release, gpu, ranks, nodes), config)
             yield target, build_space(target, config)
         except InputError:
             continue
@@ -78,8 +79,8 @@ def on_the_rim(settings):
 @pytest.mark.parametrize(
     ("release", "ranks"),
     [
-        pytest.param(release, ranks, marks=[] if ranks in (8, 16, 128) and release != "2.1" else pytest.mark.slow)
-        for release in ("1.2.1", "1", "2.1")
+        pytest.param(release, ranks, marks=[] if ranks in (8, 16, 128) and release[0] == "1" else pytest.mark.slow)
+        for release in ("1.2.1", "1", "2.1", "hybrid")
         for ranks in sorted(defaults_of(release))
     ],
 )

@@ -115,7 +115,7 @@ def _intranode(machine, allocation, knobs, traffic):
     else:
         used = queues * (8 + knobs.nvl_buffer * (row + 4 + 4 * traffic.top_k))
         yield EXC, used <= allocation.nvl_bytes, "the queues fit num_nvl_bytes"
-        yield TRAP, not old or traffic.hidden % 256 == 0, "hidden is a multiple of 256"
+        yield TRAP, machine.release != "1.2.1" or traffic.hidden % 256 == 0, "hidden is a multiple of 256"
         yield HANG, knobs.nvl_chunk + 22 <= knobs.nvl_buffer, "the reducers keep 22 free slots"
     yield TRAP, not old or queues * knobs.nvl_buffer * row <= INT_MAX, "queue offsets fit 32 bits"
 
