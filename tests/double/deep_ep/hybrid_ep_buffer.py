@@ -35,7 +35,11 @@ def _routing(call, tokens, routing_map, probs, topk_idx, topk_weights, experts):
         return routing_map, probs
     call.need(experts is not None, "num_of_experts goes with topk_idx", error=AssertionError)
     call.need(((topk_idx >= 0) & (topk_idx < experts)).all(), "every id names an expert, so none is -1", TRAP)
-    blank, ids = torch.zeros(tokens, experts, dtype=torch.float32), topk_idx.long()
+    return indices_to_map(topk_idx, topk_weights, tokens, experts)
+
+
+def indices_to_map(topk_idx, topk_weights, num_of_tokens, num_of_experts):
+    blank, ids = torch.zeros(num_of_tokens, num_of_experts, dtype=torch.float32), topk_idx.long()
     return blank.scatter(1, ids, 1).bool(), None if topk_weights is None else blank.scatter(1, ids, topk_weights)
 
 
