@@ -54,7 +54,8 @@ class Installed:
             # V2 and Hybrid-EP compile their kernels from these headers at run time.
             for file in sorted(f for f in Path(source).parent.rglob("*") if f.suffix in (".py", ".cuh")):
                 digest.update(file.read_bytes())
-        for extension in filter(None, (self.compiled, self.release == "hybrid" and _extension("hybrid_ep_cpp"))):
+        second = _extension("hybrid_ep_cpp") if self.release == "hybrid" else None
+        for extension in filter(None, (self.compiled, second)):
             # The first megabyte holds the linker's build id, and reading it all would be slow.
             with extension.open("rb") as binary:
                 digest.update(str(extension.stat().st_size).encode() + binary.read(2**20))
