@@ -21,7 +21,7 @@ from epautotune.reports.report import counted
 from epautotune.results.baseline import with_baseline
 from epautotune.results.fit import check_given, spelt
 from epautotune.results.format import load_result
-from epautotune.search.frugal import most_trials
+from epautotune.search.frugal import most_counts, most_trials
 from epautotune.search.problem import Problem
 from epautotune.space.grid import Space, build_space
 from epautotune.space.rules import check_shape
@@ -158,10 +158,12 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
 
 def _cost(config: Config, target: Target, space: Space) -> dict[str, int | None]:
     """Count the settings that a search times at most, and the kernels that each rank compiles for them."""
-    problem = Problem.of(space, target.transport, config.deepep)
-    trials = most_trials(problem) if problem.costly else {op: len(space.candidates[op]) for op in OPS}
-    kernels = {op: target.transport.kernels(target, op) for op in OPS}
-    compiles = sum(trials[op] * kernels[op].each + kernels[op].once for op in OPS)
+    problem = Problem.of(space, target, config.deepep)
+    trials = {op: len(space.candidates[op]) for op in OPS}
+    counts = {op: len({setting.num_sms for setting in space.candidates[op]}) for op in OPS}
+    if problem.costly:
+        trials, counts = most_trials(problem), {op: most_counts(problem, op) for op in OPS}
+    compiles = sum(target.transport.kernels(target, op).total(trials[op], counts[op]) for op in OPS)
     return {"trials": sum(trials.values()) if compiles else None, "compiles": compiles}
 
 

@@ -6,28 +6,41 @@ from itertools import zip_longest
 
 from epautotune.search.finalists import FEWER
 from epautotune.search.lattice import Lattice
-from epautotune.search.pick import curve_of, pick_point
+from epautotune.search.pick import curve_of, pick_of, pick_point
 from epautotune.search.problem import OutOfTime, Problem, Timer
-from epautotune.search.race import Race
+from epautotune.search.race import WINDOW, Race
 from epautotune.search.samples import SampleStore
 from epautotune.space.settings import Op, Setting
 
-_SM_COUNTS, _PER_KNOB = 5, 4  # trials of each op, the baseline among them
+_SM_COUNTS, _PER_KNOB = 5, 4  # trials of each op, the baseline among them. Dear SM counts leave a knob one fewer
 _FIRST_SAMPLES = 3
 _RACE_CALLS, _LAST_RACE_CALLS = 8, 60  # for each op: before each new trial, and at the end
+_CLOSE_ROUNDS = 8  # in turns at the end, since the first samples of two settings lie whole compiles apart
+_SURE, _MOST_SAMPLES = 3, 64  # noise deviations, and samples of a setting, to show that fewer SMs cost little
 _HOPE = 0.08  # in log time: the gain that a new SM count is chosen to bring
+_LAST = -1000  # the odds of a count that was tried with other knobs: after all that were not
 _FAR_BEHIND = math.log(1.15)  # nothing is expected between two counts that are both this much slower than the best
 
 
 def most_trials(problem: Problem) -> dict[Op, int]:
     """Return how many settings of each op are timed at most, unless some fail."""
     trials = {}
-    for op, settings in problem.candidates.items():
-        useful = [s for s in settings if problem.reaches(s.num_sms) or s == problem.default.get(op)]
+    for op in problem.candidates:
+        useful = _useful(problem, op)
         lengths = [len(set(values)) for values in zip(*(s.axes.values() for s in useful), strict=True)]
-        usual = _SM_COUNTS + sum(max(_PER_KNOB, length) for length in lengths[1:] if length > 1)
+        usual = _SM_COUNTS + sum(max(_PER_KNOB - problem.dear_counts, length) for length in lengths[1:] if length > 1)
         trials[op] = min(len(useful), max(usual, sum(lengths) * problem.listed))
     return trials
+
+
+def most_counts(problem: Problem, op: Op) -> int:
+    """Return how many SM counts are among them at most."""
+    counts = len({setting.num_sms for setting in _useful(problem, op)})
+    return min(counts, _SM_COUNTS if problem.dear_counts and not problem.listed else most_trials(problem)[op])
+
+
+def _useful(problem: Problem, op: Op) -> list[Setting]:
+    return [s for s in problem.candidates[op] if problem.reaches(s.num_sms) or s == problem.default.get(op)]
 
 
 class Frugal:
@@ -49,7 +62,7 @@ class Frugal:
 
     def _race(self) -> None:
         for walk in self._walks:
-            walk.race.run(_LAST_RACE_CALLS * len(walk.lattices))
+            walk.settle()
 
 
 class _Walk:
@@ -63,6 +76,7 @@ class _Walk:
         self._counts = sorted(filter(problem.reaches, counts))
         self._allowed = list(filter(problem.allows, self._counts))
         self._most = most_trials(problem)
+        self._most_counts = min(most_counts(problem, op) for op in self.lattices)
         self._leaders = dict(problem.default)  # whose other knobs are carried to each new SM count
         self._discounts: dict[Setting, float] = {}  # what better knobs, found later, are expected to do to a time
 
@@ -70,14 +84,42 @@ class _Walk:
         """Try one setting of each op at a time."""
         store = self._store
         for settings in self._proposals():
-            room = {op: most - sum(s.op == op for s in store.readings) for op, most in self._most.items()}
-            if max(room.values()) <= 0 and any(map(self._problem.allows, self._shape())):
+            new = list(filter(store.is_new, settings))
+            if not all(map(self._has_room, new)) and any(map(self._problem.allows, self._shape())):
                 return
-            for setting in filter(store.is_new, settings):
+            for setting in new:
                 while setting not in store.failed and store.count(setting) < _FIRST_SAMPLES:
                     store.sample(setting)
             yield
             self.race.run(_RACE_CALLS * len(self.lattices))
+
+    def _has_room(self, setting: Setting) -> bool:
+        return sum(other.op == setting.op for other in self._store.readings) < self._most[setting.op]
+
+    def _may_visit(self, num_sms: int, shape: Mapping[int, float]) -> bool:
+        return num_sms in shape or len(shape) < self._most_counts or not any(map(self._problem.allows, shape))
+
+    def settle(self) -> None:
+        """Race, and then time the pick beside the fastest until it is surely within `sm_tolerance`."""
+        problem, store = self._problem, self._store
+        for _ in range(_CLOSE_ROUNDS):
+            curve = [point for point in curve_of(problem, self.race.times_us()) if problem.allows(point.num_sms)]
+            limit_us = min((point.time_us for point in curve), default=0) * math.exp(WINDOW * store.noise)
+            close = [s for point in curve if point.time_us <= limit_us for s in point.settings.values()]
+            for setting in close if len(close) > len(self.lattices) else ():
+                store.sample(setting)
+        self.race.run(_LAST_RACE_CALLS * len(self.lattices))
+        while True:
+            curve = curve_of(problem, self.race.times_us())
+            pick, best = (pick_point(curve, problem.max_sms, tolerance) for tolerance in (problem.tolerance, 0))
+            if not pick or not best or pick == best:
+                return
+            least = min((*pick.settings.values(), *best.settings.values()), key=store.count)
+            doubt = _SURE * store.noise * math.sqrt(2 / store.count(least) / len(self.lattices))
+            within = math.log(pick.time_us / best.time_us) + doubt < math.log1p(problem.sm_tolerance)
+            if within or store.count(least) >= _MOST_SAMPLES:
+                return
+            store.sample(least)
 
     def _proposals(self) -> Iterator[list[Setting]]:
         if not self._allowed:
@@ -90,7 +132,7 @@ class _Walk:
         yield self._carried(self._allowed[-1])
         yield from self._other_knobs()
         yield from map(self._carried, self._flanks(start))
-        yield from self._other_counts(len(self._allowed) if self._problem.listed else _SM_COUNTS)
+        yield from self._other_counts(min(self._most_counts, math.inf if self._problem.listed else _SM_COUNTS + 1))
         yield from self._other_knobs()
         yield from self._other_counts(math.inf)
         yield from map(self._carried, self._beyond_cap())
@@ -122,11 +164,12 @@ class _Walk:
         """Try every value of each other knob at the SM count that leads."""
         problem = self._problem
         for turn in range(max(len(lattice.knobs) for lattice in self.lattices.values())):
-            if (pick := pick_point(curve_of(problem, self.race.times_us()), problem.max_sms, 0)) is None:
+            if (pick := pick_of(problem, self.race.times_us())) is None:
                 return
             lines = {op: self._line(origin, turn) for op, origin in pick.settings.items()}
             yield from (list(filter(None, settings)) for settings in zip_longest(*lines.values()))
             times_us = self.race.times_us()
+            self._leaders |= pick.settings
             for op, origin in pick.settings.items():
                 if origin not in times_us:
                     continue
@@ -154,7 +197,7 @@ class _Walk:
         """Try the SM count with the best odds, until `most` are known or none can win."""
         while len(shape := self._shape()) < most:
             untried = [n for n in self._allowed if any(map(self._store.is_new, self._carried(n)))]
-            odds = {num_sms: self._odds(num_sms, shape) for num_sms in untried}
+            odds = {num_sms: self._odds(num_sms, shape) for num_sms in untried if self._may_visit(num_sms, shape)}
             num_sms = max(odds, key=odds.__getitem__, default=0)
             if not num_sms or (odds[num_sms] == -math.inf and not self._problem.listed):
                 return
@@ -170,7 +213,8 @@ class _Walk:
         goal = best + slack * (num_sms < picked)  # fewer SMs win by coming within the tolerance
         doubt = 2 * self._store.noise
         if num_sms in shape:  # with other knobs
-            return math.inf if num_sms == picked else -1000 * (1 + shape[num_sms] - goal)
+            behind = shape[num_sms] - goal
+            return math.inf if num_sms == picked else -math.inf if behind > _FAR_BEHIND else _LAST - behind
         # Beyond the last known point, the curve is taken to be level.
         left = max((n for n in shape if n < num_sms), default=self._allowed[0] / 1.5)
         right = min((n for n in shape if n > num_sms), default=self._allowed[-1] * 1.5)
@@ -186,5 +230,6 @@ class _Walk:
         """Name the counts that only finalists may use, while more SMs still make transfers faster."""
         for num_sms in self._counts[len(self._allowed) :]:
             curve = curve_of(self._problem, self.race.times_us())
-            if curve and pick_point(curve, None, self._problem.tolerance) == curve[-1]:
+            rising = curve and pick_point(curve, None, self._problem.tolerance) == curve[-1]
+            if rising and self._may_visit(num_sms, self._shape()):
                 yield num_sms

@@ -10,7 +10,7 @@ from epautotune.space.settings import OPS, Op, Setting
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
     from epautotune.space.grid import Space
-    from epautotune.transports.base import Transport
+    from epautotune.space.target import Target
 
 
 class OutOfTime(Exception):
@@ -35,12 +35,13 @@ class Problem:
     repeat: int = 10
     costly: bool = False  # each new candidate costs a compile, so try few
     shares_sms: bool = True  # otherwise each op gets an SM count of its own
+    dear_counts: bool = False  # a new SM count costs more compiles than another new setting
     listed: bool = False  # the user chose the SM counts, so even a costly search tries each
     finalist_sms: float = 0  # where finalists on both sides of the default are needed, the most that one may use
 
     @classmethod
-    def of(cls, space: "Space", transport: "Transport", deepep: "DeepEP") -> "Problem":
-        search = deepep.search
+    def of(cls, space: "Space", target: "Target", deepep: "DeepEP") -> "Problem":
+        search, transport = deepep.search, target.transport
         caps = {"step": search.max_sms or math.inf, "overlap": space.max_sms or math.inf}
         return cls(
             space.candidates,
@@ -51,6 +52,7 @@ class Problem:
             deepep.autotune_repeat,
             costly=transport.compiles and search.strategy != "grid",
             shares_sms=transport.shares_sms,
+            dear_counts=any(transport.kernels(target, op).per_count for op in OPS),
             listed=bool(search.num_sms),
             finalist_sms=caps.get(search.objective, 0),
         )

@@ -43,7 +43,11 @@ class Kernels(NamedTuple):
     """What an op's calls compile."""
 
     each: int = 0  # for every new setting
-    once: int = 0  # besides, for the first
+    per_count: int = 0  # besides, for every new SM count
+    once: int = 0  # besides, for the first setting
+
+    def total(self, settings: int, sm_counts: int) -> int:
+        return settings * self.each + sm_counts * self.per_count + bool(settings) * self.once
 
 
 NUM_SMS = Knob("num_sms", "SMs", per_op=False)

@@ -141,7 +141,7 @@ class Tuner:
         self._budget.reserve_s = min(needed_s, self._budget.left_s / 2)
 
     def _problem(self) -> Problem:
-        return Problem.of(self._supervisor.space, self._pool.target.transport, self._deepep)
+        return Problem.of(self._supervisor.space, self._pool.target, self._deepep)
 
     def _search(self) -> None:
         found, supervisor, space, deepep = self._found, self._supervisor, self._supervisor.space, self._deepep

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from epautotune.log import logger
 from epautotune.measure.probe import working_bytes
 from epautotune.results.format import Traffic
 from epautotune.search.problem import OutOfTime
-from epautotune.space.settings import Pair, Setting
+from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.transports.protocol import Backend
 from epautotune.workers.budget import Budget
@@ -105,9 +104,14 @@ class WorkerPool:
         """Count the kernels that trials of these may compile: on the present workers, or `anew` after a restart."""
         transport = self.target.transport
         built = set() if anew and transport.forgets_kernels else self._built
-        ops = Counter(setting.op for setting in set(settings) - built)
-        kernels, begun = {op: transport.kernels(self.target, op) for op in ops}, {setting.op for setting in built}
-        return sum(count * kernels[op].each + (op not in begun) * kernels[op].once for op, count in ops.items())
+
+        def total(those: set[Setting]) -> int:
+            counts = ([setting.num_sms for setting in those if setting.op == op] for op in OPS)
+            return sum(
+                transport.kernels(self.target, op).total(len(n), len(set(n))) for op, n in zip(OPS, counts, strict=True)
+            )
+
+        return total(built.union(settings)) - total(built) if transport.compiles else 0
 
     def compile_s(self, settings: Iterable[Setting], anew: bool = False) -> float:
         return _COMPILE_MARGIN * self.kernel_s * self.kernels_for(settings, anew)

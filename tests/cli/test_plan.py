@@ -220,3 +220,15 @@ def test_v2_accepts_a_result_with_more_queue_pairs_than_deepep_allocates(plan, t
 def test_it_says_what_follows_in_steps_only_if_something_does(plan):
     assert "at most 40 of the job's steps" in plan("--set", "deepep.search.max_steps=40")["steps"]
     assert plan("--set", "deepep.autotune=false")["steps"] is plan(config=CONFIGS / "cpu_demo.toml")["steps"] is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "cost"),
+    [("deepep-v1", 8, (None, 0)), ("deepep-v2", 8, (10, 18)), ("deepep-v2", 16, (16, 35)), ("hybrid-ep", 8, (18, 37))],
+)
+def test_the_trials_and_compiles_are_counted(plan, capsys, backend, ranks, cost):
+    args = ["--backend", backend, "--ranks", str(ranks)]
+    found = plan(*args, config=CONFIGS / "starter.toml")
+    assert (found["trials"], found["compiles"]) == cost
+    assert main(["plan", str(CONFIGS / "starter.toml"), *args]) == 0
+    assert ("up to {} trials and {} compiles".format(*cost) in capsys.readouterr().out) == bool(cost[1])

@@ -22,7 +22,7 @@ CURVES = {
 class Compiling(Workers):
     """V2 keeps its kernels on disk, which `built` stands for. Each takes `kernel_s`."""
 
-    backend = "deepep-v2"
+    backend, nic = "deepep-v2", 65  # the queue pairs that DeepEP allocates
 
     def __init__(self, time_us, kernel_s=0, built=(), **options):
         super().__init__(lambda setting, overlap: 1000 * time_us(setting), **options)
@@ -30,7 +30,10 @@ class Compiling(Workers):
 
     def kernels(self, setting):
         calls = ("fresh", "cached") if setting.op == "dispatch" else ("combine",)
-        return {(call, setting.num_sms, setting.num_qps or 65) for call in calls} | {*calls}
+        channels = setting.num_sms if setting.op == "dispatch" and self.target.num_nodes > 1 else 1
+        return {
+            key for call in calls for key in [(call, setting.num_sms, setting.num_qps or self.nic), (call, channels)]
+        }
 
     def run(self, request, channel):
         if isinstance(request, Measure):
@@ -42,7 +45,7 @@ class Compiling(Workers):
                 self.built.add(kernel)
                 self.compiles += 1
         reply = super().run(request, channel)
-        return dataclasses.replace(reply, facts={"automatic_qps": 65}) if isinstance(reply, Opened) else reply
+        return dataclasses.replace(reply, facts={"automatic_qps": self.nic}) if isinstance(reply, Opened) else reply
 
 
 class Hybrid(Compiling):
@@ -69,15 +72,16 @@ def apart(setting):
 
 
 @pytest.mark.parametrize("objective", ["transfer", "step"])
-@pytest.mark.parametrize(("num_ranks", "most"), [(8, 20), (16, 35)])
+@pytest.mark.parametrize(("num_ranks", "nic", "most"), [(8, 65, 20), (16, 65, 35), (16, 129, 35)])
 @pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
-def test_v2_comes_within_3_percent_for_few_compiles(curve, num_ranks, most, objective):
+def test_v2_comes_within_3_percent_for_few_compiles(curve, num_ranks, nic, most, objective):
     workers = Compiling(lambda s: curve(s.num_sms) * (0.9 if s.num_qps == 17 else 1), noise=0.02)
+    workers.nic = nic
     result = tune(workers, {"objective": objective}, num_ranks, cache=False, **TOKENS)
     assert curve(result.pair.num_sms) <= 1.03 * min(map(curve, (4, 8, 12, 16, 20, 24, 32, 48, 64)))
     assert [setting.num_qps for setting in result.pair] == [17 if num_ranks > 8 else 0] * 2
     assert workers.compiles <= most and result.tuning.finished
-    assert not any(setting.num_qps == 65 for setting in workers.tried())  # which is what automatic means on this NIC
+    assert nic == 129 or not any(setting.num_qps == 65 for setting in workers.tried())  # which automatic then means
     if objective == "step":
         assert min(pair.num_sms for pair in result.untried) < 20 < max(pair.num_sms for pair in result.untried)
     else:

@@ -72,9 +72,9 @@ class DeepEPV2Transport(Transport):
         return BufferSize(target.facts.get("buffer_bytes") or buffer_bytes(target), 0, num_qps)
 
     def kernels(self, target: Target, op: Op) -> Kernels:
-        """The fresh and the cached dispatch are two kernels. Each kernel has an epilogue that no setting changes."""
+        """The fresh and the cached dispatch are two kernels. Each has an epilogue, keyed by the channels if hybrid."""
         count = 2 if op == "dispatch" and target.workload.mode == "training" else 1
-        return Kernels(each=count, once=count)
+        return Kernels(count, per_count=count) if op == "dispatch" and is_hybrid(target) else Kernels(count, once=count)
 
     def effective(self, target: Target, setting: Setting) -> Setting:
         """Fill in the queue pairs as `get_theoretical_num_qps` does."""
