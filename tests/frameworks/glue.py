@@ -83,3 +83,41 @@ class V2:
 
     def step(self):
         return self.forward().backward()
+
+
+class Hybrid:
+    """Makes the permuting calls on a routing map, with 16 SMs for each op. `rows` makes them non-blocking."""
+
+    def __init__(self, hidden=256, fused=False, rows=None, buffer=None):
+        import deep_ep
+
+        sms = {"num_sms_dispatch_api": 16, "num_sms_combine_api": 16}
+        self.buffer = buffer or deep_ep.HybridEPBuffer(dist.group.WORLD, hidden, 8, 4, **sms)
+        self.hidden, self.fused, self.capacity = hidden, fused, rows
+
+    def _dispatch(self, **given):
+        modes = {"fuse_permute_dispatch": self.fused, "non_blocking": self.capacity is not None}
+        return self.buffer.dispatch_with_permute(hidden=self.x, num_of_experts_per_rank=4, **modes, **given)
+
+    def _combine(self, rows, probs=None):
+        summed, _ = self.buffer.combine_with_unpermute(
+            hidden=rows, probs=probs, handle=self.handle, fuse_unpermute_combine=self.fused
+        )
+        assert torch.equal(summed, self.x * self.map.sum(1, keepdim=True))
+
+    def forward(self):
+        self.x, chosen, *_ = routing(self.hidden)
+        self.map = torch.zeros(8, 4 * dist.get_world_size(), dtype=torch.bool).scatter(1, 2 * chosen, True)
+        self.map[: 8 * dist.get_rank(), 1:] = False  # dropped, so that only rank 0 shows the top-k
+        self.rows, self.probs, _, _, self.handle = self._dispatch(
+            routing_map=self.map, probs=self.map.float(), num_permuted_tokens=self.capacity
+        )
+        self._combine(self.rows)
+        return self
+
+    def backward(self):
+        self._combine(self._dispatch(handle=self.handle, num_permuted_tokens=len(self.rows))[0], self.probs)
+        return self
+
+    def step(self):
+        return self.forward().backward()

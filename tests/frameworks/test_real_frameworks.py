@@ -12,7 +12,7 @@ import tomli_w
 
 from epautotune.results.format import load_result
 from tests.frameworks.environments import environment
-from tests.frameworks.winners import V1, assert_winners, write
+from tests.frameworks.winners import HYBRID, V1, assert_winners, off_the_optimum, write
 from tests.support.command import finish
 from tests.support.deep_ep_env import CallLog, double_env
 
@@ -65,14 +65,17 @@ class Job(NamedTuple):
         assert_winners(list(last.values()), result, num_ranks)
         assert len(self.events("buffer")) == num_ranks
 
+    @property
+    def losses(self):
+        return [float(text) for text in re.findall(r"loss: +(\d+\.\d+)", self.output)]
+
     def assert_loss_fell(self):
-        losses = [float(text) for text in re.findall(r"loss: +(\d+\.\d+)", self.output)]
-        assert 0 < losses[-1] < losses[0]
+        assert 0 < self.losses[-1] < self.losses[0]
 
 
-def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50):
+def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50, faults=()):
     delays = [{"when": {"event": ["dispatch", "combine"], **when}, "ms": ms} for when in slow]
-    log, env = CallLog(folder, delays), double_env(release)
+    log, env = CallLog(folder, delays, faults), double_env(release)
     env["PYTHONPATH"] = os.pathsep.join([str(environment(framework)), env["PYTHONPATH"]])
     process = subprocess.Popen(
         [sys.executable, "-m", *map(str, args)],
@@ -87,10 +90,10 @@ def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50)
     return Job(output, log, process.pid)
 
 
-def write_switch(folder, search):
+def write_switch(folder, search, **keys):
     """Write the only config that these jobs get, which has no [model]. Return its [deepep] table."""
     table = {"autotune": True, "autotune_warmup": 1, "autotune_repeat": 3, "on_failure": "raise"}
-    table |= {"trial_timeout_s": 120, "cache_dir": "cache", "search": search | {"objective": "transfer"}}
+    table |= {"trial_timeout_s": 120, "cache_dir": "cache", "search": search | {"objective": "transfer"}} | keys
     write(folder, {"deepep": table}, "switch.json")
     return table
 
@@ -217,6 +220,40 @@ def test_torchtitan_04_under_run_and_then_with_its_section(tmp_path, name):
     assert_tuned_once(launch(tmp_path, name, "2.1", 2, *RUN, *titan(name, "plain"), slow=ON_V2.slow), ON_V2, 2)
     job = launch(tmp_path, name, "2.1", 2, *titan(name, "tuned"), "--output-dir=dump")
     assert_took_the_cache_and_reported(job, ON_V2, 2, tmp_path / "dump" / "epautotune.json")
+
+
+HYBRID_SEARCH = {"num_sms": [20, 32], "dispatch_chunk": [32], "combine_chunk": [128]}
+
+
+def assert_same_loss_on_the_optimum(job, untouched):
+    job.assert_trained_with(HYBRID, 2)
+    job.assert_loss_fell()
+    assert sorted(job.losses) == sorted(untouched.losses)
+    assert {(call["num_sms"], call["chunk"]) for call in untouched.events("dispatch", "combine")} == {(16, 64)}
+    assert len(job.events("realloc")) == 2
+
+
+def test_megatron_on_hybrid_ep_survives_an_abort_and_a_hang_at_the_fastest_candidates(tmp_path):
+    more = {"dispatch_chunk": [32, 128], "combine_chunk": [128, 256]}
+    write_switch(tmp_path, HYBRID_SEARCH | more, trial_timeout_s=3, compile_timeout_s=0.1)
+    fastest = {
+        "abort": {"event": "dispatch", "num_sms": 20, "chunk": 128},
+        "hang": {"event": "combine", "num_sms": 32, "chunk": 256},
+    }
+    slow = 2 * [when for when in off_the_optimum(HYBRID) if "num_sms" in when] + 2 * [{"chunk": 64}]
+    slow += [{"event": op, "chunk": HYBRID[op]["chunk"]} for op in ("dispatch", "combine")]
+    faults = [{"when": when, "kind": kind} for kind, when in fastest.items()]
+    job = launch(tmp_path, "megatron-0.21", "hybrid", 2, *RUN, *MEGATRON, "hybrid", slow=slow, ms=10, faults=faults)
+    assert {fault["kind"] for fault in job.log.events("fault")} == set(fastest)
+    assert_same_loss_on_the_optimum(job, launch(tmp_path, "megatron-0.21", "hybrid", 2, *MEGATRON, "hybrid"))
+
+
+@pytest.mark.parametrize("name", ["torchtitan-0.4"])
+def test_torchtitan_04_on_hybrid_ep_with_its_section(tmp_path, name):
+    write_switch(tmp_path, HYBRID_SEARCH)
+    job = launch(tmp_path, name, "hybrid", 2, *titan(name, "hybrid_tuned"), slow=off_the_optimum(HYBRID), ms=20)
+    assert "no layer uses DeepEP" not in job.output
+    assert_same_loss_on_the_optimum(job, launch(tmp_path, name, "hybrid", 2, *titan(name, "hybrid")))
 
 
 @pytest.mark.parametrize(

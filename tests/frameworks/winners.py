@@ -14,6 +14,12 @@ V2 = {
     "dispatch": {"num_sms": 32, "num_qps": 33},
     "combine": {"num_sms": 32, "num_qps": 7},
 }
+HYBRID = {
+    "format": 1,
+    "backend": "hybrid-ep",
+    "dispatch": {"num_sms": 20, "chunk": 32},
+    "combine": {"num_sms": 32, "chunk": 128},
+}
 # (op, cached, with weights): forward dispatch, forward combine, backward dispatch, backward combine
 FOUR_CALLS = {("dispatch", False, True), ("combine", True, False), ("dispatch", True, False), ("combine", True, True)}
 
@@ -31,6 +37,16 @@ def write(folder, result, name="tuned.json"):
     path = folder / name
     path.write_text(json.dumps(result))
     return path
+
+
+def off_the_optimum(result):
+    """List, as conditions of a scenario, each way in which a call's knob can differ from the result's."""
+    return [
+        {"event": op, knob: bound}
+        for op in ("dispatch", "combine")
+        for knob, value in result[op].items()
+        for bound in ({"max": value - 1}, {"min": value + 1})
+    ]
 
 
 def assert_winners(calls, result, num_ranks):

@@ -1,6 +1,6 @@
 """A script that knows nothing of epautotune: forward and backward through the DeepEP glue of Megatron-Core or NeMo.
 
-Its arguments are the glue's module, and `v1` or `v2`.
+Its arguments are the glue's module, and `v1`, `v2` or `hybrid`.
 """
 
 import importlib
@@ -50,5 +50,32 @@ def train():
     dist.barrier()
 
 
+def train_on_hybrid_ep():
+    """Train a router and experts that scale their rows, in turn with and without a wait for the row count."""
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    x, router, scale = (
+        torch.randn(8, 256),
+        torch.randn(256, 8).div_(16).requires_grad_(),
+        torch.ones(256).requires_grad_(),
+    )
+    optimizer = torch.optim.SGD([router, scale], lr=1.0)
+    for capacity in (None, 32, None):
+        probs = (x @ router).softmax(1)
+        chosen = torch.zeros(8, 8, dtype=torch.bool).scatter(1, probs.topk(2).indices, True)
+        rows, weights, _, counts, handle = glue.hybrid_ep_dispatch(
+            (x * scale).bfloat16(), chosen, probs, dist.group.WORLD, 4, 16, 16, num_permuted_tokens=capacity
+        )
+        used = int(counts.sum())  # the rest of a fixed capacity is not written
+        rows = torch.cat([rows[:used] * weights[:used, None].bfloat16(), rows[used:].detach()])
+        loss = (glue.hybrid_ep_combine(rows, handle, len(rows), None) - x).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if dist.get_rank() == 0:
+            print(f"loss: {loss:.8f}", flush=True)
+    dist.barrier()
+
+
 if __name__ == "__main__":
-    fork_ranks(train)
+    fork_ranks(train_on_hybrid_ep if sys.argv[2] == "hybrid" else train)

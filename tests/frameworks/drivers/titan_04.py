@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch._library import opaque_object
 
 from tests.frameworks.drivers.forking import fork_ranks
 from tests.frameworks.drivers.titan_on_cpu import Batches, importing_torchtitan
@@ -27,7 +28,7 @@ with importing_torchtitan():
     from torchtitan.config.transform import TokenDispatcherTransform, apply_transforms
     from torchtitan.models.common.attention import InnerAttention
     from torchtitan.models.common.decoder import Decoder
-    from torchtitan.models.common.moe.token_dispatcher import DeepEPTokenDispatcher
+    from torchtitan.models.common.moe.token_dispatcher import DeepEPTokenDispatcher, HybridEPTokenDispatcher
     from torchtitan.models.qwen3 import flavors
     from torchtitan.observability.metrics import MetricsProcessor
     from torchtitan.trainer import Trainer
@@ -35,8 +36,9 @@ with importing_torchtitan():
     from epautotune.frameworks.torchtitan import with_deepep
 
 TOKENS = 16
-# Both need a newer torch. The second only words an error of recomputation.
+# All need a newer torch. The last only words an error of recomputation.
 Decoder._apply_fsdp = lambda *args, **kwargs: None
+vars(opaque_object).setdefault("CustomClassBase", opaque_object.OpaqueBase)
 vars(torch._C).setdefault("_set_storage_data_ptr_access_error_msg", lambda *args: None)
 
 
@@ -116,13 +118,23 @@ def _small():
     )
 
 
-def plain():
-    transform = TokenDispatcherTransform(dispatcher=DeepEPTokenDispatcher, num_max_tokens_per_rank=TOKENS)
+def plain(dispatcher=DeepEPTokenDispatcher):
+    transform = TokenDispatcherTransform(dispatcher=dispatcher, num_max_tokens_per_rank=TOKENS)
     return apply_transforms(_small(), [transform])
 
 
 def tuned():
     return with_deepep(plain(), **json.loads(Path("switch.json").read_text())["deepep"])
+
+
+def hybrid():
+    config = plain(HybridEPTokenDispatcher)
+    config.debug.seed = 0
+    return config
+
+
+def hybrid_tuned():
+    return with_deepep(hybrid(), backend="hybrid-ep", **json.loads(Path("switch.json").read_text())["deepep"])
 
 
 def without_deepep():

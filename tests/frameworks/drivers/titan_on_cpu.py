@@ -45,6 +45,11 @@ def _impl_on_cpu(library, name, *args, impl=torch.library.impl, **kwargs):
     return impl(library, name, *(["CPU"] if getattr(library, "ns", None) == "deepep" else args), **kwargs)
 
 
+def _custom_op_on_cpu(name, *args, custom_op=torch.library.custom_op, **kwargs):
+    """So it does its four Hybrid-EP ops."""
+    return custom_op(name, *args, **kwargs | ({"device_types": "cpu"} if name.startswith("hybridep::") else {}))
+
+
 def _divide_after_summing(module, factor, set_factor=FSDPModule.set_gradient_divide_factor):
     """Gloo has no reduction that scales."""
     set_factor(module, factor)
@@ -52,6 +57,7 @@ def _divide_after_summing(module, factor, set_factor=FSDPModule.set_gradient_div
 
 
 torch.library.impl, FSDPModule.set_gradient_divide_factor = _impl_on_cpu, _divide_after_summing
+torch.library.custom_op = _custom_op_on_cpu
 torch.histc = lambda values, *args, histc=torch.histc, **kwargs: histc(values.float(), *args, **kwargs).to(values.dtype)
 vars(dist).setdefault("set_timeout", dist.distributed_c10d._set_pg_timeout)  # torchtitan 0.3 wants a newer torch
 
