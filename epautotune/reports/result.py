@@ -188,12 +188,13 @@ def _megabytes(num_bytes: int | None) -> str:
 
 def _tuning_facts(result: Result) -> dict[str, str]:
     stated = _BASELINE_SOURCES.get(result.baseline_source or "", "")
+    one_node = result.environment and result.environment.num_nodes == 1
     facts = {
         "Baseline": stated if baseline_name(result) == "baseline" else "",
         "Both ops": _side_by_side(result, lambda choice: duration(choice.time_us)),
         "Beside GEMMs": _side_by_side(result, lambda choice: duration(choice.overlap_us)),
         "Buffer per rank": _side_by_side(result, lambda choice: _megabytes(choice.buffer_bytes)),
-        "Queue pairs": str(result.num_qps_per_rank or ""),
+        "Queue pairs": "" if one_node else str(result.num_qps_per_rank or ""),
     }
     statuses = Counter(trial.status for trial in result.trials)
     facts["Trials"] = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
