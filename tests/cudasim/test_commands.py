@@ -27,6 +27,10 @@ def job(request, tmp_path_factory):
         job.command("tune", job.config, "-o", "tuned.json")
         job.plugin, job.contexts_of_tune = plugin, contexts_made(job.context_log)
         job.pids_of_tune, job.result = job.ranks.run(pid), load_result(job.folder / "tuned.json")
+        # Times here mean nothing, so the tune may keep the baseline, which a framework is not given.
+        winners = {op: getattr(job.result, op).model_copy(update={"num_sms": 8}) for op in ("dispatch", "combine")}
+        job.winners = job.result.model_copy(update=winners)
+        job.winners.save(job.folder / "winners.json")
         yield job
 
 
@@ -77,8 +81,8 @@ def test_doctor(job):
 
 
 def test_run(job):
-    output = job.command("run", "--result", "tuned.json", Path(__file__).with_name("framework.py"))
-    assert f"the winners took effect on 2 ranks: {job.result.pair}" in output
+    output = job.command("run", "--result", "winners.json", Path(__file__).with_name("framework.py"))
+    assert f"the winners took effect on 2 ranks: {job.winners.pair}" in output
 
 
 def apply_after_nccl():
@@ -86,7 +90,7 @@ def apply_after_nccl():
     from tests.cudasim import framework
 
     framework.start_nccl()
-    with epautotune.apply("tuned.json"):
+    with epautotune.apply("winners.json"):
         framework.round_trip()
 
 

@@ -66,7 +66,7 @@ def gpu():
 
 def glue_on_gpu():
     routing = glue.routing
-    return mock.patch.object(glue, "routing", lambda hidden: [tensor.to(gpu()) for tensor in routing(hidden)])
+    return mock.patch.object(glue, "routing", lambda *args: [tensor.to(gpu()) for tensor in routing(*args)])
 
 
 def moves():

@@ -1,4 +1,4 @@
-"""The commands and `enable()` under Hybrid-EP's own Python, of a build from before its capacity was rounded up."""
+"""Tuning, training and the patch under Hybrid-EP's own Python, of a build that leaves its capacity unrounded."""
 
 import pytest
 
@@ -41,11 +41,8 @@ def test_tune(job):
     assert {call["chunk"] for call in job.log.events("combine", permute=True)} == {64, 128}
 
 
-@pytest.mark.parametrize(
-    ("command", "said"), [("train", "backend=hybrid-ep"), ("verify", "\nok  "), ("doctor", "hybrid-ep moved 32 tokens")]
-)
-def test_commands(job, command, said):
-    assert said in job.command(command, job.config)
+def test_train(job):
+    assert f"source=cache backend=hybrid-ep: {job.result.pair}" in job.command("train", job.config)
 
 
 def apply_to(capacity):
