@@ -149,3 +149,25 @@ def test_the_next_start_knows_what_a_compile_costs(tmp_path):
 def test_a_failure_at_the_fastest_count_leaves_the_next_best(kind):
     workers = Compiling(lambda s: 100 / s.num_sms, fault=lambda s: kind if s.num_sms == 64 else None)
     assert tune(workers, {}, cache=False).pair.num_sms == 48
+
+
+def test_a_job_that_ends_in_a_compile_starts_again_with_that_setting(tmp_path):
+    def end(setting):
+        if setting.num_sms == 64:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tune(Compiling(level, fault=end), {}, cache_dir=str(tmp_path))
+    second = Compiling(level)
+    tune(second, {}, cache_dir=str(tmp_path))
+    assert second.tried()[2].num_sms == 64
+
+
+def test_a_hang_that_outlasts_the_budget_does_not_block_every_start(tmp_path):
+    class Hanging(Compiling):
+        def run(self, request, channel):
+            hangs = isinstance(request, Measure) and request.setting.num_sms == 64
+            return self.spend(1000, request) if hangs else super().run(request, channel)
+
+    results = [tune(Hanging(level), {"budget_s": 100}, cache_dir=str(tmp_path)) for _ in range(3)]
+    assert results[-1].pair.num_sms == 48

@@ -1,0 +1,67 @@
+"""Prints the regret and the trials of the search for transports that compile, on DeepEP 2.x's SM counts.
+
+python benchmarks/compiles.py [FOLDER]
+
+The curves are made up. FOLDER adds recorded sweeps.
+"""
+
+import argparse
+import math
+import random
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import fmean
+
+from epautotune.cli.options import positive
+from epautotune.search.problem import Problem
+from epautotune.search.replay import ReplayTimer, recorded_problem
+from epautotune.search.strategies import search
+from epautotune.space.settings import OPS, Setting
+from epautotune.sweeps.sweep import read_sweep
+
+SM_COUNTS, BASELINES, TOLERANCE = (4, 8, 12, 16, 24, 32, 48, 64), (6, 10, 14, 20, 22, 28, 40, 64), 0.03
+# Of the SM count over the one where the curve turns, and of a steepness from 0.1 to 0.6.
+SHAPES: dict[str, Callable[[float, float], float]] = {
+    "levels off at once": lambda x, steep: max(1, 1 / x),
+    "levels off slowly": lambda x, steep: (1 + x ** (-1 / steep)) ** steep,
+    "valley": lambda x, steep: 1 + steep * abs(math.log(x)),
+    "still rising": lambda x, steep: x**-steep,
+}
+Case = tuple[Problem, dict[Setting, float]]
+
+
+def made_up(shape: str, seed: int) -> Case:
+    chance = random.Random(seed)
+    turn, steep, baseline = 4 * 15 ** chance.random(), chance.uniform(0.1, 0.6), chance.choice(BASELINES)
+    candidates = {op: [Setting(op, num_sms) for num_sms in sorted({*SM_COUNTS, baseline})] for op in OPS}
+    times_us = {s: SHAPES[shape](s.num_sms / turn, steep) for op in OPS for s in candidates[op]}
+    return Problem(candidates, {op: Setting(op, baseline) for op in OPS}, None, TOLERANCE, costly=True), times_us
+
+
+def print_row(label: str, cases: Iterable[Case]) -> None:
+    regrets, trials = [], []
+    for seed, (problem, times_us) in enumerate(cases):
+        timer = ReplayTimer(times_us, seed)
+        pick = search("adaptive", problem, timer).pick
+        assert pick
+        regrets.append(fmean(times_us[setting] for setting in pick.settings.values()) / min(times_us.values()) - 1)
+        trials.append(timer.trials // len(problem.candidates))
+    over = fmean(regret > TOLERANCE for regret in regrets)
+    print(f"{fmean(regrets):8.2%}{max(regrets):8.2%}{over:8.0%}{max(trials):8}  {label}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", metavar="FOLDER", type=Path, nargs="?")
+    parser.add_argument("--seeds", type=positive, default=100, help="for each row (default: %(default)s)")
+    args = parser.parse_args()
+    print("  regret   worst over 3%  counts")
+    for path in sorted(args.folder.glob("*.csv")) if args.folder else ():
+        times_us = dict(read_sweep(path).times_us)
+        print_row(path.stem, [(recorded_problem(times_us, None, TOLERANCE, costly=True), times_us)] * args.seeds)
+    for shape in SHAPES:
+        print_row(f"made up: {shape}", (made_up(shape, seed) for seed in range(args.seeds)))
+
+
+if __name__ == "__main__":
+    main()
