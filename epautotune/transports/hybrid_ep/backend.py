@@ -168,11 +168,12 @@ class HybridEP(DeepEPBackend, PermutingBackend):
         length, counts, recv_idx, recv_weights = self._exchange_routing(x, topk_idx, topk_weights)
         routing_map = _dense(topk_idx >= 0, topk_idx, work.num_experts)
         padded, routing_map = _lengthened(x, length), _lengthened(routing_map, length)
-        own_idx, self._settings["dispatch"] = topk_idx.clone(), setting
+        kept = topk_idx.clone(), recv_idx.clone()  # the caller may change both
+        self._settings["dispatch"] = setting
 
         def call() -> Received:
             rows, _, _, handle = self.buffer.dispatch(padded, routing_map=routing_map)
-            route = Route(_Sent(handle, length, own_idx, recv_idx.clone()), setting.num_sms, len(x), counts)
+            route = Route(_Sent(handle, length, *kept), setting.num_sms, len(x), counts)
             return Received(rows, recv_idx, recv_weights, route)
 
         return self._call(call, overlap, padded, routing_map)
@@ -189,7 +190,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
         slots[0, :num_tokens, :top_k], slots[1, :num_tokens, :top_k] = topk_idx, topk_weights.view(torch.int32)
         slots[0, -1], slots[1, -1] = num_tokens, x.shape[1]
         everyone = slots.new_empty(work.num_ranks, *slots.shape)
-        dist.all_gather_into_tensor(everyone.flatten(0, 1), slots, self.group)
+        dist.all_gather(list(everyone), slots, self.group)
         lengths, widths = everyone[:, :, -1, 0].T.tolist()
         if len(set(widths)) > 1 or widths[0] % HIDDEN_STEP:
             raise InputError(

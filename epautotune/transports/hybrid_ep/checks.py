@@ -30,7 +30,7 @@ def is_for_one_domain() -> bool:
 
 
 def ranks_in_domain(group: Any) -> int:
-    """Ask the extension what its constructor will find, which is collective. 0 where there is no need or no way."""
+    """Ask the extension what its constructor will find, which is collective. 0 if there is no extension to ask."""
     if DOMAIN_VARIABLE in os.environ:
         return int(os.environ[DOMAIN_VARIABLE])
     extension = sys.modules.get(_EXTENSION)
