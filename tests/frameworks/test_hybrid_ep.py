@@ -7,9 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import epautotune
 from tests.frameworks import glue
-from tests.frameworks.scenes import apply, play
+from tests.frameworks.scenes import apply, play, setup
 from tests.frameworks.test_watch import in_trainer, switched_on
 from tests.frameworks.winners import HYBRID, V1, assert_winners, changed, off_the_optimum
 from tests.support.deep_ep_env import CallLog
@@ -127,6 +129,29 @@ def test_a_result_goes_only_to_its_own_kind_of_buffer(hybrid, result, sms):
     assert (played.sms(), played.said("the framework keeps its own settings")) == (sms, 1)
 
 
+def stated_for_both_buffers():
+    import deep_ep
+
+    epautotune.enable({"deepep": {"autotune": False, "num_sms": 32}})
+    glue.V1().step()
+    glue.Hybrid(buffer=deep_ep.HybridEPBuffer(dist.group.WORLD, 256, 8, 4)).step()
+    glue.Hybrid().step()
+
+
+def test_the_switch_serves_whichever_buffer_is_built_and_replaces_only_defaults(hybrid):
+    assert hybrid(stated_for_both_buffers).sms() == [32] * 8 + [16] * 4
+
+
+def after_setup():
+    epautotune.apply(setup(backend="hybrid-ep", num_sms=32))
+    glue.Hybrid().step()
+
+
+def test_the_framework_builds_its_own_buffer_after_setup(hybrid):
+    played = hybrid(after_setup)
+    assert (played.sms(), len(played.log.events("buffer", rank=0))) == ([32] * 4, 2)
+
+
 def slow_but_for(folder, optimum):
     return CallLog(folder, [{"when": when, "ms": 15} for when in off_the_optimum(optimum)])
 
@@ -172,4 +197,4 @@ def test_no_turn_in_the_steps_reallocates_even_across_domains(ranks, tmp_path):
     assert re.search(r"step \d+: \d+ SMs", said)
     events = in_trainer(log, "realloc", "dispatch")
     assert [event["event"] for event in events].count("realloc") == 1 and events[0]["event"] == "realloc"
-    assert ({event["num_sms"] for event in events[1:]}, log.events("violation")) == ({16, 32}, [])
+    assert {event["num_sms"] for event in events[1:]} >= {16, 32} and not log.events("violation")

@@ -142,7 +142,7 @@ def test_a_short_timeout_ends_the_tune_and_the_next_group_keeps_its_baseline(ran
 )
 def test_new_settings_wait_for_every_pass_that_may_be_recomputed(before, switches):
     watcher, shape = Watcher(None, SimpleNamespace(release="1")), _Shape(None)
-    seen = SimpleNamespace(num_tokens=8)
+    seen = SimpleNamespace(device=torch.device("cpu"), num_tokens=8)
     for call in before:
         if call == "f":
             watcher._forward(shape, None, seen)

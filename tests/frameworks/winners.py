@@ -42,10 +42,9 @@ def write(folder, result, name="tuned.json"):
 def off_the_optimum(result):
     """List, as conditions of a scenario, each way in which a call's knob can differ from the result's."""
     return [
-        {"event": op, knob: bound}
+        {"event": op, knob: [other for other in range(4, 257, 4) if other != value]}
         for op in ("dispatch", "combine")
         for knob, value in result[op].items()
-        for bound in ({"max": value - 1}, {"min": value + 1})
     ]
 
 

@@ -243,9 +243,5 @@ class HybridEP(DeepEPBackend, PermutingBackend):
             synchronize(self.device)
         self.buffer = None  # it has only a destructor
 
-    def hand_over(self, heir: Any, group: dist.ProcessGroup, explicitly_destroy: bool) -> None:
-        vars(heir).update(vars(self.buffer), group=group)
-        self.close()
-
 
 BACKEND = HybridEP
