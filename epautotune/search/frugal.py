@@ -216,12 +216,12 @@ class _Walk:
             behind = shape[num_sms] - goal
             return math.inf if num_sms == picked else -math.inf if behind > _FAR_BEHIND else _LAST - behind
         # Beyond the last known point, the curve is taken to be level.
-        left = max((n for n in shape if n < num_sms), default=self._allowed[0] / 1.5)
-        right = min((n for n in shape if n > num_sms), default=self._allowed[-1] * 1.5)
-        low, high = shape.get(left, shape[min(shape)]), shape.get(right, shape[max(shape)])
+        fewer, more = [n for n in shape if n < num_sms], [n for n in shape if n > num_sms]
+        left, right = max(fewer, default=self._allowed[0] / 1.5), min(more, default=self._allowed[-1] * 1.5)
+        low, high = shape[max(fewer, default=min(shape))], shape[min(more, default=max(shape))]
         back, ahead = math.log(num_sms / left), math.log(right / num_sms)
         # Twice the SMs are at most twice as fast.
-        if (left in shape and low - back > goal + doubt) or min(low, high) > best + _FAR_BEHIND + doubt:
+        if (fewer and low - back > goal + doubt) or min(low, high) > best + _FAR_BEHIND + doubt:
             return -math.inf
         expected = (low * ahead + high * back) / (back + ahead)
         return (goal - _HOPE - expected) / math.sqrt(back * ahead / (back + ahead))
