@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     result = load_given(path) if path else None
     script = Script(words[0], words[1:], is_module=args.module is not None)
     script.enter()
-    if result and result.overrides_framework and not importlib.util.find_spec(package_name(for_v2=False)):
+    if result and result.overrides_framework and not importlib.util.find_spec(package_name(result.backend)):
         raise RunError(f"deep_ep cannot be imported, so {path} cannot be applied. Build DeepEP for this Python.")
     if config:
         switch_on(config.with_deepep(result=Path(path).absolute()) if path else config)

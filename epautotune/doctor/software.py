@@ -73,7 +73,7 @@ def _tell_deep_ep() -> None:
     installed = find_deep_ep(sys.argv[1])
     facts = {name: checks.inspect(installed) for name, checks in CHECKS.items()}
     _tell(release=installed.release, build=installed.build, location=str(Path(installed.module.__file__ or "").parent))
-    _tell(low_latency=installed.has_v1)
+    _tell(low_latency=installed.has_low_latency)
     _tell(transports={name: own for name, own in facts.items() if own is not None})
 
 

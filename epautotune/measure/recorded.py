@@ -30,7 +30,7 @@ class Recording:
         for rank, calls in enumerate(calls_by_rank):
             for index, call in enumerate(calls):
                 table[index, rank, : len(call), : call.shape[1]] = call
-        # Frameworks pad with ids that are no expert's, or with one expert in every slot, on which V2 would trap.
+        # Frameworks pad with ids that are no expert's, or with one expert in every slot, on which a transport may trap.
         table[(table < 0) | (table >= num_experts)] = -1
         for slot in range(1, top_k):
             table[..., slot][(table[..., :slot] == table[..., slot, None]).any(-1)] = -1

@@ -22,10 +22,10 @@ _RUNTIME = re.compile(r"libnccl(-[0-9a-f]{8})?\.so(\.\d+)*")  # a wheel may add 
 _MAPS = Path("/proc/self/maps")
 
 
-def package_name(for_v2: bool) -> str:
-    """Name the package to import. Of two that are installed, V2 takes the newer."""
+def package_name(backend: str = "") -> str:
+    """Name the package that serves a back end. Of two that are installed, V2 takes the newer."""
     present = [name for name in PACKAGES if sys.modules.get(name) or importlib.util.find_spec(name)]
-    return os.environ.get(PACKAGE_VARIABLE) or (present or PACKAGES[:1])[-1 if for_v2 else 0]
+    return os.environ.get(PACKAGE_VARIABLE) or (present or PACKAGES[:1])[-1 if backend == "deepep-v2" else 0]
 
 
 def import_package(name: str) -> ModuleType:

@@ -27,6 +27,10 @@ class Installed:
         return hasattr(self.module, "Buffer") and hasattr(self.module, "Config")
 
     @property
+    def has_low_latency(self) -> bool:
+        return self.has_v1  # it is a mode of that Buffer
+
+    @property
     def imitation(self) -> str:
         """Name the other library, if this is its stand-in for DeepEP. It has V1's calls, and rules of its own."""
         origin = getattr(getattr(self.module, "Config", None), "__module__", "")
@@ -70,7 +74,7 @@ def _extension(name: str) -> Path | None:
 def find_deep_ep(backend: str = "") -> Installed:
     """Import the DeepEP that serves a back end."""
     try:
-        installed = Installed(import_package(package_name(for_v2=backend == "deepep-v2")))
+        installed = Installed(import_package(package_name(backend)))
     except Exception as error:  # 2.x raises AssertionError and more for a mismatched NCCL
         raise RunError(
             f"deep_ep cannot be imported ({type(error).__name__}: {error}). Build DeepEP for this torch and CUDA "

@@ -17,7 +17,7 @@ def needs_cuda():
 
 @pytest.fixture
 def needs_deep_ep():
-    if not importlib.util.find_spec(package_name(for_v2=False)):
+    if not importlib.util.find_spec(package_name()):
         pytest.skip("needs DeepEP")
 
 
