@@ -3,7 +3,7 @@
 import contextlib
 
 from epautotune.results.format import Steps
-from epautotune.results.steps import with_choice
+from epautotune.results.steps import step_values, with_choice
 from epautotune.state import STATE
 
 
@@ -37,7 +37,7 @@ def metrics() -> dict[str, float | str]:
     if not (STATE.stepper or result is STATE.result or result.overrides_framework):  # the framework runs its own
         values = {name: values[name] for name in ("source", "backend", "gain", "tuning_s", "warnings")}
     if STATE.stepper or STATE.board or result.steps:
-        values |= _step_values(result.steps or Steps())
+        values |= step_values(result.steps or Steps())
     return {f"epautotune/{name}": value for name, value in values.items() if value is not None}
 
 
@@ -49,17 +49,3 @@ def _read_choice() -> None:
             STATE.result = with_choice(result, order.finalist, steps)
         elif not result.steps:
             STATE.result = result.model_copy(update={"steps": steps})
-
-
-def _step_values(steps: Steps) -> dict[str, float | str | None]:
-    gain = steps.gain
-    return {
-        "step_choice": "stopped" if steps.stopped else "final" if steps.final else "comparing",
-        "step_s": steps.step_s,
-        "baseline_step_s": steps.baseline_step_s,
-        "step_gain": gain.value if gain else 0.0 if steps.step_s else None,
-        "step_gain_low": gain.low if gain else None,
-        "step_gain_high": gain.high if gain else None,
-        "transfer_share": steps.transfer_share,
-        "steps_compared": steps.count or None,
-    }

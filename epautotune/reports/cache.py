@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from epautotune.reports.report import Report, Table, counted
-from epautotune.reports.steps import step_choice
 from epautotune.results.cache import BAN_DAYS, Ban
 from epautotune.results.format import Knobs, Result
 from epautotune.results.inventory import Item
-from epautotune.results.steps import StepRecord
+from epautotune.results.steps import StepRecord, step_values
 
 _KEY_FIELDS = ("backend", "gpu", "num_ranks", "num_tokens", "hidden", "num_experts", "top_k", "dtype", "fp8", "mode")
 
@@ -20,6 +19,7 @@ def item_fields(item: Item) -> dict[str, Any]:
     result, ban = record if isinstance(record, Result) else None, record if isinstance(record, Ban) else None
     knobs = ban.model_dump(exclude_none=True) if ban else {}
     steps = record.steps if isinstance(record, Result | StepRecord) else None
+    answer = step_values(steps, bool(result and result.finalists))
     return {
         "id": item.id,
         "kind": item.kind,
@@ -30,8 +30,8 @@ def item_fields(item: Item) -> dict[str, Any]:
         "num_sms": _num_sms(item),
         "kept_baseline": result.kept_baseline if result else None,
         "gain": result.gain.value if result and result.gain and not result.kept_baseline else None,
-        "step_choice": step_choice(steps, bool(result and result.finalists)),
-        "step_gain": steps.gain.value if steps and steps.final and steps.gain else None,
+        "step_choice": answer["step_choice"],
+        "step_gain": answer["step_gain"] if steps and steps.final else None,
         "op": ban.op if ban else None,
         "knobs": {name: value for name, value in knobs.items() if name in Knobs.model_fields and value}
         if ban
@@ -63,7 +63,7 @@ def _row(item: Item) -> list[str]:
         holds = f"{fields['num_sms']} SMs" if fields["num_sms"] else ""
     gain = "none" if fields["kept_baseline"] else "" if fields["gain"] is None else f"{fields['gain']:+.1%}"
     step_gain = {"final": "none", "comparing": "comparing", "stopped": "stopped"}.get(fields["step_choice"], "")
-    step_gain = step_gain if fields["step_gain"] is None else f"{fields['step_gain']:+.1%}"
+    step_gain = f"{fields['step_gain']:+.1%}" if fields["step_gain"] else step_gain
     state = "" if item.state == "ok" else item.state
     figures = [_age(item.age_days), gain, step_gain]
     return [item.id, state, shape if item.key else "", str(fields["gpu"] or ""), holds, *figures]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from epautotune.reports.report import Report, Table, duration, listed
-from epautotune.reports.steps import step_duration
 from epautotune.reports.summary import ENVIRONMENT_KEYS, WORKLOAD_KEYS
+from epautotune.results.steps import step_duration
 from epautotune.space.settings import OPS
 
 Summary = dict[str, Any]
@@ -71,7 +71,7 @@ def _attributed(a: Summary, b: Summary, key: str) -> list[str]:
 
 
 def _step_gain(one: Summary) -> str:
-    if one["step_gain"] is not None:
+    if one["step_gain_low"] is not None:
         return f"{one['step_gain']:.1%} ({one['step_gain_low']:.1%} to {one['step_gain_high']:.1%})"
     return {None: "not compared", "final": "no gain", "stopped": "stopped"}.get(one["step_choice"], "not yet compared")
 

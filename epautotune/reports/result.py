@@ -9,10 +9,11 @@ from collections.abc import Callable
 from epautotune.errors import InputError
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
-from epautotune.reports.steps import step_caveats, step_choice, step_tables, step_verdict
+from epautotune.reports.steps import step_caveats, step_tables, step_verdict
 from epautotune.results.benchmark import chosen_in_steps
 from epautotune.results.export import export, options_text, starved_gemms, unlike_server
 from epautotune.results.format import Choice, Knobs, Result
+from epautotune.results.steps import step_choice
 from epautotune.space.settings import OPS
 
 MAX_FAILURES = 10

@@ -1,36 +1,10 @@
 """What a report says of the comparison in the job's own steps."""
 
-from typing import Any
-
 from epautotune.reports.charts import Figure, Mark, Series, TimeChart
 from epautotune.reports.report import Table, counted, duration, listed
 from epautotune.results.benchmark import chosen_in_steps
-from epautotune.results.format import Result, StepPoint, Steps
-from epautotune.results.steps import describe
-
-
-def step_choice(steps: Steps | None, finalists: bool = True) -> str | None:
-    """Name how far the comparison has come. None if there is nothing to compare."""
-    if steps is None:
-        return "untried" if finalists else None
-    return "stopped" if steps.stopped else "final" if steps.final else "comparing"
-
-
-def step_fields(result: Result) -> dict[str, Any]:
-    """List the step answer as plain data. What the result does not state is None."""
-    steps = result.steps or Steps()
-    gain = steps.gain
-    return {
-        "step_choice": step_choice(result.steps, bool(result.finalists)),
-        "step_s": steps.step_s,
-        "baseline_step_s": steps.baseline_step_s,
-        "step_gain": gain.value if gain else None,
-        "step_gain_low": gain.low if gain else None,
-        "step_gain_high": gain.high if gain else None,
-        "transfer_share": steps.transfer_share,
-        "steps_compared": steps.count or None,
-        "step_points": [point.model_dump(include=set(StepPoint.model_fields)) for point in steps.points],
-    }
+from epautotune.results.format import Result, StepPoint
+from epautotune.results.steps import describe, step_duration
 
 
 def step_verdict(result: Result) -> str:
@@ -59,13 +33,6 @@ def _roles(result: Result) -> list[tuple[str, StepPoint]]:
     roles = {pairs.index(result.pair): "winner"} if result.pair in pairs and chosen_in_steps(result) else {}
     points = result.steps.points if result.steps else []
     return [((roles | {0: "baseline"}).get(index, ""), point) for index, point in enumerate(points)]
-
-
-def step_duration(seconds: float | None) -> str:
-    """Keep a digit more than other times have, as steps differ by a percent."""
-    if seconds is None:
-        return ""
-    return f"{seconds:.3f} s" if seconds >= 1 else f"{1000 * seconds:.1f} ms"
 
 
 def step_tables(result: Result) -> list[Table]:

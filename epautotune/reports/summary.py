@@ -6,9 +6,9 @@ from epautotune.reports.benchmark import describe_benchmark
 from epautotune.reports.fabric import find_stragglers
 from epautotune.reports.report import Report
 from epautotune.reports.result import describe_result, on_gpu
-from epautotune.reports.steps import step_fields
 from epautotune.results.benchmark import Benchmark, Point, Variant
-from epautotune.results.format import Choice, Environment, Gain, Result
+from epautotune.results.format import Choice, Environment, Gain, Result, StepPoint
+from epautotune.results.steps import step_values
 from epautotune.space.settings import OPS
 from epautotune.space.target import Workload
 
@@ -27,6 +27,7 @@ def describe(record: Result | Benchmark, path: str) -> Report:
 def summarize(record: Result | Benchmark, path: str, report: Report) -> dict[str, Any]:
     """List the facts of a file and of its report. What it does not state is None."""
     result = result_of(record)
+    points = result.steps.points if result.steps else []
     stragglers = find_stragglers(record.ranks, on_gpu(result))
     return {
         "file": path,
@@ -43,7 +44,8 @@ def summarize(record: Result | Benchmark, path: str, report: Report) -> dict[str
         "baseline_source": result.baseline_source or "default",
         "kept_baseline": result.kept_baseline,
         "buffer_bytes": result.buffer_bytes,
-        **step_fields(result),
+        **step_values(result.steps, bool(result.finalists)),
+        "step_points": [point.model_dump(include=set(StepPoint.model_fields)) for point in points],
         **(_benchmark_times(record) if isinstance(record, Benchmark) else _result_times(record)),
         "verdict": report.verdict,
         "warnings": list(report.warnings),

@@ -81,12 +81,38 @@ def describe(steps: Steps) -> str:
     if steps.step_s is None or steps.baseline_step_s is None:
         return "No gain: too few steps could be timed, so the job keeps its own setting. Raise max_steps."
     if steps.gain is None:
-        return f"No gain: nothing beat the job's own setting, at {_time(steps.baseline_step_s)} a step.{share}"
+        return f"No gain: nothing beat the job's own setting, at {step_duration(steps.baseline_step_s)} a step.{share}"
     return (
         f"Steps take {steps.gain.value:.1%} less time ({steps.gain.low:.1%} to {steps.gain.high:.1%}) than with the "
-        f"job's own setting: {_time(steps.step_s)} against {_time(steps.baseline_step_s)}.{share}"
+        f"job's own setting: {step_duration(steps.step_s)} against {step_duration(steps.baseline_step_s)}.{share}"
     )
 
 
-def _time(seconds: float) -> str:
+def step_duration(seconds: float | None) -> str:
+    """Keep a digit more than other times have, as steps differ by a percent."""
+    if seconds is None:
+        return ""
     return f"{seconds:.3f} s" if round(seconds, 4) >= 1 else f"{1000 * seconds:.1f} ms"
+
+
+def step_choice(steps: Steps | None, finalists: bool = True) -> str | None:
+    """Name how far the comparison has come. None if there is nothing to compare."""
+    if steps is None:
+        return "untried" if finalists else None
+    return "stopped" if steps.stopped else "final" if steps.final else "comparing"
+
+
+def step_values(steps: Steps | None, finalists: bool = True) -> dict[str, Any]:
+    """List the step answer as plain data. The gain is 0 where timed steps kept the baseline, and None if unknown."""
+    choice, steps = step_choice(steps, finalists), steps or Steps()
+    gain = steps.gain
+    return {
+        "step_choice": choice,
+        "step_s": steps.step_s,
+        "baseline_step_s": steps.baseline_step_s,
+        "step_gain": gain.value if gain else 0.0 if steps.step_s else None,
+        "step_gain_low": gain.low if gain else None,
+        "step_gain_high": gain.high if gain else None,
+        "transfer_share": steps.transfer_share,
+        "steps_compared": steps.count or None,
+    }

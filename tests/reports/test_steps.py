@@ -10,6 +10,8 @@ from epautotune.reports.result import describe_result
 from epautotune.reports.steps import step_figure
 from epautotune.results.export import caveats
 from epautotune.results.format import Steps
+from epautotune.state import STATE
+from epautotune.summary import metrics
 from tests.reports.examples import benchmark, full_result, step_result, untried_result
 
 
@@ -64,3 +66,14 @@ def test_a_benchmark_does_not_refute_a_winner_that_the_steps_chose():
     report = describe_benchmark(timed)
     assert not timed.refutes_winners and not report.warnings and not report.caveats and report.paste
     assert report.verdict.startswith("The winner was chosen by its job's step time")
+
+
+@pytest.mark.parametrize(("result", "gain"), [(step_result(), 0.05), (step_result(0), 0), (full_result(), None)])
+def test_the_dashboard_and_the_report_give_one_step_answer(tmp_path, capsys, monkeypatch, result, gain):
+    monkeypatch.setattr(STATE, "result", result)
+    result.save(tmp_path / "tuned.json")
+    assert main(["report", str(tmp_path / "tuned.json"), "--json"]) == 0
+    found, shown = json.loads(capsys.readouterr().out), metrics()
+    assert found["step_gain"] == gain
+    for key in ("step_choice", "step_s", "step_gain", "step_gain_low", "steps_compared"):
+        assert shown.get(f"epautotune/{key}") == found[key]
