@@ -18,7 +18,7 @@ def test_the_loop_knows_nothing_of_the_tuner():
 
 @pytest.mark.slow
 def test_the_demo_ends_on_fewer_sms_and_faster_steps(tmp_path):
-    command = [sys.executable, ROOT / "examples/demo.py", tmp_path]
+    command = [sys.executable, "-m", "epautotune", "demo", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     result = load_result(tmp_path / "demo.json")

@@ -3,9 +3,9 @@
 import argparse
 import os
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 
+from epautotune.cli.shipped import shipped
 from epautotune.errors import InputError
 from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
@@ -55,9 +55,6 @@ def _starter_path(text: str) -> Path:
 
 
 def _shipped(kind: str) -> Iterator[tuple[str, bytes]]:
-    folder = resources.files("epautotune") / kind
-    if not folder.is_dir():  # a checkout keeps it beside the package, and a wheel inside
-        folder = Path(__file__).parents[2] / kind
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+    for entry in sorted(shipped(kind).iterdir()):
         if entry.name.endswith((".toml", ".sbatch", ".sh")):
             yield entry.name, entry.read_bytes()

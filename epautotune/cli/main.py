@@ -12,32 +12,56 @@ from epautotune.cluster.exit import leave
 from epautotune.errors import EpautotuneError
 from epautotune.log import ensure_visible, logger
 
-# command: (module, summary). Only the chosen module is imported, which keeps start-up short.
-COMMANDS = {
-    "init": ("init", "write a commented starter config, or the shipped examples"),
-    "plan": ("plan", "show the candidates, exclusions and buffer sizes, with no GPU"),
-    "tune": ("tune", "find the best settings and write them to a JSON file"),
-    "train": ("train", "run the start-up hook, then train a small decoder"),
-    "verify": ("verify", "compare loss and gradients with plain references"),
-    "bench": ("bench", "time the winners against the baseline and plain all-to-all"),
-    "report": ("report", "show a result or a benchmark, or compare two"),
-    "cache": ("cache", "list, remove or prune cached winners and bans"),
-    "export": ("export", "print the winners in another tool's form"),
-    "run": ("run", "run an unmodified script, and tune DeepEP inside it"),
-    "import": ("import_log", "turn the output of DeepEP's own tests into sweep CSVs"),
-    "replay": ("replay", "run the search on recorded timings"),
-    "doctor": ("doctor", "check the installation and the topology"),
+# Each command's summary, under its heading in `--help`.
+_GROUPS = {
+    "tune inside your job": {
+        "run": "run an unmodified script, and tune DeepEP inside it",
+        "demo": "show that on a simulated GPU, in under two minutes",
+        "report": "show a result or a benchmark, or compare two",
+        "cache": "list, remove or prune cached winners and bans",
+    },
+    "tune from a config": {
+        "init": "write a commented starter config, or the shipped examples",
+        "plan": "show the candidates, exclusions and buffer sizes, with no GPU",
+        "tune": "find the best settings and write them to a JSON file",
+        "export": "print the winners in another tool's form",
+    },
+    "check a cluster and its winners": {
+        "doctor": "check the installation and the topology",
+        "bench": "time the winners against the baseline and plain all-to-all",
+        "verify": "compare loss and gradients with plain references",
+        "train": "run the start-up hook, then train a small decoder",
+    },
+    "for contributors": {
+        "import": "turn the output of DeepEP's own tests into sweep CSVs",
+        "replay": "run the search or the step comparison on recorded times",
+    },
 }
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
+_MODULES = {"import": "import_log"}  # where the command's name is not the module's
+
+
+def _list_commands() -> str:
+    return "\n\n".join(
+        "\n".join([f"{heading}:", *(f"  {name:<8}{summary}" for name, summary in group.items())])
+        for heading, group in _GROUPS.items()
+    )
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="epautotune", description="Tunes DeepEP's dispatch and combine.")
+    parser = argparse.ArgumentParser(
+        prog="epautotune",
+        description=f"Tunes DeepEP's dispatch and combine.\n\n{_list_commands()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"epautotune {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (module_name, summary) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if argv and argv[0] == name:
-            module = importlib.import_module(f"epautotune.cli.{module_name}")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", help="one of the above. COMMAND --help lists its flags"
+    )
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv and argv[0] == name:  # only the chosen module is imported, which keeps start-up short
+            module = importlib.import_module(f"epautotune.cli.{_MODULES.get(name, name)}")
             module.add_arguments(command)
             command.set_defaults(run_command=module.run, argv=list(argv))
     return parser.parse_args(argv)
