@@ -23,6 +23,7 @@ from epautotune.results.fit import check_given, spelt
 from epautotune.results.format import load_result
 from epautotune.search.frugal import most_counts, most_trials
 from epautotune.search.problem import Problem
+from epautotune.space.gpus import MODELS, model_named
 from epautotune.space.grid import Space, build_space
 from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
@@ -30,7 +31,6 @@ from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
 from epautotune.transports.base import Placement
 from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for
 
-_GPU_SMS = {"B200": 148, "H200": 132, "H100 PCIE": 114, "H100": 132, "H800": 132, "H20": 78, "A100": 108}
 _MOST_VALUES_SHOWN = 24
 _AUTO_ALONE = "no DeepEP, as a group of 1 rank sends nothing (--ranks plans for a larger one)"
 _AUTO_ON_GPUS = "DeepEP, which auto picks on GPUs (--backend torch plans for CPUs)"
@@ -39,13 +39,13 @@ _AUTO_ON_GPUS = "DeepEP, which auto picks on GPUs (--backend torch plans for CPU
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with every candidate")
-    parser.add_argument("--gpu", metavar="NAME", help=f"default: B200. Known SM counts: {', '.join(_GPU_SMS)}")
+    parser.add_argument("--gpu", metavar="NAME", help=f"default: B200. Known: {', '.join(MODELS)}")
     parser.add_argument("--sms", type=positive, help="the GPU's SM count (default: from its name)")
     release = f"DeepEP's release, where 1 is {RELEASE_NAMES['1']} (default: the back end's usual one)"
     parser.add_argument("--release", choices=RELEASES, help=release)
     parser.add_argument("--backend", choices=BACKENDS, help="default: CONFIG's")
     parser.add_argument("--ranks", type=positive, help="ranks in the group (default: expert_parallel_degree, or 8)")
-    parser.add_argument("--ranks-per-node", type=positive, help="the group's ranks on each node (default: up to 8)")
+    parser.add_argument("--ranks-per-node", type=positive, help="the group's ranks on each node (default: by --gpu)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -81,16 +81,17 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
     if release and not args.release:
         assumed.append(f"{RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
     gpu = _gpu(args.gpu, args.sms, [] if transport.plain else assumed)
-    per_node = min(args.ranks_per_node or NVLINK_DOMAIN, ranks)
+    per_node, nodes = _nodes(gpu, ranks, args.ranks_per_node)
     if not args.ranks_per_node and not transport.plain:
-        assumed.append(f"{per_node} ranks a node (--ranks-per-node)")
-    target = target_of(config, transport, release, gpu, ranks, -(-ranks // per_node))
+        domain = f", in NVLink domains of {ranks // nodes}" if ranks // nodes > per_node else ""
+        assumed.append(f"{per_node} ranks a node{domain} (--ranks-per-node)")
+    target = target_of(config, transport, release, gpu, ranks, nodes)
     _check_runs(target, config)
     placement = Placement(range(ranks), [f"node{rank // per_node}" for rank in range(ranks)])
     try:
         options = transport.options_on(placement, release, transport.stated_options(config.deepep), {})
     except InputError as error:
-        raise InputError(f"--ranks-per-node {per_node}: {error}") from None
+        raise InputError(f"{gpu.name} with --ranks-per-node {per_node}: {error}") from None
     target = replace(target, options={**target.options, **options})
     if ranks % per_node and not transport.plain:
         raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
@@ -99,19 +100,30 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
 
 def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
     if name is None:
-        assumed.append("a B200 (--gpu)" if num_sms else f"a B200 with {_GPU_SMS['B200']} SMs (--gpu, --sms)")
-        return Gpu("B200", num_sms or _GPU_SMS["B200"])
+        usual = MODELS["B200"].num_sms
+        assumed.append("a B200 (--gpu)" if num_sms else f"a B200 with {usual} SMs (--gpu, --sms)")
+        return Gpu("B200", num_sms or usual)
     # Drivers write the model in capitals, and DeepEP restricts only the cards whose name has PCIE in capitals.
     name = re.sub(r"\b[a-z]+\d+\b", lambda model: model[0].upper(), name)
+    name = re.sub(r"(?i)(?<=A[18]00)[-_]pcie", "-PCIE", name)
+    model = model_named(name)
     if num_sms is None:
-        words = set(re.split(r"\W+", name.upper()))
-        num_sms = next((count for known, count in _GPU_SMS.items() if set(known.split()) <= words), None)
-        if num_sms is None:
-            raise InputError(
-                f"--gpu {name}: its SM count is not known. Add --sms, or use one of {', '.join(_GPU_SMS)}."
-            )
+        if model is None:
+            raise InputError(f"--gpu {name}: its SM count is not known. Add --sms, or use one of {', '.join(MODELS)}.")
+        num_sms = model.num_sms
         assumed.append(f"{num_sms} SMs (--sms)")
+    elif model is None:
+        assumed.append(f"that {name} is SM90 (Hopper) or later")
     return Gpu(name, num_sms)
+
+
+def _nodes(gpu: Gpu, ranks: int, stated: int | None) -> tuple[int, int]:
+    """Return the group's ranks on each host, and its nodes. The hosts of one NVLink domain count as one node."""
+    model = model_named(gpu.name) or MODELS["B200"]
+    per_host = min(stated or model.per_host, ranks)
+    if stated or model.linked <= model.per_host:
+        return per_host, -(-ranks // per_host)
+    return per_host, next(count for count in range(-(-ranks // model.linked), ranks + 1) if ranks % count == 0)
 
 
 def _check_runs(target: Target, config: Config) -> None:
@@ -136,7 +148,7 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         "assumed": assumed,
         "backend": target.transport.name,
         "release": target.release or None,
-        "gpu": asdict(target.gpu),
+        "gpu": {"name": target.gpu.name, "num_sms": target.gpu.num_sms},
         "num_nodes": target.num_nodes,
         "workload": asdict(target.workload),
         "options": dict(target.options),

@@ -31,20 +31,11 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return Gpu("cpu", _ASSUMED_SMS)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.name, properties.multi_processor_count)
+    return Gpu(properties.name, properties.multi_processor_count, 10 * properties.major + properties.minor)
 
 
 def gpu_id(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-
-
-def rdma_gbps(root: Path = Path("/sys/class/infiniband")) -> float:
-    """The fastest RDMA port's rate in gigabits a second, or 0 where none can be read."""
-    rates = [0.0]
-    for file in root.glob("*/ports/*/rate"):
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            rates.append(float(file.read_text().split()[0]))
-    return max(rates)
 
 
 def driver_version(device: torch.device) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from epautotune.space.gpus import model_named
 from epautotune.space.settings import Pair, Setting
 from epautotune.space.sizes import BufferSize
 
@@ -19,6 +20,12 @@ FP8_BLOCK = 128  # columns that share one scale
 class Gpu:
     name: str
     num_sms: int
+    capability: int = 0  # as the device reports it: 90 for 9.0. Without a device the name decides
+
+    def older_than(self, capability: int) -> bool:
+        """Tell whether the GPU is known to be below a compute capability."""
+        model = model_named(self.name)
+        return 0 < (self.capability or (model.capability if model else 0)) < capability
 
 
 @dataclass(frozen=True)

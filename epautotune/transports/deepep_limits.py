@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from epautotune.space.gpus import SM80, SM90, model_named
 from epautotune.space.sizes import round_up
-from epautotune.space.target import Target, Workload
+from epautotune.space.target import NVLINK_DOMAIN, Target, Workload
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
 
 OTHERWISE = 'or set [deepep] backend = "torch"'
 _MAX_TOP_K = 32
-_KNOWN_GPUS = ("B100", "B200", "B300", "H100", "H200", "H800", "H20")
 
 
 def sm_counts(target: Target, deepep: "DeepEP", ladder: tuple[int, ...]) -> tuple[int, ...]:
     """Keep the steps of `ladder`, and the user's cap, that are safe to try on the target."""
     if deepep.isolate is False and target.num_nodes > 1:
         return ()  # only the default: in the trainer's process one trap would end the job
-    known = any(family in target.gpu.name for family in _KNOWN_GPUS)
-    # All blocks must be resident at once, which may fail a little below the SM count.
+    known = model_named(target.gpu.name) and not target.gpu.older_than(SM90)
+    # All blocks must be resident at once, which may fail a little below the SM count. The SM80 build does not check.
     limit = target.gpu.num_sms - 4 if known else target.gpu.num_sms * 3 // 4
     cap = (deepep.search.max_sms or 0) // 2 * 2
     return tuple(value for value in (*ladder, cap) if 2 <= value <= min(limit, ladder[-1]))
@@ -31,6 +31,33 @@ def group_problems(target: Target) -> Iterator[str]:
         yield f"DeepEP needs 2 or more ranks in the expert-parallel group, not 1. Start more ranks, {OTHERWISE}"
     if work.top_k > _MAX_TOP_K:
         yield f"DeepEP moves at most {_MAX_TOP_K} experts a token, and top_k is {work.top_k}. Lower it, {OTHERWISE}"
+
+
+def needs_sm90(target: Target, who: str) -> Iterator[str]:
+    name = target.gpu.name
+    if target.gpu.older_than(SM80):
+        yield f"DeepEP needs an SM80 (Ampere) GPU or later, and {name} is older. Use another GPU, {OTHERWISE}"
+    elif target.gpu.older_than(SM90):
+        yield (
+            f"{who} needs an SM90 (Hopper) GPU or later, and {name} is older. "
+            f'Use backend = "deepep-v1" on one node, with a DeepEP from before 2.0, {OTHERWISE}'
+        )
+
+
+def pcie_pairs(target: Target) -> Iterator[str]:
+    """Repeat the assertion in the constructors of V1 and V2, which looks for these capitals."""
+    name, ranks = target.gpu.name, target.workload.num_ranks
+    if "PCIE" in name and ranks > 2:
+        yield f"on PCIe GPUs ({name}) DeepEP runs on 2 ranks only, not {ranks}. Use 2, {OTHERWISE}"
+
+
+def link_remarks(target: Target) -> list[str]:
+    """Warn of cards whose NVLink cannot join a node's ranks, and that DeepEP's own assertion lets through."""
+    model, per_node = model_named(target.gpu.name), target.workload.num_ranks // target.num_nodes
+    if model is None or not model.linked < min(per_node, NVLINK_DOMAIN):
+        return []
+    links = f"NVLink between at most {model.linked} cards" if model.linked > 1 else "no NVLink"
+    return [f"{target.gpu.name} has {links}, and DeepEP expects it between all {per_node} ranks of a node."]
 
 
 def hidden_multiple(work: Workload, step: int, who: str) -> Iterator[str]:

@@ -115,7 +115,8 @@ def form_group(
     plan = _Plan(*told)
     nodes = len(plan.ranks_per_host) if target.transport.plain else target.num_nodes
     options = {**target.options, **plan.options}
-    target = dataclasses.replace(target, gpu=Gpu(*plan.gpu), num_nodes=nodes, options=options)
+    gpu = Gpu(*plan.gpu, target.gpu.capability)
+    target = dataclasses.replace(target, gpu=gpu, num_nodes=nodes, options=options)
     environment = environment.model_copy(update={"gpu": plan.gpu[0], "gpu_sms": plan.gpu[1], "num_nodes": nodes})
     part = channel.among(plan.members, idle=not plan.measures)
     if not plan.measures:  # the lead may hold the GIL for long, and those that measure with it will miss it sooner

@@ -7,6 +7,7 @@ from tests.space.targets import target
 
 V2 = {"backend": "deepep-v2", "release": "2.1"}
 TORCH = {"backend": "torch", "release": ""}
+A100 = Gpu("NVIDIA A100-SXM4-80GB", 108)
 GROUPS = {"num_experts": 256, "top_k": 10, "num_expert_groups": 8}
 
 # Each row is a shape that runs, the change that crosses a limit, and words of the refusal.
@@ -31,6 +32,14 @@ EDGES = [
     ({"ranks": 64, "top_k": 10}, {"ranks": 96}, "at most 8 nodes"),
     ({"ranks": 128, **GROUPS, "num_limited_groups": 4}, {"num_limited_groups": 5}, "can reach 10"),
     ({"ranks": 2, "gpu": Gpu("NVIDIA A100-PCIE-40GB", 108)}, {"ranks": 4}, "2 ranks only"),
+    ({"ranks": 2, "gpu": Gpu("H100-PCIE-80GB", 114), **V2}, {"ranks": 4}, "2 ranks only"),
+    ({"ranks": 8, "gpu": A100, "hidden": 8192}, {"ranks": 16}, "SM80 build, which has no internode kernels"),
+    ({"ranks": 8, "gpu": A100}, {"fp8": True}, "has no FP8"),
+    ({"ranks": 8, "gpu": A100, "release": "hybrid"}, {"backend": "hybrid-ep"}, "Hybrid-EP needs an SM90"),
+    ({"ranks": 8, "gpu": A100}, {"release": "2.1"}, "DeepEP 2.1 needs an SM90"),
+    ({"ranks": 8, "gpu": A100}, V2, "V2 needs an SM90"),
+    ({"ranks": 8, "gpu": A100}, {"gpu": Gpu("Tesla V100-SXM2-32GB", 80)}, "needs an SM80"),
+    ({"ranks": 16, "gpu": Gpu("Graphics Device", 124, 90)}, {"gpu": Gpu("Graphics Device", 124, 80)}, "no internode"),
     ({"ranks": 12, "hidden": 8192, **V2}, {"top_k": 33}, "at most 32 experts a token"),
     ({"ranks": 8, "num_experts": 2048, **V2}, {"num_experts": 2056}, "at most 2048 experts"),
     ({"ranks": 2, "num_experts": 1024, **V2, "release": "2.5"}, {"release": "2.1"}, "at most 256 experts a rank"),

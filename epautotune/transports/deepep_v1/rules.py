@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 
+from epautotune.space.gpus import SM80, SM90
 from epautotune.space.rules import EVEN_SMS, GPU_SMS, INT_MAX, TWO_SMS, Rule, Rules
 from epautotune.space.settings import Setting
 from epautotune.space.sizes import round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target, Workload
-from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, local_experts
+from epautotune.transports.deepep_limits import (
+    OTHERWISE,
+    group_problems,
+    hidden_multiple,
+    local_experts,
+    needs_sm90,
+    pcie_pairs,
+)
 from epautotune.transports.deepep_v1.tables import EARLY_RELEASES, defaults_of, rdma_slots, size_of
 
 
@@ -153,8 +161,10 @@ def shape_problems(target: Target) -> Iterator[str]:
             f"DeepEP V1 (release {target.release}) has no kernels for {work.num_ranks} ranks. Set [parallelism] "
             f"expert_parallel_degree to one of {', '.join(map(str, counts))}, {OTHERWISE}"
         )
-    if "PCIE" in target.gpu.name and work.num_ranks > 2:
-        yield f"on PCIe GPUs ({target.gpu.name}) DeepEP runs on 2 ranks only, not {work.num_ranks}. Use 2, {OTHERWISE}"
+    yield from pcie_pairs(target)
+    if target.gpu.older_than(SM90):
+        yield from _sm80_problems(target)
+        return
     internode = work.num_ranks > NVLINK_DOMAIN
     if internode_token_bytes(work) + 8 > 16384 if internode else work.hidden > 8176:
         yield (
@@ -162,8 +172,7 @@ def shape_problems(target: Target) -> Iterator[str]:
             f'memory and traps on a wider one. Use DeepEP 2.x with backend = "deepep-v2", {OTHERWISE}'
         )
     if not internode:
-        yield from hidden_multiple(work, 256 if target.release == "1.2.1" else 16, f"DeepEP release {target.release}")
-        yield from local_experts(work, 128, "DeepEP V1 on one node")
+        yield from _one_node_problems(target)
         return
     yield from hidden_multiple(work, 256, "DeepEP V1 across nodes")
     yield from local_experts(work, 64, "DeepEP V1 across nodes")
@@ -172,6 +181,27 @@ def shape_problems(target: Target) -> Iterator[str]:
             f"DeepEP V1 sends a token to at most 8 nodes, and top_k = {work.top_k} can reach {reach}. "
             f"Use fewer nodes or group-limited routing, {OTHERWISE}"
         )
+
+
+def _sm80_problems(target: Target) -> Iterator[str]:
+    """Apply the limits of a build with DISABLE_SM90_FEATURES. Its rows do not pass through shared memory."""
+    work, name = target.workload, target.gpu.name
+    if target.release == "2.1" or target.gpu.older_than(SM80):
+        yield from needs_sm90(target, f"DeepEP {target.release}")
+    if work.num_ranks > NVLINK_DOMAIN:
+        yield (
+            f"{name} needs DeepEP's SM80 build, which has no internode kernels, so it cannot join {work.num_ranks} "
+            f"ranks. Set [parallelism] expert_parallel_degree to {NVLINK_DOMAIN} or less, {OTHERWISE}"
+        )
+    if work.fp8:
+        yield f"{name} needs DeepEP's SM80 build, which has no FP8. Set fp8 = false"
+    yield from _one_node_problems(target)
+
+
+def _one_node_problems(target: Target) -> Iterator[str]:
+    step = 256 if target.release == "1.2.1" else 16
+    yield from hidden_multiple(target.workload, step, f"DeepEP release {target.release}")
+    yield from local_experts(target.workload, 128, "DeepEP V1 on one node")
 
 
 def _nodes_in_reach(work: Workload, nodes: int) -> int:

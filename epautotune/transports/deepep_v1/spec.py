@@ -12,11 +12,19 @@ from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target
 from epautotune.transports.base import NUM_SMS, Axes, Knob, Options, Placement, Transport
-from epautotune.transports.deepep_limits import sm_counts
+from epautotune.transports.deepep_limits import link_remarks, sm_counts
 from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword, uses_fabric
 from epautotune.transports.deepep_v1.rules import RULES, shape_problems
-from epautotune.transports.deepep_v1.tables import DEFAULT_QPS, DEFAULT_RDMA_BUFFER, DEFAULT_SMS, defaults_of, size_of
+from epautotune.transports.deepep_v1.tables import (
+    CONFIG_DEFAULTS,
+    DEFAULT_QPS,
+    DEFAULT_RDMA_BUFFER,
+    DEFAULT_SMS,
+    defaults_of,
+    size_of,
+)
 from epautotune.transports.installed import Installed
+from epautotune.transports.stated import Imported, Stated
 from epautotune.transports.unpatched import unpatched
 
 if TYPE_CHECKING:
@@ -41,6 +49,10 @@ CONFIG_KEYWORDS = {  # of `deep_ep.Config`, in its order
     "rdma_chunk": "num_max_rdma_chunked_send_tokens",
     "rdma_buffer": "num_max_rdma_chunked_recv_tokens",
 }
+_PARTIAL = (
+    "What the file leaves out has the defaults of deep_ep.Config: chunks of 6 and queues of 256 slots. "
+    "These are not DeepEP's own settings for each rank count."
+)
 
 
 class DeepEPV1Transport(Transport):
@@ -108,7 +120,7 @@ class DeepEPV1Transport(Transport):
         return {"fabric": int(bool(fabric_keyword(installed))), **({} if rest else {"nvl_buffer": slots})}
 
     def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
-        return [
+        return link_remarks(target) + [
             f"[deepep] {name}_size = {asked} is raised to {used}: on {target.workload.num_ranks} ranks a queue must be "
             "no shallower than DeepEP's default, as smaller ones have crashed, and must split evenly between the nodes"
             for name, used in self.default(target, deepep).dispatch.pinned
@@ -144,6 +156,19 @@ class DeepEPV1Transport(Transport):
                 f"num_qps_per_rank = {num_qps}  # for deep_ep.Buffer: across nodes, fewer than num_sms is a trap"
             )
         return "\n".join(lines)
+
+    def read_exported(self, stated: Stated) -> Imported | None:
+        """Both forms are arguments of `deep_ep.Config`, whose own defaults fill in what is left out."""
+        defaults: dict[str, int | None] = {keyword: CONFIG_DEFAULTS[knob] for knob, keyword in CONFIG_KEYWORDS.items()}
+        for form, pattern in (("sglang", "normal_{}"), ("python", "{}_config")):
+            names = {op: pattern.format(op) for op in OPS}
+            if any(name in stated for name in names.values()):
+                required = {"num_sms": None} if form == "sglang" else {}  # which SGLang reads itself
+                values = {op: stated.arguments(name, defaults | required).values() for op, name in names.items()}
+                partial = any(len(stated.table(name)) < len(defaults) for name in names.values())
+                knobs = {op: dict(zip(CONFIG_KEYWORDS, values[op], strict=True)) for op in OPS}
+                return Imported(form, knobs, [_PARTIAL] * partial)
+        return None
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
         return [f"# DeepEP 2.1's Buffer takes allow_mnnvl in place of {FABRIC}."] if options[FABRIC] else []

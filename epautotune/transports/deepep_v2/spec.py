@@ -15,7 +15,17 @@ from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import Target, Workload
 from epautotune.transports.base import NUM_SMS, Axes, Kernels, Knob, Options, Transport
-from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, local_experts, sm_counts
+from epautotune.transports.deepep_limits import (
+    OTHERWISE,
+    group_problems,
+    hidden_multiple,
+    link_remarks,
+    local_experts,
+    needs_sm90,
+    pcie_pairs,
+    sm_counts,
+)
+from epautotune.transports.stated import Imported, Stated
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
@@ -84,6 +94,8 @@ class DeepEPV2Transport(Transport):
         return setting.replace(num_qps=setting.num_qps or min(wanted, allocated))
 
     def shape_problems(self, target: Target) -> Iterator[str]:
+        yield from needs_sm90(target, self.title)
+        yield from pcie_pairs(target)
         yield from group_problems(target)
         work = target.workload
         yield from hidden_multiple(work, 256, "DeepEP 2.x")
@@ -105,7 +117,7 @@ class DeepEPV2Transport(Transport):
 
     def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
         failed = f"DeepEP's formula for num_sms failed here, so the default is {self.default(target).num_sms} SMs."
-        return [failed] if target.facts.get("formula_sms") == 0 else []
+        return link_remarks(target) + ([failed] if target.facts.get("formula_sms") == 0 else [])
 
     def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
         lines = [
@@ -127,6 +139,14 @@ class DeepEPV2Transport(Transport):
                 )
             raise InputError(f"SGLang's --deepep-config is for DeepEP V1, and this result is for DeepEP 2.x. {remedy}")
         return super().export(form, pair, num_ranks) + "\n# Pass them to buffer.dispatch and buffer.combine with **."
+
+    def read_exported(self, stated: Stated) -> Imported | None:
+        if any(f"{op}_arguments" in stated for op in OPS):
+            defaults = {"num_sms": None, "num_qps": 0}
+            return Imported("python", {op: stated.arguments(f"{op}_arguments", defaults) for op in OPS})
+        if num_sms := stated.count("SGLANG_DEEPEP_V2_NUM_SMS", 0, least=0):
+            return Imported("sglang", {op: {"num_sms": num_sms} for op in OPS})
+        return None
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
         allocated = allocated_qps(pair, hybrid=options[HYBRID])

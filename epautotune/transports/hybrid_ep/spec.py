@@ -13,8 +13,16 @@ from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.sizes import BufferSize, round_up
 from epautotune.space.target import FP8_BLOCK, Target
 from epautotune.transports.base import NUM_SMS, Axes, Kernels, Knob, Transport
-from epautotune.transports.deepep_limits import OTHERWISE, group_problems, hidden_multiple, sm_counts
+from epautotune.transports.deepep_limits import (
+    OTHERWISE,
+    group_problems,
+    hidden_multiple,
+    link_remarks,
+    needs_sm90,
+    sm_counts,
+)
 from epautotune.transports.installed import Installed
+from epautotune.transports.stated import Imported, Stated
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
@@ -24,6 +32,7 @@ DOMAIN_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 DEFAULT_CHUNK = 64
 HIDDEN_STEP = 16
 _GROUP_VARIABLE = "NUM_OF_TOKENS_PER_GROUP_COMBINE_API"
+_SMS_FLAG, _OLD_SMS_FLAG = "--moe-flex-dispatcher-num-sms", "--moe-hybridep-num-sms"
 _LARGEST_DOMAIN = 72
 _LEAST_CAPACITY, _MOST_CAPACITY_ACROSS = 512, 21844
 _SHARED_BYTES = 226 * 1024  # of a block on Hopper and Blackwell, less what its barriers take
@@ -152,6 +161,7 @@ class HybridEPTransport(Transport):
 
     def shape_problems(self, target: Target) -> Iterator[str]:
         work, domain = target.workload, _number(DOMAIN_VARIABLE, _domain(target))
+        yield from needs_sm90(target, self.title)
         yield from variable_problems()
         yield from group_problems(target)
         yield from hidden_multiple(work, HIDDEN_STEP, self.title)
@@ -182,6 +192,9 @@ class HybridEPTransport(Transport):
             raise InputError(f"{problem}. Build a later commit of the branch.")
         return {}
 
+    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+        return link_remarks(target)
+
     def variables(self) -> str:
         return " ".join(f"{name}={value}" for name, value in _users_variables().items())
 
@@ -204,8 +217,8 @@ class HybridEPTransport(Transport):
                     f"# Dispatch won at {pair.dispatch.num_sms} SMs and combine at {pair.combine.num_sms}. Megatron "
                     "gives both one count; `epautotune run --result` gives each its own."
                 )
-            flags = f"--moe-flex-dispatcher-num-sms {pair.num_sms}"
-            return "\n".join([*lines, f'MEGATRON_ARGS="{flags}"  # older releases call it --moe-hybridep-num-sms'])
+            flags = f"{_SMS_FLAG} {pair.num_sms}"
+            return "\n".join([*lines, f'MEGATRON_ARGS="{flags}"  # older releases call it {_OLD_SMS_FLAG}'])
         if form != "python":
             raise InputError(f"winners of {self.title} have no {form} form. Use --to megatron or --to python.")
         lines = [f'os.environ["{CHUNK_VARIABLES[setting.op]}"] = "{setting.chunk}"' for setting in pair]
@@ -213,6 +226,20 @@ class HybridEPTransport(Transport):
         return "\n".join(
             ["import os", "", *lines, f"buffer_arguments = dict({keywords})  # for deep_ep.HybridEPBuffer"]
         )
+
+    def read_exported(self, stated: Stated) -> Imported | None:
+        built_with = Stated(stated.table("buffer_arguments").items() if "buffer_arguments" in stated else ())
+        chunked = any(name in stated for name in CHUNK_VARIABLES.values())
+        if any(f"num_sms_{op}_api" in built_with for op in OPS):
+            form, counts = "python", [built_with.count(f"num_sms_{op}_api") for op in OPS]
+        elif _OLD_SMS_FLAG in stated and _SMS_FLAG not in stated:
+            form, counts = "megatron", [stated.count(_OLD_SMS_FLAG)] * 2
+        elif chunked or stated.get("--moe-flex-dispatcher-backend") == "hybridep":  # the flag serves DeepEP too
+            form, counts = "megatron", [stated.count(_SMS_FLAG)] * 2
+        else:
+            return None
+        chunks = {op: stated.count(name, DEFAULT_CHUNK) for op, name in CHUNK_VARIABLES.items()}
+        return Imported(form, {op: {"num_sms": n, "chunk": chunks[op]} for op, n in zip(OPS, counts, strict=True)})
 
 
 def age_problem(installed: Installed) -> str | None:
