@@ -15,11 +15,11 @@ from epautotune.reports.page import render_page
 from epautotune.reports.summary import describe, summarize
 from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import Benchmark
-from epautotune.results.format import Result, parse_record, read_document
+from epautotune.results.format import Result, parse_record, read_given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a file written by `tune` or `bench`")
+    parser.add_argument("file", metavar="FILE", help="a file of `tune` or `bench`, or settings such as SGLang's JSON")
     parser.add_argument("other", metavar="FILE", nargs="?", help="a second one, to compare with the first")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="OUT", help="also write one self-contained page with charts")
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(path: str) -> Result | Benchmark:
-    document = read_document(path)
+    document = read_given(path)
     if document.get("kind") == "benchmark":
         return parse_record(Benchmark, document, path)
     return parse_record(Result, document, path)

@@ -108,7 +108,7 @@ class _FixedPolicy(OwnSettings):
     def __init__(self, result: Result, origin: str, release: str, warn_unused: bool) -> None:
         self._result, self._pair, self._origin, self._release = result, result.pair, origin, release
         self._warn_unused, self._used, self._refused = warn_unused, False, False
-        self._name = "the stated settings" if result.kept_baseline else "the winners"
+        self._name = "the stated settings" if result.kept_baseline or result.imported_from else "the winners"
         self._agreed: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._usable = True  # on the buffer of the latest dispatch
         self._seen: dict[str, int] = {}  # what that buffer's first dispatch sent

@@ -5,15 +5,12 @@ import os
 from typing import TYPE_CHECKING
 
 from epautotune.errors import InputError
-from epautotune.results.fit import check_fit, options_misfit, tuned_options
+from epautotune.results.fit import ANY_GPU, check_fit, mildest_workload, options_misfit, tuned_options
 from epautotune.results.format import Result, load_result
-from epautotune.space.rules import INT_MAX
-from epautotune.space.target import Gpu, Target, Workload
+from epautotune.space.target import Gpu, Target
 
 if TYPE_CHECKING:
     from epautotune.transports.patch import BufferInfo
-
-_ANY_GPU = Gpu("", INT_MAX)
 
 
 def load_given(path: str | os.PathLike[str]) -> Result:
@@ -25,7 +22,7 @@ def load_given(path: str | os.PathLike[str]) -> Result:
 
 
 def check_winners(
-    result: Result, origin: str, release: str = "", gpu: Gpu = _ANY_GPU, info: "BufferInfo | None" = None
+    result: Result, origin: str, release: str = "", gpu: Gpu = ANY_GPU, info: "BufferInfo | None" = None
 ) -> None:
     """Raise InputError if they cannot run. What neither the caller nor the result states is taken at its mildest."""
     if result.transport.plain:
@@ -35,7 +32,7 @@ def check_winners(
         )
     num_ranks, num_nodes, hidden = (info.num_ranks, info.num_nodes, info.hidden) if info else (0, 1, 0)
     options = tuned_options(result) | (info.options if info else {})
-    work = result.workload or Workload(hidden=256, num_experts=num_ranks or 2, top_k=1, num_tokens=1, num_ranks=2)
+    work = result.workload or mildest_workload(num_ranks or 2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
     check_fit(result, Target(result.transport, release, gpu, work, num_nodes, options=options), origin)
     if misfit := options_misfit(result, options, origin):

@@ -67,18 +67,18 @@ def _steps(result: Result) -> list[str]:
 
 def _verdict(benchmark: Benchmark) -> str:
     where, gain = f"At {counted(benchmark.main_point.num_tokens, 'token')}", benchmark.gain
-    other = benchmark.reference
+    other, own = benchmark.reference, "given" if benchmark.result.imported_from else "tuned"
     if benchmark.result.kept_baseline:
         return f"The {other} was kept, so there is no gain over it to show."
     if gain is None:
-        return f"The tuned settings were not compared with the {other}."
+        return f"The {own} settings were not compared with the {other}."
     interval = f"gain between {gain.low:.1%} and {gain.high:.1%}"
     if gain.low > 0:
-        return f"{where} the tuned settings take {gain.value:.1%} less transfer time than the {other} ({interval})."
+        return f"{where} the {own} settings take {gain.value:.1%} less transfer time than the {other} ({interval})."
     if gain.high < 0:
         loss = f"{-gain.value:.1%} more transfer time than the {other} (at least {-gain.high:.1%})"
-        return f"{where} the tuned settings take {loss}."
-    return f"{where} the tuned settings and the {other} cannot be told apart ({interval})."
+        return f"{where} the {own} settings take {loss}."
+    return f"{where} the {own} settings and the {other} cannot be told apart ({interval})."
 
 
 def _losses(benchmark: Benchmark) -> list[str]:

@@ -48,11 +48,11 @@ def describe_comparison(a: Summary, b: Summary) -> Report:
     ]
     caveats = ["The two were timed in separate runs, so a difference includes the drift between them."]
     facts = {name: f"{one['file']} ({one['kind']})" for name, one in sides.items()}
-    if not differences:
+    if not differences and a["hidden"] and b["hidden"]:
         facts["Workload and machine"] = "the same, as far as both files state them"
     return Report(
         title=f"Comparison of A, {a['file']}, and B, {b['file']}",
-        verdict=" ".join([*_step_verdicts(sides), _verdict(found)]),
+        verdict=" ".join([*_step_verdicts(sides), _verdict(found), *_against_given(a, b)]),
         warnings=_attributed(a, b, "warnings"),
         caveats=[*(caveats if found["time_change"] is not None else []), *_attributed(a, b, "caveats")],
         tables=[table for table in tables if table.rows],
@@ -99,6 +99,16 @@ def _verdict(found: dict[str, Any]) -> str:
     if abs(change) < 0.0005:
         return f"{settings} B takes the same transfer time as A."
     return f"{settings} B takes {abs(change):.1%} {'less' if change < 0 else 'more'} transfer time than A."
+
+
+def _against_given(a: Summary, b: Summary) -> list[str]:
+    """Say whether one file's gain is over the other's settings, where those come with no timings."""
+    (name, given), (other, timed) = (("A", a), ("B", b)) if a["imported_from"] else (("B", b), ("A", a))
+    if not (given["imported_from"] and timed["baseline_dispatch"]) or all(a[op] == b[op] for op in OPS):
+        return []
+    if all(given[op] == timed[f"baseline_{op}"] for op in OPS):
+        return [f"{name}'s settings are {other}'s baseline, so {other} was measured against them."]
+    return [f"{other} was not measured against {name}'s settings. For that, name {name} in [deepep] baseline."]
 
 
 def _gain(one: Summary) -> str:

@@ -12,6 +12,8 @@ from epautotune.reports.report import Report, Table, counted, duration, listed, 
 from epautotune.reports.steps import step_caveats, step_tables, step_verdict
 from epautotune.results.benchmark import chosen_in_steps
 from epautotune.results.export import export, options_text, starved_gemms, unlike_server
+from epautotune.results.fit import known_limits
+from epautotune.results.foreign import FORM_TITLES
 from epautotune.results.format import Choice, Knobs, Result
 from epautotune.results.steps import step_choice
 from epautotune.space.settings import OPS
@@ -23,12 +25,14 @@ _BASELINE_SOURCES = {"config": "the settings that the config states", "framework
 def describe_result(result: Result, path: str | None = None) -> Report:
     """Build the report. `path` is where the result is saved, for the lines to paste."""
     warnings = [*result.notes, *result.warnings, *fabric_warnings(result.ranks, on_gpu(result))]
+    if result.workload is None:
+        warnings += known_limits(result)
     if is_inference(result):
         warnings += [f"{warning}." for warning in starved_gemms(result)]
     if result.tuning and not result.tuning.finished:
         warnings.insert(0, "The search ended early, so better settings may exist.")
     return Report(
-        title=f"Tuning result for {result.transport.title}",
+        title=f"{FORM_TITLES.get(result.imported_from or '', 'Tuning result')} for {result.transport.title}",
         verdict=verdict(result),
         warnings=warnings,
         caveats=[*caveats(result), *_step_trade(result), *step_caveats(result)],
@@ -59,7 +63,9 @@ def choices(result: Result) -> dict[str, Choice]:
     """Return the settings in use, then those that they stand beside, by their role."""
     name = baseline_name(result)
     roles: dict[str, Choice | None] = (
-        {name: result} if result.kept_baseline else {"winner": result, name: result.reference}
+        {name: result}
+        if result.kept_baseline
+        else {"given" if result.imported_from else "winner": result, name: result.reference}
     )
     if not (result.reference and result.default and result.reference.pair == result.default.pair):
         roles.setdefault("default", result.default)
@@ -91,6 +97,8 @@ def _transfer_verdict(result: Result) -> str:
         return f"No transfer is confirmed to be faster than the {name}'s."
     if result.kept_baseline:
         return f"The {name} was kept: no candidate was confirmed to be better."
+    if gain is None and result.imported_from:
+        return "No gain is known: the file has no timings and no shape. Each job checks the settings before using them."
     if gain is None:
         return f"These settings have not been compared with the {name}."
     change = f"{gain.value:.1%} less" if gain.value >= 0 else f"{-gain.value:.1%} more"
@@ -213,7 +221,10 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
     lines: dict[str, str] = {}
     if result.environment and result.environment.shared_gpu:
         return lines
-    if path is not None and printable(path) == path and is_inference(result) and not result.transport.plain:
+    if path is not None and printable(path) == path and result.imported_from:
+        lines["To time them"] = f"epautotune bench CONFIG --result {shlex.quote(path)}"
+        lines["To tune against them"] = f"[deepep]\nbaseline = {json.dumps(path, ensure_ascii=False)}"
+    elif path is not None and printable(path) == path and is_inference(result) and not result.transport.plain:
         lines["For vLLM"] = f"EPAUTOTUNE_VLLM_RESULT={shlex.quote(path)} vllm serve ..."
         lines["For SGLang"] = f"epautotune run --result {shlex.quote(path)} -m sglang.launch_server ..."
         for server in ("vLLM", "SGLang"):

@@ -34,6 +34,7 @@ def summarize(record: Result | Benchmark, path: str, report: Report) -> dict[str
         "kind": "benchmark" if isinstance(record, Benchmark) else "result",
         "created": record.created,
         "source": result.source,
+        "imported_from": result.imported_from,
         "backend": result.backend,
         **{name: getattr(result.workload, name, None) for name in Workload.__annotations__},
         **{name: _stated(getattr(result.environment, name, None)) for name in ENVIRONMENT_KEYS},

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from epautotune.config.deepep import DeepEP
 from epautotune.errors import InputError
 from epautotune.results.format import Environment, Result
-from epautotune.space.rules import why_illegal
-from epautotune.space.target import Target
+from epautotune.space.rules import INT_MAX, why_illegal
+from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target, Workload
 from epautotune.transports.base import Options
 
+ANY_GPU = Gpu("", INT_MAX)
 _DECISIVE = {"num_ranks": "rank count", "hidden": "hidden size"}
 _MILD = {
     "num_tokens": "token count",
@@ -31,10 +32,28 @@ def check_fit(result: Result, target: Target, origin: object, environment: Envir
         raise InputError(f"{origin}: does not fit this job: {'; '.join(misfits)}. Tune again for this job.")
     for setting in result.pair:
         if reason := why_illegal(target, setting):
-            raise InputError(f"{origin}: {setting} cannot run in this job: {reason}. Tune again for this job.")
+            remedy = "Correct it, or tune for this job" if result.imported_from else "Tune again for this job"
+            raise InputError(f"{origin}: {setting} cannot run in this job: {reason}. {remedy}.")
     mild = _differences(result.workload, target.workload, _MILD)
     mild += _differences(result.environment, environment, _SURROUNDINGS)
     return [f"{origin}: {difference}, so other settings may be faster" for difference in mild]
+
+
+def mildest_workload(num_ranks: int) -> Workload:
+    """Stand in for a shape that is not known, so that only a setting that runs with none is refused."""
+    return Workload(hidden=256, num_experts=num_ranks, top_k=1, num_tokens=1, num_ranks=num_ranks)
+
+
+def known_limits(result: Result) -> list[str]:
+    """Say where settings that come with no shape cannot run, whatever the model."""
+    places = {"on one node": (2, 1), "on two nodes": (2 * NVLINK_DOMAIN, 2)}
+    found: dict[str, list[str]] = {}
+    for place, (num_ranks, num_nodes) in places.items():
+        work = mildest_workload(num_ranks)
+        target = Target(result.transport, "", ANY_GPU, work, num_nodes, options=tuned_options(result))
+        if reason := next(filter(None, (why_illegal(target, setting) for setting in result.pair)), None):
+            found.setdefault(reason, []).append(place)
+    return [f"These settings cannot run {' or '.join(where)}: {reason}." for reason, where in found.items()]
 
 
 def check_given(result: Result, target: Target, deepep: DeepEP, environment: Environment | None = None) -> list[str]:

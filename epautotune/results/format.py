@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_origin
@@ -14,6 +15,8 @@ from epautotune.config.syntax import parse_json
 from epautotune.config.values import nearest
 from epautotune.errors import InputError
 from epautotune.files import read_text, write_atomically
+from epautotune.results.foreign import foreign_document
+from epautotune.results.statements import statements
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.target import Target, Workload
 from epautotune.transports.base import Transport
@@ -21,7 +24,9 @@ from epautotune.transports.registry import TRANSPORTS, transport_named
 
 FORMAT = 1
 MAX_FILE_MB = 64
+MAX_SCRIPT_CHARS = 2**18
 MAX_TABLE_KEYS = 1000
+_JSON_FOR_PATH = re.compile(r'(^|/)\s*\{\s*"')  # as SGLang's flag takes it; a config has made it absolute
 
 KnobValue = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
@@ -226,6 +231,7 @@ class Result(Choice):
     format: int
     backend: Annotated[str, AfterValidator(lambda name: transport_named(name).name)]
     source: Literal["tuned", "cache", "file", "default"] = "file"
+    imported_from: str | None = None  # the form of another tool's file that it was read from
     created: str | None = None
     workload: _StoredWorkload | None = None
     environment: Environment | None = None
@@ -301,10 +307,33 @@ R = TypeVar("R", bound=Record)
 
 def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the JSON object of a result or benchmark file, of a format that this version reads."""
-    data = parse_json(read_text(path, MAX_FILE_MB), str(path), "Write it again with `epautotune tune`")
+    return _own_document(
+        parse_json(read_text(path, MAX_FILE_MB), str(path), "Write it again with `epautotune tune`"), path
+    )
+
+
+def read_given(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Do what `read_document` does for a file that the user names, which may also be in a form that `export` writes."""
+    if _JSON_FOR_PATH.search(str(path)) and not os.path.exists(path):
+        raise InputError(f"{str(path)[:60]}...: is JSON, where a path is needed. Save it to a file, and name that.")
+    text = read_text(path, MAX_FILE_MB)
+    is_script = not text.lstrip().startswith("{") and len(text) <= MAX_SCRIPT_CHARS
+    if is_script and (foreign := foreign_document(statements(text, str(path)), path)):
+        return {"format": FORMAT, **foreign}
+    data = parse_json(text, str(path), "Correct it, or name a file that `epautotune tune` or `export` wrote")
+    is_foreign = isinstance(data, dict) and "format" not in map(str.lower, data)
+    if is_foreign and (foreign := foreign_document(list(data.items()), path)):
+        return {"format": FORMAT, **foreign}
+    return _own_document(data, path)
+
+
+def _own_document(data: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
     data = _lower_known(data, ("format", "kind"), f"{path}: ")
     if not isinstance(data, dict) or "format" not in data:
-        raise InputError(f'{path}: not an epautotune file, as it has no "format". Write one with `epautotune tune`.')
+        raise InputError(
+            f'{path}: not an epautotune file, as it has no "format", nor settings in a form that `export` writes. '
+            "Write one with `epautotune tune`."
+        )
     if type(data["format"]) is not int:
         raise InputError(f'{path}: "format" is {json.dumps(data["format"])[:40]}, not a whole number. Write {FORMAT}.')
     if data["format"] != FORMAT:
@@ -334,8 +363,8 @@ def parse_record(kind: type[R], data: object, origin: object) -> R:
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
-    """Read a file written by `epautotune tune` or by the start-up hook."""
-    data = read_document(path)
+    """Read a file written by `epautotune tune` or by the start-up hook, or settings in a form that `export` writes."""
+    data = read_given(path)
     if data.get("kind") == "benchmark":
         raise InputError(f"{path}: is a benchmark, not a result. Name a file written by `epautotune tune`.")
     return parse_record(Result, data, path)

@@ -11,6 +11,7 @@ from epautotune.space.rules import EVEN_SMS, TWO_SMS, Rules
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.space.sizes import BufferSize
 from epautotune.space.target import Target, Workload
+from epautotune.transports.stated import Imported, Stated
 
 if TYPE_CHECKING:
     from epautotune.config.deepep import DeepEP
@@ -155,6 +156,10 @@ class Transport(ABC):
             raise InputError(f"winners of {self.title} have no {form} form. Use --to python.")
         keywords = {s.op: ", ".join(f"{name}={value}" for name, value in s.knobs.items()) for s in pair}
         return "\n".join(f"{op}_arguments = dict({text})" for op, text in keywords.items())
+
+    def read_exported(self, stated: Stated) -> Imported | None:
+        """Find its settings in a file of a form that `export` writes. Raise InputError if they are there but faulty."""
+        return None
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
         """Write, as lines of Python, what the buffer must be built with besides its options."""
