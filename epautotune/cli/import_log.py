@@ -3,21 +3,24 @@
 import argparse
 from pathlib import Path
 
+from epautotune.cli.options import positive
 from epautotune.errors import InputError
 from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
+from epautotune.reports.report import counted
 from epautotune.sweeps.log import read_log
 from epautotune.sweeps.sweep import format_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("log", metavar="LOG", help="output of DeepEP's test_intranode.py or test_internode.py")
+    parser.add_argument("log", metavar="LOG", help="output of DeepEP's test of V1, V2 or Hybrid-EP")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="gets one CSV for each phase")
+    parser.add_argument("--num-sms", type=positive, help="for timings whose SM count the log does not give")
 
 
 def run(args: argparse.Namespace) -> int:
     check_writable(args.output / "combine.csv")
-    imported = read_log(args.log)
+    imported = read_log(args.log, args.num_sms)
     for note in imported.notes:
         logger.warning("%s: %s", args.log, note)
     for stem, rows in imported.sweeps.items():
@@ -26,5 +29,6 @@ def run(args: argparse.Namespace) -> int:
             write_atomically(path, format_sweep(rows))
         except OSError as error:
             raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another folder.") from None
-        print(f"{path}: {len(rows)} settings")
+        alone = f", {rows[0].time_us:g} us at {rows[0].num_sms} SMs" if len(rows) == 1 and rows[0].time_us else ""
+        print(f"{path}: {counted(len(rows), 'setting')}{alone}")
     return 0

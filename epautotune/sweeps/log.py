@@ -5,11 +5,13 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import count
 
 from epautotune.errors import InputError
 from epautotune.files import read_text
 from epautotune.sweeps.log_blocks import Block, Key, Source, size_ratio, slower
 from epautotune.sweeps.log_lines import events
+from epautotune.sweeps.log_runs import Runs, Timing, read_runs
 from epautotune.sweeps.sweep import Row
 
 LIMIT_MB, LIMIT_SWEEPS = 128, 100
@@ -58,16 +60,62 @@ def _kind(block: Block) -> tuple[object, ...]:
     return name and name[0], *(value is None for value in block.first)
 
 
-def read_log(path: str | os.PathLike[str]) -> Imported:
-    blocks, lone_bests, unreadable = _read_blocks(read_text(path, LIMIT_MB))
-    if not blocks:
-        found = "no trial lines"
-        if lone_bests or unreadable:
-            found = f"only Best lines or unreadable ones ({_places(sorted(lone_bests + unreadable))})"
-        raise InputError(
-            f"{path}: has {found}. A sweep needs the `[tuning] SMs 24, NVL chunk 4: ...` lines that DeepEP's "
-            "test_intranode.py and test_internode.py print."
-        )
+def read_log(path: str | os.PathLike[str], num_sms: int | None = None) -> Imported:
+    """`num_sms` serves for timings whose SM count the log does not give."""
+    text = read_text(path, LIMIT_MB)
+    blocks, lone_bests, unreadable = _read_blocks(text)
+    runs = read_runs(text, num_sms)
+    if not (blocks or runs.timings):
+        raise InputError(f"{path}: {_why_empty(runs, sorted(lone_bests + unreadable + runs.unreadable))}")
+    imported = _tuned_sweeps(blocks, lone_bests, unreadable)
+    _add_runs(imported, runs)
+    return imported
+
+
+def _why_empty(runs: Runs, odd_lines: list[int]) -> str:
+    if runs.without_sms:
+        return f"does not say how many SMs its timings are for ({_places(runs.without_sms)}). Give --num-sms."
+    found = f"only Best lines or unreadable ones ({_places(odd_lines)})" if odd_lines else "no trial lines"
+    return (
+        f"has {found}. A sweep needs the timings that DeepEP's test_intranode.py, test_internode.py, test_ep.py or "
+        "test_hybrid_ep.py print, such as `[tuning] SMs 24, NVL chunk 4: ...` or `EP: 0/8 | dispatch: ...`."
+    )
+
+
+def _add_runs(imported: Imported, runs: Runs) -> None:
+    """Add one set of sweeps for each workload, and a further one for each repeat of an SM count."""
+    sets: dict[tuple[str, int], dict[str, list[Timing]]] = {}
+    repeats: dict[tuple[str, str, int], list[Row]] = {}
+    for timing in runs.timings:
+        earlier = repeats.setdefault((timing.workload, timing.phase, timing.row.num_sms), [])
+        if timing.row not in earlier and len(earlier) <= LIMIT_SWEEPS:  # else pasted twice
+            sets.setdefault((timing.workload, len(earlier)), {}).setdefault(timing.phase, []).append(timing)
+            earlier.append(timing.row)
+    notes, taken = imported.notes, len(imported.sweeps)
+    suffixes = (f"-{n}" * (n > 1) for n in count(1))
+    for (workload, repeat), phases in sets.items():
+        first_line = min(timings[0].line for timings in phases.values())
+        if len(imported.sweeps) + len(phases) > LIMIT_SWEEPS:
+            notes.append(f"from line {first_line}: runs beyond the limit of {LIMIT_SWEEPS} sweeps are left out.")
+            break
+        suffix = next(end for end in suffixes if not any(phase + end in imported.sweeps for phase in phases))
+        for phase, timings in phases.items():
+            imported.sweeps[phase + suffix] = sorted((timing.row for timing in timings), key=lambda row: row.num_sms)
+        if len(sets) > 1 or taken:
+            what = ", ".join(filter(None, [workload, "an SM count timed again" * bool(repeat)]))
+            notes.append(f"{next(iter(phases))}{suffix}.csv and its like: from line {first_line}{what and ', '}{what}.")
+    if partial := [timing.line for timing in runs.timings if timing.partial]:
+        notes.append(f"{_places(partial)}: some ranks' lines are missing, so the slowest may be among those.")
+    if any(timing.cases > 1 for timing in runs.timings):
+        notes.append("a run timed several cases; each row is their median, by the slowest rank of each.")
+    if runs.without_sms:
+        notes.append(f"{_places(runs.without_sms)}: timings with no SM count, left out. Give --num-sms.")
+    if runs.unreadable:
+        notes.append(f"{_places(runs.unreadable)}: not a whole line of timings, left out.")
+
+
+def _tuned_sweeps(blocks: list[Block], lone_bests: list[int], unreadable: list[int]) -> Imported:
+    """Turn the trials of V1's tests into sweeps."""
     sweeps, left_out = _gather(blocks)
     unknown = [block for block in blocks if not block.phase]
     deduced = [block for block in blocks if block.phase and not block.named]

@@ -36,7 +36,7 @@ _CLOCK = re.compile(
     r"|\b(?:mon|tue|wed|thu|fri|sat|sun)\b|\b[iwef]\d{4}\b|\d\d?:\d\d:\d\d(?:[.,]\d+)?(?:z|[-+]\d\d:?\d\d)?"
     r"|(?<![\w.])\d+\.\d+s?(?![\w.])|\b\d{10,}\b"
 )
-_PREFIX_CHARS = 200
+PREFIX_CHARS = 200
 
 
 class Event(NamedTuple):
@@ -61,20 +61,20 @@ def _scan(text: str) -> Iterator[Event]:
     for number, match in enumerate(re.finditer("(?m)^.*", text), 1):  # lazily, so that a large log is not held twice
         line = match[0].lower()
         if "chunk" in line or "tuning]" in line or "[config" in line:
-            yield from _parse(number, _MARKUP.sub("", normalize("NFKC", line)))
+            yield from _parse(number, plain(line))
         elif line and _GAP.match(normalize("NFKC", line[:40])):
             yield Event("gap", number)
 
 
 def _parse(number: int, line: str) -> Iterator[Event]:
     if header := _HEADER.search(line):
-        yield Event("header", number, _source(line[: header.start()][-_PREFIX_CHARS:]), text=header[1])
+        yield Event("header", number, source_of(line[: header.start()][-PREFIX_CHARS:]), text=header[1])
     end = 0
     for entry in _ENTRY.finditer(line):  # nodes that share a file can share a line
-        before, end = line[max(end, entry.start() - _PREFIX_CHARS) : entry.start()], entry.end()
+        before, end = line[max(end, entry.start() - PREFIX_CHARS) : entry.start()], entry.end()
         best = _BEST.search(before) if "best" in before else None
         prefix, tag, _ = before.rpartition("[tuning]")
-        source = _source(prefix if tag else before[: best.start() if best else None])
+        source = source_of(prefix if tag else before[: best.start() if best else None])
         row = _row(entry)
         if best:
             phase = COMBINE if best[1] == "combine" else "-".join(filter(None, best.groups()))
@@ -99,7 +99,12 @@ def _row(entry: re.Match[str]) -> Row:
     )
 
 
+def plain(line: str) -> str:
+    """Strip a lower-case line of colours, Markdown and HTML."""
+    return _MARKUP.sub("", normalize("NFKC", line))
+
+
 @lru_cache(maxsize=1024)
-def _source(prefix: str) -> str:
+def source_of(prefix: str) -> str:
     """Return what is left of a line's prefix without its clock and punctuation."""
     return " ".join(re.findall(r"\w+", _CLOCK.sub(" ", prefix)))
