@@ -1,4 +1,8 @@
-"""Joint SM x chunk landscapes, composed from a chunk sweep and an SM curve that were measured apart."""
+"""Joint SM x chunk landscapes, composed from a chunk sweep and an SM curve that were measured apart.
+
+The curve is interpolated, and held level beyond its ends. In two thirds of the landscapes the best chunk moves, as
+`num_sms` to the power 0.7 or -0.7.
+"""
 
 import bisect
 import math

@@ -2,7 +2,8 @@
 
 python benchmarks/steps.py [FOLDER]
 
-FOLDER has curves/ (num_sms,time_us) and traces/ (step,step_s). Without it, both are made up at random.
+FOLDER has curves/ (num_sms,time_us) and traces/ (step,step_s). Without it, both are made up at random:
+jobs with 2 to 7 finalists, noise from 0.3% to over 10%, drift, spikes and periodic work.
 """
 
 import argparse

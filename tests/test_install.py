@@ -1,6 +1,5 @@
 """A new user's two ways to install, each outside the checkout."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,12 +8,13 @@ from importlib import metadata
 import pytest
 
 from epautotune import __version__
+from tests.support import readme
 from tests.support.deep_ep_env import LOOPBACK, ROOT
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_a_wheel_and_a_git_install_run_the_main_job(tmp_path):
+def test_a_wheel_and_a_git_install_follow_the_readme(tmp_path, monkeypatch):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | LOOPBACK
 
     def run(*command):
@@ -31,15 +31,15 @@ def test_a_wheel_and_a_git_install_run_the_main_job(tmp_path):
     for name, source in sources.items():
         run(pip, "install", source)
         assert run(epautotune, "--version").split() == ["epautotune", __version__]
-        run(epautotune, "init", "--examples", name)
-        assert {path.name for path in (tmp_path / name / "slurm").iterdir()} == set(os.listdir(ROOT / "slurm"))
-        run(epautotune, "tune", f"{name}/configs/cpu_demo.toml", "--force", "-o", f"{name}.json")
-        assert json.loads((tmp_path / f"{name}.json").read_text())["source"] == "tuned"
-        run(epautotune, "report", f"{name}.json", "--html", f"{name}.html")
         (package,) = tmp_path.glob("venv/lib/*/site-packages/epautotune")
+        (tmp_path / name).mkdir()
+        with monkeypatch.context() as patch:
+            patch.setenv("EPAUTOTUNE_CACHE_DIR", str(tmp_path / name / "cache"))
+            examples = readme.follow(tmp_path / "venv/bin/python", tmp_path / name, package)
+        assert set(os.listdir(examples / "slurm")) == set(os.listdir(ROOT / "slurm"))
         assert (package / "py.typed").exists()
         modules = [
             {path.relative_to(top) for path in top.rglob("*.py")} for top in (package, tmp_path / "clone/epautotune")
         ]
-        assert modules[0] == modules[1]
+        assert {path for path in modules[0] if path.parts[0] not in ("examples", "tests")} == modules[1]
         run(pip, "uninstall", "--yes", "epautotune")

@@ -1,6 +1,19 @@
 """Plants faults, pauses and restarts in jobs on the test double, and counts what must never happen. Linux only.
 
 Run from the repository's root: python -m benchmarks.stress [--runs 100] [--seed 0]
+
+Each run starts a job of 2 ranks, disturbs its isolated tune, and starts it again on the same cache. It may get:
+- one passing fault: a hang, trap, exception, lack of memory, corrupt or stale row, or a killed or stopped child;
+- a pause of all processes, or a restart by signal, which may be elastic and leave ranks with unlike restart counts;
+- a child that cannot start, or a Buffer build that fails;
+- a setting that fails every time, or a winner whose output turns wrong between the two starts.
+
+Ranks and children are real processes that get real signals. They are forked from one that has torch loaded, so a
+child's interpreter start is not tested. Faults that come too late to fire are not counted, so counts move with timing.
+
+The exit code is 1 for a hang, an orphan, ranks that disagree, a torn file, a ban of a healthy setting, a start that
+ends on broken settings or on slower ones than its baseline, an unfinished tune, a pause taken for a failure, or an
+error. One error is intended: all ranks refuse to start if a wrong row hits the baseline itself.
 """
 
 import argparse
