@@ -1,6 +1,6 @@
 """A small training loop on DeepEP V1, written as a framework would write it. It knows of no tuner.
 
-`epautotune demo` runs it. Its one argument is the number of steps.
+The demo runs it. Its one argument is the number of steps.
 """
 
 import statistics
