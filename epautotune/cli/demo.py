@@ -9,8 +9,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tomli_w
-
 from epautotune.cli.shipped import shipped
 from epautotune.errors import RunError
 from epautotune.files import check_writable
@@ -18,13 +16,6 @@ from epautotune.files import check_writable
 _LABEL = """\
 SIMULATED: no GPU and no DeepEP run here. Two CPU ranks use a test double of deep_ep with planted delays, in which
 more SMs make transfers faster and the compute beside them slower. The tuner is the real one; the times are made up."""
-# The switch needs no config. These keys shorten the search and the comparison.
-_SEARCH = {
-    "num_sms": [8, 16, 24, 32, 48, 64],
-    "dispatch_nvl_chunk": [2, 8, 24, 28],
-    "combine_nvl_chunk": [2, 10, 28],
-    "max_steps": 40,
-}
 _TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
 
@@ -39,10 +30,8 @@ def run(args: argparse.Namespace) -> int:
     result, page = folder / "demo.json", folder / "demo.html"
     for path in (result, page):
         check_writable(path)
-    loop = str(shipped("examples") / "train_loop.py")
+    loop, config = (str(shipped("examples") / name) for name in ("train_loop.py", "demo.toml"))
     with tempfile.TemporaryDirectory() as scratch:
-        config = Path(scratch, "demo.toml")
-        config.write_bytes(tomli_w.dumps({"deepep": {"save_to": str(result), "search": _SEARCH}}).encode())
         env = _simulated_environment(Path(scratch))
 
         def python(heading: str, *words: str) -> list[str]:
@@ -52,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
                 raise RunError(f"{done.stdout}The demo stopped, as that command ended with {done.returncode}.")
             return done.stdout.rstrip().split("\n\n")
 
-        switch = ["-m", "epautotune", "run", "--config", str(config)]
+        switch = ["-m", "epautotune", "run", "--config", config, "--set", f"deepep.save_to={result}"]
         report = ["-m", "epautotune", "report", str(result), "--html", str(page)]
         print(_LABEL)
         print(*python("1. The loop as it is: torchrun train_loop.py", *_TORCHRUN, loop, "6"))
