@@ -17,7 +17,7 @@ from epautotune.state import STATE
 from epautotune.steps.board import Board
 from epautotune.steps.start import start_steps
 from epautotune.transports.protocol import Backend, open_backend
-from epautotune.tuning.announcing import announce
+from epautotune.tuning.announcing import announce, announce_sizes
 from epautotune.tuning.decide import Decision, Purpose, decide
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.joining import FROM_CONFIG, GroupSource, join_group, share_result
@@ -55,6 +55,7 @@ def start(
         group, result = join_group(channel, config, ep_group, None, capacity), None
         board = Board(channel.store, "plan")
         if group:
+            announce_sizes(config, group, ep_group is not FROM_CONFIG)
             steps = group.first and not compares  # two comparisons at once would disturb each other
             decision = decide(group, config, Purpose(builds=True, compares=compares, steps=steps))
             backend, result = _backend_for(group, config, decision, compares), decision.result
@@ -89,6 +90,7 @@ def resolve(
         config = _load(source)
         group, result = join_group(channel, config, ep_group, device), None
         if group:
+            announce_sizes(config, group, ep_group is not FROM_CONFIG)
             decision = decide(group, config, purpose)
             result = decision.result
             if decision.backend:

@@ -13,6 +13,7 @@ from epautotune.cli.options import add_config, positive
 from epautotune.config.deepep import is_disabled
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
+from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
 from epautotune.config.values import ROUTINGS
 from epautotune.config.workload import target_of
 from epautotune.errors import InputError
@@ -52,9 +53,11 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     assumed: list[str] = []
     target = with_baseline(_target(args, config, assumed), config)
+    if advice := how_to_state(config, not (args.ranks or config.parallelism.expert_parallel_degree)):
+        assumed.append(advice)
     _check_files(config, target)
     space = build_space(target, config)
-    for warning in target.transport.remarks(target, config.deepep):
+    for warning in remarks(config) + target.transport.remarks(target, config.deepep):
         logger.warning("%s: %s", config.origin, warning)
     plan = _describe(config, target, space, assumed)
     if args.json:
@@ -74,6 +77,8 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
     if ranks is None:
         ranks = next((count for count in (8, 4, 2) if config.model.num_experts % count == 0), NVLINK_DOMAIN)
         assumed.append(f"{ranks} ranks (--ranks)")
+    if tokens := assumed_tokens(config):
+        assumed.append(tokens)
     asked = args.backend or config.deepep.backend
     transport, release = choose_transport(asked, True, ranks, args.release or releases_for(asked)[0])
     if asked == "auto":

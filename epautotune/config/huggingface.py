@@ -1,7 +1,7 @@
 """The [model] keys that a Hugging Face config.json gives."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +13,30 @@ from epautotune.files import read_text
 MAX_HF_CONFIG_MB = 32  # quantised checkpoints list every layer, which takes a few MB
 
 # Our key: the names that model families give it. The file's own `top_k` is a sampling setting, not the router's.
-HF_NAMES = {
-    "dim": ("moe_latent_size", "routed_expert_hidden_size", "hidden_size"),  # a latent MoE sends the narrower width
-    "num_experts": ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
-    "top_k": (
-        "num_experts_per_tok",
-        "num_experts_per_token",
-        "experts_per_token",
-        "top_k_experts",
-        "moe_k",
-        "moe_topk",
-        "moe_top_k",
-    ),
-    "num_expert_groups": ("n_group", "num_expert_group"),
-    "num_limited_groups": ("topk_group",),
-    "n_layers": ("num_hidden_layers", "num_layers"),
-    "vocab_size": ("vocab_size",),
-    "moe_inter_dim": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"),
-    "num_shared_experts": ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
-    "score_func": ("scoring_func", "moe_router_activation_func"),
-    "route_norm": ("norm_topk_prob", "moe_renormalize"),
-    "route_scale": ("routed_scaling_factor", "moe_router_scaling_factor"),
+_NAMES = {
+    # A latent MoE sends the narrower width.
+    "dim": "moe_latent_size routed_expert_hidden_size hidden_size d_model n_embd dim",
+    "num_experts": "n_routed_experts num_experts num_local_experts moe_num_experts num_routed_experts num_moe_experts "
+    "n_experts moe_num_primary_experts",
+    "top_k": "num_experts_per_tok num_experts_per_token experts_per_token top_k_experts moe_k moe_topk moe_top_k "
+    "moe_router_topk router_top_k n_activated_experts num_selected_experts moe_num_active_primary_experts",
+    "num_expert_groups": "n_group num_expert_group num_expert_groups n_expert_groups moe_router_num_groups",
+    "num_limited_groups": "topk_group num_limited_groups n_limited_groups num_expert_groups_per_tok "
+    "moe_router_group_topk",
+    "n_layers": "num_hidden_layers num_layers n_layers n_layer",
+    "vocab_size": "vocab_size",
+    "moe_inter_dim": "moe_intermediate_size expert_ffn_hidden_size moe_ffn_hidden_size moe_inter_dim expert_hidden_dim "
+    "intermediate_size ffn_hidden_size",
+    "num_shared_experts": "n_shared_experts num_shared_experts moe_num_shared_experts",
+    "score_func": "scoring_func moe_router_activation_func score_func",
+    "route_norm": "norm_topk_prob moe_renormalize route_norm",
+    "route_scale": "routed_scaling_factor moe_router_scaling_factor route_scale",
 }
+HF_NAMES = {key: names.split() for key, names in _NAMES.items()}
 _SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
-_NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
+_ZERO_EXPERTS = ("zero_expert_num", "num_zero_experts")
+_TEXT_NESTS = ("text_config", "llm_config", "language_config", "thinker_config", "language_model_config", "decoder")
+_MOE_NESTS = ("ffn_config", "moe_config", "moe")
 
 # What a family's code does without its config.json saying so, by the start of `model_type`.
 _BIASED_SIGMOID = {"score_func": "sigmoid", "route_norm": True, "load_balance_coeff": 1e-3}
@@ -44,28 +44,35 @@ _FAMILIES: dict[tuple[str, ...], dict[str, Any]] = {
     ("deepseek_v3", "deepseek_v4", "kimi", "glm", "nemotron_h", "minimax_m"): _BIASED_SIGMOID,
     ("mixtral", "qwen3_next", "qwen3_5", "qwen3_vl", "ernie4_5", "granitemoe"): {"route_norm": True},
     ("gpt_oss",): {"route_norm": True, "mlp_bias": True},
+    ("dbrx",): {"route_norm": True},
+    ("switch_transformers",): {"top_k": 1},
+    ("nllb",): {"top_k": 2},
     ("llama4",): {"score_func": "sigmoid", "num_shared_experts": 1, "score_before_experts": True},
 }
 
 
-def hf_shape(path: Path, given: Collection[str]) -> dict[str, Any]:
-    """Read the shape from a file or its folder. It need not settle the keys in `given`, which are set elsewhere."""
+def hf_shape(path: Path, given: Collection[str]) -> tuple[dict[str, Any], list[str]]:
+    """Read the shape from a file or its folder, and remarks on what a shape cannot say.
+
+    The file need not settle the keys in `given`, which are set elsewhere.
+    """
     path = path / "config.json" if _is_folder(path) else path
     data = parse_json(read_text(path, MAX_HF_CONFIG_MB), str(path))
     if not isinstance(data, dict):
         raise InputError(f"{path}: is not a JSON object. Name the model's config.json.")
-    text = _text_model(data)
+    text = _with_moe_keys(_text_model(data))
     found = {
         key: [(name, _plain(text[name])) for name in names if text.get(name) is not None]
         for key, names in HF_NAMES.items()
         if key not in given
     }
-    _check_shape(path, found)
     model_type = str(text.get("model_type", "")).lower()
     shape = next((dict(implied) for starts, implied in _FAMILIES.items() if model_type.startswith(starts)), {})
+    _check_shape(path, {key: values for key, values in found.items() if values or key not in shape})
     shape |= {key: values[0][1] for key, values in found.items() if values}
 
-    if shape.get("num_expert_groups") in (None, 0, 1) or str(text.get("topk_method")).lower() == "greedy":
+    ungrouped = str(text.get("topk_method")).lower() == "greedy" or text.get("use_grouped_topk") is False
+    if shape.get("num_expert_groups") in (None, 0, 1) or ungrouped:
         shape.pop("num_expert_groups", None)
         shape.pop("num_limited_groups", None)
     if str(shape.get("score_func", "softmax")).strip().lower() != "softmax":
@@ -73,10 +80,26 @@ def hf_shape(path: Path, given: Collection[str]) -> dict[str, Any]:
     width = shape.get("moe_inter_dim")
     if isinstance(width, list) and width:  # the text experts' width, then the image experts'
         width = shape["moe_inter_dim"] = width[0]
-    shared_width = _plain(next((text[name] for name in _SHARED_WIDTHS if text.get(name)), None))
+    shared_width = _first(text, _SHARED_WIDTHS)
     if isinstance(shared_width, int) and isinstance(width, int) and width > 0:
         shape["num_shared_experts"] = -(-shared_width // width)
-    return shape
+    return shape, list(_idle_slots(text, model_type))
+
+
+def _idle_slots(text: dict[str, Any], model_type: str) -> Iterator[str]:
+    """Remark on experts that the router may pick, and that no rank holds."""
+    skip = int(model_type.startswith("zaya") and text.get("zaya_use_mod") is not False)
+    idle, real = _first(text, _ZERO_EXPERTS) or skip, _first(text, HF_NAMES["num_experts"])
+    if isinstance(idle, int) and isinstance(real, int) and min(idle, real) > 0:
+        yield (
+            f"{idle} of the router's {idle + real} slots ({idle / (idle + real):.0%}) are zero-compute experts, which "
+            "send nothing, so the job sends less than tuning does. Use `epautotune run`, or a recording as "
+            "[deepep.search] routing"
+        )
+
+
+def _first(text: dict[str, Any], names: Iterable[str]) -> Any:
+    return _plain(next((text[name] for name in names if text.get(name)), None))
 
 
 def _is_folder(path: Path) -> bool:
@@ -89,9 +112,22 @@ def _is_folder(path: Path) -> bool:
 def _text_model(data: dict[str, Any]) -> dict[str, Any]:
     """Return the language model's keys. A multimodal file nests them, and may have another hidden_size on top."""
     keys = {key.strip().lower(): value for key, value in data.items()}
-    nested: dict[str, Any] = next((keys[name] for name in _NESTS if isinstance(keys.get(name), dict)), {})
+    nested: dict[str, Any] = next((keys[name] for name in _TEXT_NESTS if isinstance(keys.get(name), dict)), {})
     inner = {key: value for key, value in _text_model(nested).items() if value is not None} if nested else {}
     return keys | inner
+
+
+def _with_moe_keys(text: dict[str, Any]) -> dict[str, Any]:
+    """Add the keys of a nested MoE block, and settle the names whose meaning depends on their neighbours."""
+    block = _text_model(next((text[name] for name in _MOE_NESTS if isinstance(text.get(name), dict)), {}))
+    unread = ("hidden_size", "model_type")  # DBRX's block has its own, which its model does not use
+    text = text | {key: value for key, value in block.items() if value is not None and key not in unread}
+    if not _first(text, HF_NAMES["top_k"]):
+        text["moe_top_k"] = block.get("top_k")
+    # Beside an expert's inner width this is the width that is sent. Alone it is the inner width.
+    has_inner = text.get("moe_intermediate_size") or str(text.get("model_type")).lower().startswith("muse_spark")
+    meaning = "moe_latent_size" if has_inner else "moe_intermediate_size"
+    return text | {meaning: text.get(meaning) or text.get("moe_hidden_size")}
 
 
 def _plain(value: Any) -> Any:
@@ -108,7 +144,7 @@ def _check_shape(path: Path, found: dict[str, list[tuple[str, Any]]]) -> None:
     if "num_experts" in found and all(count in (0, 1) for _, count in found["num_experts"]):
         raise InputError(
             f"{path}: describes a dense model, which has no experts to send tokens to (none of "
-            f"{', '.join(HF_NAMES['num_experts'])} is above 1). Name an MoE model, or set num_experts and top_k "
+            f"{', '.join(HF_NAMES['num_experts'][:4])} is above 1). Name an MoE model, or set num_experts and top_k "
             "under [model]."
         )
     if found.get("top_k") == []:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from epautotune.config.huggingface import HF_NAMES
 from epautotune.config.schema import Config
@@ -13,15 +13,17 @@ from epautotune.config.values import nearest, show, spelling
 from epautotune.errors import InputError
 
 _LIKELY_TYPO = 0.8
+_MOVE = "to put it "
 _MOST_FOREIGN_KEYS = 500  # each is compared with all of ours
-# What other programs call our keys. Ignoring one of these would leave our default in force unnoticed.
+# What other programs call our keys. Our default stays in force, so they never pass in silence.
 _SYNONYMS = {
     "model": {name: key for key, names in HF_NAMES.items() for name in names}
-    | {"hidden": "dim", "d_model": "dim", "experts": "num_experts", "num_topk": "top_k", "config": "hf_config"},
+    | {"hidden": "dim", "n_head": "n_heads", "experts": "num_experts", "num_topk": "top_k", "config": "hf_config"},
     "training": dict.fromkeys(("batch", "batch_size", "micro_batch_size"), "local_batch_size")
     | dict.fromkeys(("seq_length", "sequence_length", "max_seq_len"), "seq_len")
     | dict.fromkeys(("max_steps", "num_steps"), "steps"),
     "optimizer": {"learning_rate": "lr"},
+    "compile": {"enabled": "enable"},
     "parallelism": {
         alias: f"{kind}_parallel_degree"
         for short, kind in (("ep", "expert"), ("tp", "tensor"), ("cp", "context"), ("pp", "pipeline"))
@@ -53,11 +55,25 @@ def _guessable(table: str) -> list[str]:
     return [key for key in schema().get(table, ()) if key not in own_keys(table)]
 
 
-def sort_keys(data: Mapping[Any, Any], origin: str, strict: bool = False) -> tuple[dict[str, Any], list[str]]:
-    """Return our tables by dotted name, and their keys that no known program reads, which `strict` refuses."""
+class Sorted(NamedTuple):
+    tables: dict[str, dict[str, Any]]  # ours, by dotted name
+    ignored: list[str]  # what no known program reads, and the user may expect us to
+    shared: bool  # another program reads the file too
+
+
+class _Guess(NamedTuple):
+    meant: str
+    sure: bool = False  # if not, another program may well have such a name
+
+
+def sort_keys(data: Mapping[Any, Any], origin: str, strict: bool = False) -> Sorted:
+    """Pick out our keys, and refuse those that are ours misspelt. `strict` refuses every unknown one.
+
+    A name that only resembles ours is refused in a file that is all ours, and listed in one that is shared.
+    """
     tables: dict[str, dict[str, Any]] = {}
     others = []
-    for table, key, value in _entries(data, "", origin):
+    for table, key, value in _entries(data, ""):
         if key not in schema().get(table, ()):
             others.append((table, key, value))
         elif key in tables.setdefault(table, {}):
@@ -69,85 +85,108 @@ def sort_keys(data: Mapping[Any, Any], origin: str, strict: bool = False) -> tup
             f"{origin}: more than the limit of {_MOST_FOREIGN_KEYS} unknown tables and keys. "
             "Check that it is the right file."
         )
-    ignored = []
-    for table, key, value in others:
-        if key in own_keys(table):
-            continue
-        is_table = isinstance(value, Mapping)
-        name = f"[{f'{table}.{key}'.lstrip('.')[:80]}]" if is_table else _label(table, key[:80])
-        exact = strict or table.startswith("deepep")
-        meant = _meant_table(key, value, tables, exact) if is_table else _meant_key(table, key, tables, exact)
-        if meant or exact:
+    strays = [
+        (table, key, value, _guess(table, key, value, tables, strict or table.startswith("deepep")))
+        for table, key, value in others
+        if key not in own_keys(table)
+    ]
+    shared = any(guess is None for *_, guess in strays)
+    similar, unknown = [], []
+    for table, key, value, guess in strays:
+        is_table, path = isinstance(value, Mapping), f"{table}.{key}".lstrip(".")
+        name = f"[{path[:80]}]" if is_table else _label(table, key[:80])
+        if strict or table.startswith("deepep") or (guess and (guess.sure or not shared)):
+            if path in schema():
+                raise InputError(
+                    f"{origin}: {path} = {show(value)} is not a table. Put its keys under one [{path}] heading, "
+                    "or in YAML indent them."
+                )
             known = schema()[table] if table else schema()
-            remedy = f"Did you mean {meant}?" if meant else f"Use one of {', '.join(known)}."
+            remedy = f"Did you mean {guess.meant}?" if guess else f"Use one of {', '.join(known)}."
             raise InputError(f"{origin}: {name} is not a known {'table' if is_table else 'key'}. {remedy}")
-        if table:
-            ignored.append(name)
-    return tables, ignored
+        if guess and path not in schema():
+            similar.append(f"{name} (ours is {guess.meant.removeprefix(_MOVE)})")
+        elif table:
+            unknown.append(name)
+    return Sorted(tables, similar + unknown, shared)
 
 
-def _entries(data: Mapping[Any, Any], table: str, origin: str) -> Iterator[tuple[str, str, Any]]:
+def _entries(data: Mapping[Any, Any], table: str) -> Iterator[tuple[str, str, Any]]:
     for written, value in data.items():
         key, dot, rest = spelling(str(written)).partition(".")
         if dot:  # "deepep.search" as one key of a mapping or of YAML
             value = {rest: value}
         inner = f"{table}.{key}".lstrip(".")
-        if inner not in schema():
+        if inner in schema() and isinstance(value, Mapping):
+            yield from _entries(value, inner)
+        elif inner not in schema() or value is not None:
             yield table, key, value
-        elif isinstance(value, Mapping):
-            yield from _entries(value, inner, origin)
-        elif value is not None:
-            raise InputError(
-                f"{origin}: {inner} = {show(value)} is not a table. Put its keys under one [{inner}] heading, "
-                "or in YAML indent them."
-            )
 
 
 def _label(table: str, key: str) -> str:
     return f"[{table}] {key}" if table else key
 
 
-def _meant_key(table: str, key: str, tables: dict[str, dict[str, Any]], exact: bool) -> str | None:
-    """Look for the key that was meant. With `exact` it is refused anyway, so a looser match still helps."""
+def _guess(table: str, key: str, value: Any, tables: dict[str, dict[str, Any]], exact: bool) -> _Guess | None:
+    """Look for the name that was meant. With `exact` it is refused anyway, so a looser match still helps."""
+    if (path := f"{table}.{key}".lstrip(".")) in schema():  # as in `model: Qwen/Qwen3-30B-A3B`
+        return _Guess(f"[{path}]", sure=path == "deepep")
+    if isinstance(value, Mapping):
+        return _meant_table(key, value, tables, exact)
+    return _meant_key(table, key, tables, exact)
+
+
+def _meant_key(table: str, key: str, tables: dict[str, dict[str, Any]], exact: bool) -> _Guess | None:
     ours = _guessable(table)
-    synonym = _SYNONYMS.get(table, {}).get(key)
-    if synonym and (exact or synonym not in tables.get(table, ())):
-        return synonym
+    if synonym := _SYNONYMS.get(table, {}).get(key):
+        return _Guess(synonym) if exact or synonym not in tables.get(table, ()) else None
     for home in schema():
         if key in _guessable(home) and (exact or (key not in _GENERIC and key not in tables.get(home, ()))):
-            return f"to put it under [{home}]"
+            return _Guess(f"{_MOVE}under [{home}]", sure=key.startswith("autotune"))
     match = nearest(key, [*ours, *own_keys(table)], 0.6 if exact else _LIKELY_TYPO)
-    if match in ours or (match and exact):
-        return match
+    if match and (exact or match in ours):
+        return _Guess(match, sure=_is_slip(key, match))
     # In a short name one slip is a large share of the letters.
-    slips = (name for name in ours if len(key) > 2 and name not in tables.get(table, ()) and _one_slip(key, name))
-    if slip := next(slips, None):
-        return slip
+    slips = (name for name in ours if len(key) == len(name) > 2 and _is_slip(key, name))
+    if slip := next((name for name in slips if name not in tables.get(table, ())), None):
+        return _Guess(slip, sure=sorted(key) == sorted(slip))
     if exact:
         everywhere = {name: home for home, keys in schema().items() for name in keys}
         if match := nearest(key, everywhere, _LIKELY_TYPO):
-            return _label(everywhere[match], match)
+            return _Guess(_label(everywhere[match], match))
     return None
 
 
-def _one_slip(typed: str, name: str) -> bool:
-    """Tell whether two letters are swapped, or one is wrong."""
-    wrong = sum(a != b for a, b in zip(typed, name, strict=False))
-    return len(typed) == len(name) and (wrong == 1 or (wrong == 2 and sorted(typed) == sorted(name)))
+def _is_slip(typed: str, name: str) -> bool:
+    """Tell whether two letters are swapped, or one is wrong, missing or extra."""
+    start = next((at for at, (x, y) in enumerate(itertools.zip_longest(typed, name)) if x != y), 0)
+    a, b = typed[start:], name[start:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[:2][::-1] and a[2:] == b[2:])
 
 
-def _meant_table(name: str, content: Mapping[Any, Any], tables: dict[str, dict[str, Any]], exact: bool) -> str | None:
+def _meant_table(
+    name: str, content: Mapping[Any, Any], tables: dict[str, dict[str, Any]], exact: bool
+) -> _Guess | None:
     """Recognise a table of ours: its name is close and its keys fit, or it holds only our tuning keys."""
     keys = [spelling(str(key)) for key in itertools.islice(content, 50)]
     by_last_part = {table.rpartition(".")[2]: table for table in schema()}
     if match := nearest(name, by_last_part):
         table = by_last_part[match]
         known = [*_guessable(table), *(last for last, full in by_last_part.items() if full == f"{table}.{last}")]
+        # Megatron's files hold its flags, as in --num-experts.
+        fits = [
+            None if key[:2] == "__" else nearest(key, known, _LIKELY_TYPO) for key in keys if key not in own_keys(table)
+        ]
+        margin = len(fits) - 2 * fits.count(None)  # of the keys that fit over those that do not
+        # The right name in the wrong place, as in [training.optimizer], is usual in other programs' files.
+        slip = _is_slip(name, match) and (name != match or table.startswith("deepep"))
+        if exact or (slip and margin >= 0):
+            return _Guess(f"[{table}]", sure=True)
         close = nearest(name, [match], _LIKELY_TYPO) or match.startswith(name)
-        fitting = {nearest(key, known, _LIKELY_TYPO) for key in keys} - {None}
-        if exact or (close and (fitting or not keys)) or fitting - {*_GENERIC, *tables.get(table, ())}:
-            return f"[{table}]"
+        telling = set(fits) - {None, *tables.get(table, ()), *(() if close else _GENERIC)}
+        if (close and not keys) or (telling and (margin > 0 or slip)):
+            return _Guess(f"[{table}]", sure="autotune" in fits)
     for table in ("deepep", "deepep.search"):
         if set(keys) - set(_GENERIC) and set(keys) <= set(schema()[table]):
-            return f"[{table}]"
+            return _Guess(f"[{table}]", sure=any(key.startswith("autotune") for key in keys))
     return None

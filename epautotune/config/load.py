@@ -13,7 +13,8 @@ from epautotune.config.keys import schema, sort_keys
 from epautotune.config.overrides import read_override
 from epautotune.config.schema import Config
 from epautotune.config.syntax import read_config
-from epautotune.config.torchtitan import flavor_shape, read_as_torchtitan, why_no_shape
+from epautotune.config.torchtitan import DEFAULT_BATCH, flavor_shape, read_as_torchtitan, why_no_shape
+from epautotune.config.training import Training
 from epautotune.config.values import Unusable, explain, show, tidy, tidy_routing
 from epautotune.errors import InputError
 from epautotune.log import logger
@@ -21,6 +22,12 @@ from epautotune.log import logger
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _SHAPE = ("dim", "num_experts", "top_k")
+_TRAINERS_KEYS = {  # read by `train` and `verify` alone, under names that other trainers use too
+    "training": ("steps", "seed", "max_norm", "dataset_path"),
+    "optimizer": ("lr", "weight_decay"),
+    "activation_checkpoint": ("mode",),
+    "compile": ("enable", "backend"),
+}
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -28,16 +35,17 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config) and not overrides:
         return source
     data, origin, folder = _open(source)
-    tables, ignored = sort_keys(data, origin)
+    tables, ignored, shared = sort_keys(data, origin)
     draft = _Draft(origin)
     draft.add(tables, folder)
+    if shared:
+        ignored = draft.drop_others_values() + ignored
+    if ignored and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        logger.warning("%s: ignoring what neither epautotune nor torchtitan reads: %s", origin, ", ".join(ignored[:20]))
     for override in overrides:
         draft.add(read_override(override), Path.cwd(), "--set")
     draft.fill_model()
-    config = draft.finish()
-    if ignored and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
-        logger.warning("%s: ignoring what neither epautotune nor torchtitan reads: %s", origin, ", ".join(ignored[:20]))
-    return config
+    return draft.finish()
 
 
 def _open(source: ConfigSource) -> tuple[Mapping[str, Any], str, Path]:
@@ -61,12 +69,24 @@ class _Draft:
         self.tables: dict[str, dict[str, Any]] = {"model": {}}
         self.sources: dict[tuple[str, str], str] = {}
         self.folders: dict[tuple[str, str], Path] = {}
+        self.remarks: list[str] = []
 
     def add(self, tables: Mapping[str, Mapping[str, Any]], folder: Path, source: str = "") -> None:
         for table, keys in tables.items():
             for key, value in keys.items():
                 self.tables.setdefault(table, {})[key] = value
                 self.sources[table, key], self.folders[table, key] = source, folder
+
+    def drop_others_values(self) -> list[str]:
+        """Drop and list the values that only another program can use, where tuning does not read their keys."""
+        dropped = []
+        for table, key in [(table, key) for table, key in self.sources if key in _TRAINERS_KEYS.get(table, ())]:
+            try:
+                Config.model_validate({"model": dict.fromkeys(_SHAPE, 1), table: {key: self._tidy(table, key)}})
+            except (InputError, ValidationError):
+                if (value := self.tables[table].pop(key)) is not None:
+                    dropped.append(f"[{table}] {key} = {show(value)}")
+        return dropped
 
     def fill_model(self) -> None:
         """Add what `hf_config`, or else the flavor, says about the keys that are not set."""
@@ -76,7 +96,7 @@ class _Draft:
         given = set(model) - set(missing)
         if isinstance(path := self._tidy("model", "hf_config"), Path):
             try:
-                shape, source = hf_shape(path, given), str(path)
+                (shape, self.remarks), source = hf_shape(path, given), str(path)
             except InputError as error:
                 raise InputError(f"{self.origin}: [model] hf_config: {error}") from None
         else:
@@ -96,11 +116,11 @@ class _Draft:
             return InputError(f"{self.origin}: [model] {cause}, or give the shape: {keys} or hf_config.")
         return InputError(
             f'{self.origin}: [model] lacks {keys}. Give the shape, or hf_config = "path/config.json", or '
-            "torchtitan's name and flavor."
+            "torchtitan's name and flavor. `epautotune run` needs no shape, as it reads it from the job's calls."
         )
 
     def finish(self) -> Config:
-        data: dict[str, Any] = {"origin": self.origin}
+        data: dict[str, Any] = {"origin": self.origin, "hf_remarks": self.remarks}
         for table, keys in self.tables.items():
             nested = data
             for part in table.split("."):
@@ -110,6 +130,10 @@ class _Draft:
             config = Config.model_validate(data)
         except ValidationError as error:
             raise self._invalid(error) from None
+        if config.model.flavor:  # its defaults replace ours, and still count as unset
+            stated = config.training.model_dump(exclude_unset=True)
+            training = Training.model_construct(set(stated), **DEFAULT_BATCH | stated)
+            config = config.model_copy(update={"training": training})
         for conflict in conflicts(config):
             unseen = [f"{key} is from {at}" for (_, key), at in self.sources.items() if at and f"{key} = " in conflict]
             raise InputError(f"{self.origin}: {conflict}" + (f" ({'; '.join(unseen)})" if unseen else ""))

@@ -15,7 +15,7 @@ def read_override(override: str) -> dict[str, dict[str, Any]]:
     name, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not name:
         raise InputError(f"{origin}: is not of the form TABLE.KEY=VALUE. Write it as in deepep.autotune=true.")
-    tables, _ = sort_keys({name: _value(text, origin)}, origin, strict=True)
+    tables = sort_keys({name: _value(text, origin)}, origin, strict=True).tables
     if not tables:
         logger.warning("%s: has no effect here", origin)
     for table, keys in tables.items():

@@ -16,7 +16,10 @@ class Config(Table):
     activation_checkpoint: ActivationCheckpoint = Field(default_factory=ActivationCheckpoint)
     compile: Compile = Field(default_factory=Compile)
     deepep: DeepEP = Field(default_factory=DeepEP)
-    origin: str = "config"  # the file's name, for messages; not a key
+
+    # For messages, and no keys:
+    origin: str = "config"  # the file's name
+    hf_remarks: tuple[str, ...] = Field((), exclude=True)  # what `hf_config` says that [model] cannot hold
 
     def with_deepep(self, **changes: object) -> "Config":
         return self.model_copy(update={"deepep": self.deepep.model_copy(update=changes)})

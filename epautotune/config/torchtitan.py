@@ -40,6 +40,7 @@ FLAVORS = {
         "120b": _shape(_GPT_OSS, 2880, 128, 4, 2880, 36, 201088),
     },
 }
+DEFAULT_BATCH = {"local_batch_size": 8, "seq_len": 2048}
 _DENSE = re.compile(r"(llama3|llama3_ft|flux|vlm) .*|qwen3 (debugmodel|[\d.]+b)")
 # These change the attention or the transport, not the MoE's shape.
 _VARIANT = re.compile(r"(_(deepep|irope|flex_attn|flex|varlen))+$")
@@ -95,9 +96,6 @@ def _plain(flavor: str) -> str:
 
 def read_as_torchtitan(tables: dict[str, Any]) -> None:
     """Give a file that names a flavor the meaning it has in torchtitan."""
-    training = tables.setdefault("training", {})
-    training.setdefault("local_batch_size", 8)
-    training.setdefault("seq_len", 2048)
     checkpointing = tables.get("activation_checkpoint", {})
     if checkpointing.get("mode") == "memory_budget":  # the compiler picks what to recompute
         checkpointing["mode"] = "selective"

@@ -42,6 +42,7 @@ class Parallelism(Table):
     expert_tensor_parallel_degree: Count = 1
     pipeline_parallel_degree: Count = 1
     pipeline_parallel_microbatch_size: Count = 1
+    expert_parallel_comm_backend: str | None = None  # torchtitan's key. It only tells whose file this is
 
 
 class ActivationCheckpoint(Table):

@@ -5,15 +5,21 @@ from epautotune.space.target import Gpu, Target, Workload
 from epautotune.transports.base import Transport
 
 
+def is_torchtitans(config: Config) -> bool:
+    return bool(config.model.flavor or config.parallelism.expert_parallel_comm_backend)
+
+
 def tokens_per_call(config: Config) -> int:
     """Count the tokens that one rank hands to one dispatch of the job that [training] and [parallelism] describe."""
+    # torchtitan 0.2 gathers the sequence before its DeepEP layer. Megatron and later torchtitans leave it split.
+    return _tokens(config, 1 if is_torchtitans(config) else config.parallelism.tensor_parallel_degree)
+
+
+def _tokens(config: Config, tensor_shards: int) -> int:
     training, parallelism = config.training, config.parallelism
     pipelined = parallelism.pipeline_parallel_degree > 1
     sequences = parallelism.pipeline_parallel_microbatch_size if pipelined else training.local_batch_size
-    # Tensor-parallel ranks share out the tokens, unless they share out each expert's weights instead.
-    tensor_shards = parallelism.tensor_parallel_degree // parallelism.expert_tensor_parallel_degree
-    shards = parallelism.context_parallel_degree * tensor_shards
-    return -(-sequences * training.seq_len // shards)
+    return -(-sequences * training.seq_len // (parallelism.context_parallel_degree * tensor_shards))
 
 
 def data_parallel_ranks(config: Config, world_size: int) -> int:
@@ -27,7 +33,7 @@ def data_parallel_ranks(config: Config, world_size: int) -> int:
 
 
 def describes_batch(config: Config) -> bool:
-    return bool({"local_batch_size", "seq_len"} & config.training.model_fields_set)
+    return bool(config.model.flavor or {"local_batch_size", "seq_len"} & config.training.model_fields_set)
 
 
 def token_capacity(config: Config) -> int:
@@ -35,7 +41,11 @@ def token_capacity(config: Config) -> int:
     if config.deepep.max_tokens:
         return config.deepep.max_tokens
     stated = config.deepep.num_tokens
-    return stated if stated and not describes_batch(config) else max(stated or 0, tokens_per_call(config))
+    if stated and not describes_batch(config):
+        return stated
+    # A trainer that splits each expert's weights may send the whole sequence from every tensor-parallel rank.
+    whole = config.parallelism.expert_tensor_parallel_degree > 1
+    return max(stated or 0, _tokens(config, 1) if whole else tokens_per_call(config))
 
 
 def target_of(

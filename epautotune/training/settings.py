@@ -3,6 +3,7 @@
 import math
 
 from epautotune.config.schema import Config
+from epautotune.config.workload import describes_batch
 from epautotune.errors import InputError
 
 _NOT_IMPLEMENTED = (
@@ -32,7 +33,7 @@ def trainable(config: Config) -> Config:
             "Set it to 256 or more."
         )
     training, num_tokens = config.training, config.deepep.num_tokens
-    if num_tokens is None or {"local_batch_size", "seq_len"} & training.model_fields_set:
+    if num_tokens is None or describes_batch(config):
         return config
     seq_len = next(length for length in range(training.seq_len, 0, -1) if num_tokens % length == 0)
     batch = {"local_batch_size": num_tokens // seq_len, "seq_len": seq_len}

@@ -2,11 +2,26 @@
 
 from epautotune.config.deepep import is_disabled
 from epautotune.config.schema import Config
+from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
 from epautotune.log import logger
+from epautotune.reports.report import counted
 from epautotune.results.format import Result
 from epautotune.results.steps import describe
 from epautotune.tuning.decide import Decision
 from epautotune.tuning.group import TuningGroup
+
+
+def announce_sizes(config: Config, group: TuningGroup, own_group: bool = False) -> None:
+    """On the first lead: log the sizes that are defaults. `own_group` says that the caller chose the ranks."""
+    if not (group.first and group.channel.leads):
+        return
+    for remark in remarks(config):
+        logger.warning("%s: %s", config.origin, remark)
+    all_ranks = not (own_group or config.parallelism.expert_parallel_degree)
+    if advice := how_to_state(config, all_ranks):
+        ranks = all_ranks and f"an expert-parallel group of {counted(group.target.workload.num_ranks, 'rank')}"
+        sizes = " and ".join(size for size in (ranks, assumed_tokens(config)) if size)
+        logger.info("%s: assumed %s. %s", config.origin, sizes, advice)
 
 
 def announce(decision: Decision, config: Config, group: TuningGroup, steps: bool = False) -> None:

@@ -123,6 +123,15 @@ def test_nothing_stated_is_called_assumed(plan):
     assert "8 ranks (--ranks)" in plan("--set", "parallelism.expert_parallel_degree=")["assumed"]
 
 
+def test_sizes_under_another_programs_names_are_called_defaults(plan, tmp_path):
+    config = tmp_path / "job.yaml"
+    config.write_text("model: {dim: 2048, num_experts: 64, top_k: 6}\nmesh: {ep_size: 64}\ndata: {seq_len: 8192}")
+    ranks, tokens, *_, advice = plan(config=config)["assumed"]
+    assert ranks == "8 ranks (--ranks)"
+    assert tokens == "4096 tokens a call, from the default local_batch_size = 8 and seq_len = 512"
+    assert "and seq_len, and [parallelism] expert_parallel_degree. `epautotune run` needs no sizes" in advice
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

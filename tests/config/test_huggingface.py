@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from epautotune.config.sizes import remarks
+
 
 def hf(model_type, hidden, **keys):
     return {"model_type": model_type, "hidden_size": hidden, **keys}
@@ -64,6 +66,32 @@ FAMILIES = [
     (hf(None, 6144, n_routed_experts=512, moe_topk=12, num_layers=28), (6144, 512, 12), {"n_layers": 28}),
     (routed("nemotron_h", 4096, 512, 22, moe_latent_size=1024, n_groups=8), (1024, 512, 22), {}),
     (routed("nemotron_h", 2688, 128, 6, moe_latent_size=None), (2688, 128, 6), {}),
+    (
+        {"text_config": routed("muse_spark_text", 8192, 256, 8, moe_hidden_size=4096, moe_intermediate_size=2048)},
+        (4096, 256, 8),
+        {"moe_inter_dim": 2048},
+    ),
+    (routed("other", 2048, 64, 4, moe_hidden_size=512), (2048, 64, 4), {"moe_inter_dim": 512}),
+    (
+        {
+            "model_type": "dbrx",
+            "d_model": 6144,
+            "n_layers": 40,
+            "ffn_config": {"model_type": "", "moe_num_experts": 16, "moe_top_k": 4, "top_k": 50, "ffn_hidden_size": 96},
+        },
+        (6144, 16, 4),
+        {"n_layers": 40, "moe_inter_dim": 96, "route_norm": True},
+    ),
+    ({"d_model": 6144, "ffn_config": {"hidden_size": 64, "moe_num_experts": 16, "moe_top_k": 4}}, (6144, 16, 4), {}),
+    (
+        {"dim": 7168, "n_routed_experts": 256, "n_activated_experts": 8, "n_expert_groups": 8, "n_limited_groups": 4},
+        (7168, 256, 8),
+        {"num_expert_groups": 8, "num_limited_groups": 4},
+    ),
+    ({"dim": 4096, "top_k": 50, "moe": {"num_experts": 8, "top_k": 2}}, (4096, 8, 2), {}),
+    (hf("smallthinker", 2560, moe_num_primary_experts=64, moe_num_active_primary_experts=6), (2560, 64, 6), {}),
+    ({"model_type": "switch_transformers", "d_model": 768, "num_experts": 8}, (768, 8, 1), {}),
+    (routed("a", 2304, 256, 8, **GROUPS, use_grouped_topk=False), (2304, 256, 8), {"num_expert_groups": None}),
 ]
 TOML = "[model]\nhf_config = 'config.json'\n"
 
@@ -79,6 +107,19 @@ def test_each_family_gives_its_shape_and_routing(load, save, data, shape, more):
     model = load(TOML).model
     assert (model.dim, model.num_experts, model.top_k) == shape
     assert {key: getattr(model, key) for key in more} == more
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (routed("longcat_flash", 6144, 512, 12, zero_expert_num=256), ["256 of the router's 768 slots (33%)"]),
+        (routed("zaya", 2048, 16, 1), ["1 of the router's 17 slots (6%)"]),
+        (routed("longcat_flash", 6144, 512, 12, zero_expert_num=0), []),
+    ],
+)
+def test_experts_that_send_nothing_get_a_remark(load, save, data, said):
+    save(data)
+    assert [remark.partition(" are zero-compute")[0] for remark in remarks(load(TOML))] == said
 
 
 @pytest.mark.parametrize("spell", [str, float])

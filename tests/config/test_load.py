@@ -178,6 +178,43 @@ def test_other_programs_tables_and_keys_are_left_alone(load, caplog):
     assert record.getMessage().endswith("[model] hidden_size, [training] dataset_type, [training] backend")
 
 
+@pytest.mark.parametrize(
+    ("text", "listed"),
+    [
+        ("MODEL_ARGS: {--num-experts: 64}", ""),
+        ("model_args: {num_experts: 64, attention: flash, rope: true}", ""),
+        ("train: {train_iters: 9, global_batch_size: 8, seed: 1}", ""),
+        ("model: Qwen/Qwen3-30B-A3B\noptimizer: adam\nlora_rank: 8", ""),
+        ("model: {_target_: a.B, n_layer: 12}", "[model] n_layer (ours is n_layers), [model] _target_"),
+        ("rng: {seed: 1}\ncompile: {enabled: false}", "[compile] enabled (ours is enable)"),
+        ("rng: {seed: 1}\noptimizer: {lr: '${LR}'}", '[optimizer] lr = "${LR}"'),
+        ("lora_rank: 8\nmax_steps: 9", "max_steps (ours is under [deepep.search])"),
+        ("rng: {seed: 1}\ntraining: {optimizer: {lr: 1}}", "[training.optimizer] (ours is [optimizer])"),
+    ],
+)
+def test_another_programs_names_are_not_taken_for_typos(load, caplog, text, listed):
+    config = load(text, *(f"model.{key}={value}" for key, value in MODEL.items()), name="job.yaml")
+    assert config.model_dump(exclude={"origin"}) == load(SHAPE).model_dump(exclude={"origin"})
+    assert "".join(caplog.messages).partition(" reads: ")[2] == listed
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("[training]\nseq_lne = 8", "seq_len"),
+        ("[training]\nlocal_batchsize = 8", "local_batch_size"),
+        ("[trainig]\nseq_len = 8\ndataset_type = 'sft'", "[training]"),
+        ("[paralelism]\nexpert_parallel_degree = 2", "[parallelism]"),
+        ("[deep_ep]\nnum_sms = 8", "[deepep]"),
+        ("[tuning]\nautotune = true", "[deepep]"),
+        ("[training]\nautotune = true", "to put it under [deepep]"),
+        ("[deepep]\nenabled = true", "autotune"),
+    ],
+)
+def test_a_typo_is_refused_beside_another_programs_tables(refusal, text, meant):
+    assert refusal(f"{SHAPE}[wandb]\nproject = 'a'\n{text}").endswith(f"Did you mean {meant}?")
+
+
 KEYS = [(table, key) for table, keys in schema().items() for key in keys]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.binary(max_size=4)
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(SCALARS, SCALARS, max_size=2)

@@ -110,16 +110,30 @@ def test_a_dense_flavor_is_refused(refusal, name, flavor):
     [
         ({}, 16384),
         ({"context": 2}, 8192),
-        ({"tensor": 4}, 4096),
+        ({"tensor": 4}, 16384),
         ({"tensor": 4, "expert_tensor": 4}, 16384),
         ({"pipeline": 2}, 8192),
-        ({"pipeline": 2, "context": 2, "tensor": 2}, 2048),
+        ({"pipeline": 2, "context": 2, "tensor": 2}, 4096),
     ],
 )
 def test_parallelism_changes_the_tokens_of_a_call(load, degrees, tokens):
     overrides = [f"parallelism.{kind}_parallel_degree={degree}" for kind, degree in degrees.items()]
     config = load(JOB, "parallelism.pipeline_parallel_microbatch_size=2", *overrides)
     assert workload_of(config, 8, "deepep-v1").num_tokens == token_capacity(config) == tokens
+
+
+@pytest.mark.parametrize(
+    ("more", "tokens", "capacity"),
+    [
+        ({}, 1024, 1024),
+        ({"expert_tensor_parallel_degree": 4}, 1024, 4096),
+        ({"expert_parallel_comm_backend": "deepep"}, 4096, 4096),
+    ],
+)
+def test_tensor_parallelism_divides_the_tokens_outside_torchtitan(more, tokens, capacity):
+    model, parallelism = {"dim": 256, "num_experts": 8, "top_k": 2}, {"tensor_parallel_degree": 4, **more}
+    config = load_config({"model": model, "parallelism": parallelism})
+    assert (workload_of(config, 8, "deepep-v1").num_tokens, token_capacity(config)) == (tokens, capacity)
 
 
 def test_num_tokens_changes_what_is_tuned_but_not_what_must_fit(load):
