@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -60,16 +61,20 @@ def _kind(block: Block) -> tuple[object, ...]:
     return name and name[0], *(value is None for value in block.first)
 
 
-def read_log(path: str | os.PathLike[str], num_sms: int | None = None) -> Imported:
-    """`num_sms` serves for timings whose SM count the log does not give."""
-    text = read_text(path, LIMIT_MB)
-    blocks, lone_bests, unreadable = _read_blocks(text)
-    runs = read_runs(text, num_sms)
+def read_log(*paths: str | os.PathLike[str], num_sms: int | None = None) -> Imported:
+    """Read files as one log, whose lines count on through them. `num_sms` is for timings that come with no count."""
+    texts = [read_text(path, LIMIT_MB).removesuffix("\n") for path in paths]
+    blocks, lone_bests, unreadable = _read_blocks("\n".join(texts))
+    runs = read_runs(texts, num_sms)
     if not (blocks or runs.timings):
-        raise InputError(f"{path}: {_why_empty(runs, sorted(lone_bests + unreadable + runs.unreadable))}")
+        raise InputError(f"{log_name(paths)}: {_why_empty(runs, sorted(lone_bests + unreadable + runs.unreadable))}")
     imported = _tuned_sweeps(blocks, lone_bests, unreadable)
     _add_runs(imported, runs)
     return imported
+
+
+def log_name(paths: Sequence[str | os.PathLike[str]]) -> str:
+    return f"{paths[0]}" + f" and {len(paths) - 1} more, joined" * (len(paths) > 1)
 
 
 def _why_empty(runs: Runs, odd_lines: list[int]) -> str:

@@ -101,13 +101,17 @@ class _RankRun:
 class _Reader:
     def __init__(self, num_sms: int | None) -> None:
         self._num_sms = num_sms
-        self._latest, self._headers = _Header(), dict[str, _Header]()
+        self._latest, self._headers = _Header(), dict[str, _Header]()  # by the launcher's label
+        self._speaker = ""  # the label of the latest header
         self._runs: dict[tuple[str, str, int, int], dict[int, list[_RankRun]]] = {}  # then by rank
         self._hybrid_runs: dict[int, int] = {}  # by rank, as are the next two
         self._dispatched: dict[int, set[str]] = {}
         self._last_rows: dict[tuple[int, str], list[Row]] = {}
         self.without_sms: dict[int, None] = {}
         self.unreadable: dict[int, None] = {}
+
+    def start_file(self, number: int) -> None:
+        self._latest, self._headers = _Header(number), {}
 
     def read(self, number: int, line: str) -> None:
         found = [(kind, match) for kind, pattern in _KINDS.items() for match in pattern.finditer(line)]
@@ -126,7 +130,9 @@ class _Reader:
             elif kind in ("command", "title"):
                 self._latest, self._headers = self._latest.after(kind, match.groups(), number), {}
             else:
-                self._latest = self._headers[source] = header.after(kind, match.groups(), number)
+                # Any other prefix is another program's unfinished line.
+                self._speaker = source if kind == "ranks" or source in self._headers else self._speaker
+                self._latest = self._headers[self._speaker] = header.after(kind, match.groups(), number)
 
     def _v2(self, number: int, match: re.Match[str], header: _Header) -> None:
         rates = (float(match[link]) or None for link in ("rdma", "nvl"))
@@ -177,13 +183,15 @@ class _Reader:
                 yield Timing(workload, phase, cases[(len(cases) - 1) // 2], line, len(cases), len(ranks) < world)
 
 
-def read_runs(text: str, num_sms: int | None = None) -> Runs:
+def read_runs(texts: list[str], num_sms: int | None = None) -> Runs:
     """Return the slowest rank's time for each phase of each run: of the median case, where a run has several."""
-    reader = _Reader(num_sms)
-    for number, match in enumerate(re.finditer("(?m)^.*", text), 1):
-        line = match[0].lower()
-        if "[tuning]" not in line and _CLUE.search(line):
-            reader.read(number, plain(line))
+    reader, number = _Reader(num_sms), 0
+    for text in texts:
+        reader.start_file(number + 1)
+        for match in re.finditer("(?m)^.*", text):
+            number, line = number + 1, match[0].lower()
+            if "[tuning]" not in line and _CLUE.search(line):
+                reader.read(number, plain(line))
     timings = sorted(reader.timings(), key=lambda timing: timing.line)
     return Runs(timings, list(reader.without_sms), list(reader.unreadable))
 

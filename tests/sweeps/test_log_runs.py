@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -51,7 +52,7 @@ def texts(lines):
 
 def read(tmp_path, lines, num_sms=None):
     (tmp_path / "test.log").write_text("\n".join(lines))
-    return read_log(tmp_path / "test.log", num_sms)
+    return read_log(tmp_path / "test.log", num_sms=num_sms)
 
 
 def times(imported):
@@ -101,6 +102,22 @@ def test_labelled_nodes_may_lag_and_ranks_may_share_a_line(tmp_path):
     assert times(read(tmp_path, nodes[0][:40] + nodes[1][:20] + nodes[0][40:] + nodes[1][20:])) == TWO_RUNS
     flat = texts(lines)
     assert times(read(tmp_path, map("".join, zip(flat[::2], flat[1::2], strict=True)))) == TWO_RUNS
+
+
+def test_the_profilers_unfinished_lines_change_nothing(tmp_path):
+    lines = texts(v2_run(10) + v2_run(20))
+    glued = [f"USDT: 7:7 profiler_stop{line}" if re.search("#SM|Testing|2/4", line) else line for line in lines]
+    assert times(read(tmp_path, glued)) == TWO_RUNS
+
+
+def test_a_file_for_each_node_and_run_and_no_count_passes_between_files(tmp_path):
+    for num_sms in (10, 20):
+        for node in (0, 1):
+            own = [text for rank, text in v2_run(num_sms) if rank // 2 == node]
+            (tmp_path / f"{num_sms}-{node}.log").write_text("\n".join(own))
+    (tmp_path / "scrap.log").write_text(v2_run(40)[-1][1])
+    imported = read_log(*sorted(tmp_path.glob("*.log")))
+    assert times(imported) == TWO_RUNS and "no SM count" in imported.notes[-1]
 
 
 def test_a_burst_in_one_case_does_not_count(tmp_path):
