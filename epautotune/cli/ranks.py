@@ -14,6 +14,7 @@ from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import check_writable
+from epautotune.log import logger
 from epautotune.results.format import refuse_newer
 from epautotune.transports.registry import PLAIN, choose_transport, releases_for
 
@@ -34,6 +35,8 @@ def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
         if nproc > 1:
             return launch_local(args.argv, nproc)
         place = RankEnvironment(0, 1, 0, 1)
+    elif place.rank == 0 and args.nproc not in (None, place.world_size, place.local_size):
+        logger.warning("--nproc %d is ignored, as the launcher started %d rank(s)", args.nproc, place.world_size)
     return _run(args, body, place, use_gpu)
 
 

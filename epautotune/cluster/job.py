@@ -12,6 +12,7 @@ from epautotune.cluster.exit import skip_teardown
 from epautotune.cluster.hardware import group_backend
 from epautotune.cluster.launch import RankEnvironment
 from epautotune.cluster.placement import group_size
+from epautotune.cluster.rendezvous import open_store
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 
@@ -71,14 +72,7 @@ def temporary_groups() -> Iterator[None]:
 
 def join(place: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Job]:
     """Start the default process group, without touching the GPU. A config that one rank cannot load stops all."""
-    try:
-        store: dist.Store = dist.HashStore()
-        if place.world_size > 1:
-            store, _, _ = next(dist.rendezvous("env://", place.rank, place.world_size))
-    except dist.DistError as error:
-        cause = str(error).partition("\n")[0]
-        raise RunError(f"the ranks could not meet ({cause}). Check MASTER_ADDR and MASTER_PORT.") from None
-    with open_channel(store, place.rank, place.world_size) as channel:
+    with open_channel(open_store(place), place.rank, place.world_size) as channel:
         config = load()
         device = _device(place, config)
         kinds = channel.gather(device.type)

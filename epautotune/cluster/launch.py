@@ -22,27 +22,44 @@ class RankEnvironment(NamedTuple):
     world_size: int
     local_rank: int
     local_size: int  # 1 where the launcher does not say
+    # Under srun, whether this rank listens at MASTER_PORT. Elsewhere that is for torch to say.
+    listens: bool | None = None
 
 
 def find_rank_environment() -> RankEnvironment | None:
-    """This process's place under torchrun or srun. For srun, the rendezvous is put into the environment."""
+    """This process's place under torchrun or srun, or None where it is alone and may start ranks of its own.
+
+    For srun, the rendezvous is put into the environment.
+    """
     env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
-        place = RankEnvironment(
-            _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1)
-        )
-        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
-            raise InputError(f"RANK and WORLD_SIZE are set, but not {missing[0]}. Start with torchrun, or unset them.")
-        _check_port()
-        return place
-    # A batch script, or a step of one task, is no job of ranks: it starts its own.
-    if _number("SLURM_STEP_NUM_TASKS") > 1:
-        if "MASTER_ADDR" not in env:
-            env["MASTER_ADDR"] = _node_address(_first_node(env["SLURM_STEP_NODELIST"]))
-        env.setdefault("MASTER_PORT", str(20000 + (_number("SLURM_JOB_ID") + 997 * _number("SLURM_STEP_ID")) % 10000))
-        _check_port()
-        return RankEnvironment(_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), _number("SLURM_LOCALID"), 1)
-    return None
+    tasks, by_torchrun = _number("SLURM_STEP_NUM_TASKS"), "TORCHELASTIC_RUN_ID" in env
+    if "RANK" not in env or "WORLD_SIZE" not in env:
+        return _slurm_task(tasks) if tasks > 1 else None
+    # enroot copies Slurm's numbers into RANK and WORLD_SIZE for NGC's images, even for a single task.
+    rank, world_size = _number("RANK"), _number("WORLD_SIZE")
+    if not by_torchrun and world_size == 1:
+        return None
+    if not by_torchrun and world_size == tasks > 1 and rank == _number("SLURM_PROCID"):
+        return _slurm_task(tasks)
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
+        raise InputError(f"RANK and WORLD_SIZE are set, but not {missing[0]}. Start with torchrun, or unset them.")
+    _check_port()
+    return RankEnvironment(rank, world_size, _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE", 1))
+
+
+def _slurm_task(tasks: int) -> RankEnvironment:
+    env = os.environ
+    env.setdefault("MASTER_PORT", str(20000 + (_number("SLURM_JOB_ID") + 997 * _number("SLURM_STEP_ID")) % 10000))
+    _check_port()
+    rank, local_rank, listens = _number("SLURM_PROCID"), _number("SLURM_LOCALID"), None
+    first = _first_node(env.get("SLURM_STEP_NODELIST", ""))
+    address = _node_address(first) if first else "127.0.0.1"
+    if env.get("MASTER_ADDR", first) == first:
+        env["MASTER_ADDR"] = address
+    if "SLURMD_NODENAME" in env:
+        # Any other address may be the first node's or rank 0's, so both listen.
+        listens = (env["SLURMD_NODENAME"], local_rank) == (first, 0) or (rank == 0 and env["MASTER_ADDR"] != address)
+    return RankEnvironment(rank, tasks, _number("LOCAL_RANK", local_rank), _number("LOCAL_WORLD_SIZE", 1), listens)
 
 
 def _number(name: str, default: int = 0) -> int:
