@@ -63,7 +63,7 @@ def _node_findings(backend: str) -> list[Finding]:
     return [
         *check_gpus(devices, software.visible_gpus),
         *check_nvlink(devices),
-        *check_rdma(devices, None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes),
+        *check_rdma(devices, None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes, os.environ),
         *check_software(software, devices),
         *check_variables(os.environ, devices),
     ]

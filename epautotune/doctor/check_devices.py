@@ -1,14 +1,17 @@
 """Findings about a node's GPUs, NVLink and RDMA NICs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
+from epautotune.cluster.nics import Port, gpu_fabric, port_kinds
+from epautotune.doctor.check_variables import selects
 from epautotune.doctor.devices import Devices
 from epautotune.doctor.software import CHECKS
 from epautotune.reports.report import counted, listed
 from epautotune.transports.checks import Finding, error, ok, warning
 
 MIN_MEMLOCK_BYTES = 2**30
+_NIC_LISTS = ["NCCL_IB_HCA", *(checks.nic_list for checks in CHECKS.values() if checks.nic_list)]
 
 
 def check_gpus(devices: Devices, visible_gpus: int) -> Iterator[Finding]:
@@ -70,28 +73,38 @@ def check_nvlink(devices: Devices) -> Iterator[Finding]:
         yield warning("NVLink", f"GPU {listed(short)}: fewer active links than the others' {most}", remedy)
 
 
-def check_rdma(devices: Devices, memlock_bytes: int | None) -> Iterator[Finding]:
+def _named_alike(ports: Sequence[Port], env: Mapping[str, str]) -> bool:
+    """Tell whether the job names its NICs, and those are of one kind."""
+    lists = [env[name] for name in _NIC_LISTS if env.get(name)]
+    kinds = [port_kinds([port for port in ports if selects(value, port.device)]) for value in lists]
+    return {len(kind) for kind in kinds} == {1}
+
+
+def check_rdma(devices: Devices, memlock_bytes: int | None, env: Mapping[str, str] | None = None) -> Iterator[Finding]:
     """Check the NICs and what opening them needs. `memlock_bytes` is None when unlimited."""
-    active = devices.active_ports
+    active, gpus = devices.active_ports, len(devices.gpus)
+    switches = listed(port.device for port in devices.switch_ports) if devices.switch_ports else ""
+    switches = switches and f"; not NICs, as they manage the NVSwitches: {switches}"
     if not active:
         text = f"none of {counted(len(devices.ports), 'port')} is active" if devices.ports else "no devices"
         needs = "".join(checks.without_rdma for checks in CHECKS.values())
         remedy = f"One node needs none.{needs} For more, use nodes with InfiniBand, RoCE or EFA, and check `ibstat`."
-        yield warning("RDMA", text, remedy)
+        yield warning("RDMA", text + switches, remedy)
         return
-    kinds = Counter((port.gbits, port.link_layer) for port in active)
+    kinds = port_kinds(active)
     down = [port.device for port in devices.ports if not port.active]
     found = listed(f"{count} x {gbits:g} Gb/s {layer}" for (gbits, layer), count in kinds.items())
-    found += f"; down: {listed(down)}" if down else ""
-    if len(kinds) > 1:
-        names = listed(["NCCL_IB_HCA", *(checks.nic_list for checks in CHECKS.values() if checks.nic_list)])
-        remedy = f"Name the NICs of the GPU fabric in {names}, so that the others go unused."
+    found += f", {gbs:.3g} GB/s each way per GPU" if gpus and (gbs := devices.links().rdma_gbs) else ""
+    found += (f"; down: {listed(down)}" if down else "") + switches
+    if len(kinds) > 1 and not _named_alike(active, env or {}):
+        remedy = f"Name the NICs of the GPU fabric in {listed(_NIC_LISTS)}, so that the others go unused."
         yield warning("RDMA", f"ports differ: {found}", remedy)
     else:
         yield ok("RDMA", found)
-    if len(active) < len(devices.gpus):
+    # A port for storage does not make up for one of the fabric's that is down.
+    if (usable := gpu_fabric(active)[0] if down else kinds.total()) < gpus:
         remedy = "Expect less bandwidth across nodes than DeepEP publishes, or have the missing ports brought up."
-        yield warning("RDMA", f"{len(devices.gpus)} GPUs share {counted(len(active), 'active port')}", remedy)
+        yield warning("RDMA", f"{gpus} GPUs share {counted(usable, 'active port')}", remedy)
     if not devices.verbs:
         remedy = "In a container, mount /dev/infiniband. Otherwise have the ib_uverbs module loaded."
         yield warning("RDMA", "/dev/infiniband has no uverbs files, so the NICs cannot be opened", remedy)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import pynvml
 
 from epautotune.cluster.domain import domain_of
+from epautotune.cluster.nics import Port, gpu_fabric, read_attribute, read_ports
 from epautotune.results.benchmark import Links
 
 NVML_TIMEOUT_S = 20
@@ -33,19 +33,13 @@ class GpuState:
 
 
 @dataclass(frozen=True)
-class Port:
-    device: str
-    active: bool
-    gbits: float
-    link_layer: str
-
-
-@dataclass(frozen=True)
 class Devices:
     gpus: list[GpuState] = field(default_factory=list)
     nvml_failure: str = ""  # what NVML said, where it exists and fails
     peers: dict[tuple[int, int], bool] = field(default_factory=dict)  # whether NVLink joins them
+    installed_gpus: int = 0  # with those that a job's cgroup hides from NVML
     ports: list[Port] = field(default_factory=list)
+    switch_ports: list[Port] = field(default_factory=list)  # they manage the NVSwitches, and are no NICs
     interfaces: list[str] = field(default_factory=list)
     verbs: bool = False  # the RDMA device files exist
     peer_mapping: bool = False  # the driver option that IBGDA needs
@@ -61,19 +55,11 @@ class Devices:
         return {port.link_layer for port in self.active_ports} == {"InfiniBand"}
 
     def links(self) -> Links:
-        """Return one GPU's link rates. It uses at most one NIC, and slower ports serve storage or management."""
+        """Return one GPU's link rates. It has a whole number of the fabric's ports, or a share of one."""
         nvl_gbs = median(sum(gpu.nvlinks_gbs) for gpu in self.gpus) if self.gpus else 0
-        gbits = max((port.gbits for port in self.active_ports), default=0)
-        fastest = sum(port.gbits == gbits for port in self.active_ports)
-        rdma_gbs = gbits / 8 * min(fastest / max(len(self.gpus), 1), 1)
+        (ports, gbits), gpus = gpu_fabric(self.active_ports), max(self.installed_gpus, len(self.gpus))
+        rdma_gbs = gbits / 8 * (ports // gpus or ports / gpus) if gpus else gbits / 8
         return Links(nvl_gbs=nvl_gbs or None, rdma_gbs=rdma_gbs or None)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def _gpu(index: int, handle: Any) -> GpuState:
@@ -110,10 +96,11 @@ def _ask_nvml(answers: dict[str, Any]) -> None:
         answers["nvml_failure"] = "" if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
 
 
-def _port(folder: Path) -> Port:
-    rate = re.match(r"\d+(\.\d+)?", _read(folder / "rate"))
-    active = _read(folder / "state").endswith("ACTIVE")
-    return Port(folder.parents[1].name, active, float(rate[0]) if rate else 0, _read(folder / "link_layer"))
+def _installed_gpus(root: Path) -> int:
+    kinds = [
+        (read_attribute(pci / "vendor"), read_attribute(pci / "class")) for pci in root.glob("sys/bus/pci/devices/*")
+    ]
+    return kinds.count(("0x10de", "0x030200"))  # NVIDIA's 3D controllers
 
 
 def read_devices(root: Path = Path("/")) -> Devices:
@@ -121,12 +108,15 @@ def read_devices(root: Path = Path("/")) -> Devices:
     asking = threading.Thread(target=_ask_nvml, args=[answers], daemon=True)  # a wedged driver never answers
     asking.start()
     asking.join(NVML_TIMEOUT_S)
+    ports = read_ports(root)
     return Devices(
         **({"nvml_failure": f"no answer in {NVML_TIMEOUT_S} s"} if asking.is_alive() else answers),
-        ports=[_port(folder) for folder in sorted(root.glob("sys/class/infiniband/*/ports/*"))],
+        installed_gpus=_installed_gpus(root),
+        ports=[port for port in ports if not port.manages_nvswitch],
+        switch_ports=[port for port in ports if port.manages_nvswitch],
         interfaces=sorted(path.name for path in root.glob("sys/class/net/*")),
         verbs=any(root.glob("dev/infiniband/uverbs*")),
-        peer_mapping="PeerMappingOverride=1" in _read(root / "proc/driver/nvidia/params"),
+        peer_mapping="PeerMappingOverride=1" in read_attribute(root / "proc/driver/nvidia/params"),
         gdrcopy=any(root.glob("dev/gdrdrv")),
         imex=any(root.glob("dev/nvidia-caps-imex-channels/channel*")),
     )

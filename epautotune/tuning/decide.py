@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from epautotune.cluster.hardware import rdma_gbps
+from epautotune.cluster.nics import rdma_gbps
 from epautotune.config.schema import Config
 from epautotune.config.values import ROUTINGS
 from epautotune.errors import RunError

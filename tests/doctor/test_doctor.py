@@ -153,6 +153,7 @@ def test_a_fault_of_the_software_gives_one_finding(machine, changes, expected):
         ("NVSHMEM_DISABLE_P2P", "0", "overwrites"),
         ("NVSHMEM_IB_TRAFFIC_CLASS", "106", "is for RoCE"),
         ("NVSHMEM_HCA_LIST", "mlx5_0:1,mlx5_7:1", "names mlx5_7,"),
+        ("NCCL_GIN_TYPE", "5", "NCCL_SYM_GIN_KERNELS_ENABLE=0"),
         ("NCCL_SOCKET_IFNAME", "=eth", "Choose from eth0"),
     ],
 )

@@ -1,0 +1,77 @@
+"""A node's RDMA ports, read from sysfs. Needs no torch."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_BRIDGE_BOARDS = ("MT_0000001121", "NVD0000000079")  # on HGX B200 and B300
+_BRIDGE_GBITS = 100
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    active: bool
+    gbits: float
+    link_layer: str
+    wire: str  # shared by a NIC's virtual functions
+    manages_nvswitch: bool  # it looks like an InfiniBand port, but never leaves the node
+
+
+def read_attribute(path: Path) -> str:
+    """Return the text of a file in /sys or /proc, or nothing where it is absent or only root may read it."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _is_bridge(device: Path) -> bool:
+    """Tell the ConnectX-7 through which a Blackwell host manages its NVSwitches from one that is a NIC.
+
+    NVIDIA's mark is in the product data of some of its functions, which only root can read. Anyone can see its board,
+    and that it has two PCIe lanes.
+    """
+    pci = (device / "device").resolve()
+    return (
+        read_attribute(device / "board_id") in _BRIDGE_BOARDS
+        or read_attribute(pci / "max_link_width") == "2"
+        or any("SW_MNG" in read_attribute(vpd) for vpd in pci.parent.glob(f"{pci.stem}*/vpd"))
+    )
+
+
+def _port(folder: Path) -> Port:
+    device = folder.parents[1]
+    rate = re.match(r"\d+(\.\d+)?", read_attribute(folder / "rate"))
+    gbits, layer = float(rate[0]) if rate else 0, read_attribute(folder / "link_layer")
+    physical = device / "device/physfn"
+    return Port(
+        device.name,
+        read_attribute(folder / "state").endswith("ACTIVE"),
+        gbits,
+        "EFA" if (device / "device/driver").resolve().name == "efa" else layer,  # its own word is "Unknown"
+        f"{(physical if physical.exists() else physical.parent).resolve()}:{folder.name}",
+        layer == "InfiniBand" and gbits <= _BRIDGE_GBITS and _is_bridge(device),
+    )
+
+
+def read_ports(root: Path = Path("/")) -> list[Port]:
+    return [_port(folder) for folder in sorted(root.glob("sys/class/infiniband/*/ports/*"))]
+
+
+def port_kinds(ports: Sequence[Port]) -> Counter[tuple[float, str]]:
+    """Count the physical ports of each rate and link layer."""
+    return Counter({port.wire: (port.gbits, port.link_layer) for port in ports}.values())
+
+
+def gpu_fabric(ports: Sequence[Port]) -> tuple[int, float]:
+    """Return the number and rate of the ports of the kind that carries most. The others serve storage and the like."""
+    kinds = [(count, gbits) for (gbits, _), count in port_kinds(ports).items()]
+    return max(kinds, key=lambda kind: (kind[0] * kind[1], kind[1]), default=(0, 0))
+
+
+def rdma_gbps(root: Path = Path("/")) -> float:
+    """The fastest NIC port's rate in gigabits a second, or 0 where none can be read."""
+    return max((port.gbits for port in read_ports(root) if not port.manages_nvswitch), default=0.0)
