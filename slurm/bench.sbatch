@@ -4,7 +4,7 @@
 #   sbatch --nodes=2 bench.sbatch train.toml -o bench.json --html bench.html
 #SBATCH --job-name=epautotune-bench
 #SBATCH --ntasks-per-node=1
-#SBATCH --gpus-per-node=8
+# This brings all GPUs of each node. A request for them here would clash with yours, by --gres or --gpus-per-node.
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=00:30:00

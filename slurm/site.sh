@@ -13,7 +13,7 @@
 # export EPAUTOTUNE_RANKS_PER_NODE=4
 
 ## A container, through pyxis. The image must hold epautotune. The working folder, your home folder and
-## EPAUTOTUNE_CACHE_DIR are mounted.
+## EPAUTOTUNE_CACHE_DIR are mounted. This file's variables override the image's, except PATH.
 # export EPAUTOTUNE_IMAGE=/shared/images/train.sqsh
 # export EPAUTOTUNE_MOUNTS=/dev/infiniband:/dev/infiniband,/dev/gdrdrv:/dev/gdrdrv
 

@@ -4,7 +4,7 @@
 #   sbatch --nodes=2 train.sbatch train.toml --metrics steps.jsonl
 #SBATCH --job-name=epautotune-train
 #SBATCH --ntasks-per-node=1
-#SBATCH --gpus-per-node=8
+# This brings all GPUs of each node. A request for them here would clash with yours, by --gres or --gpus-per-node.
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=01:00:00

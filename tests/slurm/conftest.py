@@ -23,7 +23,7 @@ class Cluster:
         return done
 
     def submit(self, script, *args, cwd, per_node=1, options=(), env=None):
-        sizes = ["--nodes=2", f"--gpus-per-node={per_node}"]
+        sizes = ["--nodes=2", *[f"--gpus-per-node={per_node}"] * bool(per_node)]
         return self.run("sbatch", "--parsable", *sizes, *options, script, *args, cwd=cwd, env=env).stdout.strip()
 
     def field(self, job, name):

@@ -1,6 +1,7 @@
 """The sbatch scripts on a real Slurm of two nodes."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,8 @@ def test_tune_bench_and_train_from_a_copy_of_the_examples(slurm, tmp_path):
     assert (result["backend"], result["source"]) == ("torch", "tuned")
     assert [rank["host"] for rank in result["ranks"]] == ["left", "right"]
 
-    assert "Transfer time" in run("bench", "--result", "my result.json", "--html", "bench.html", "--nproc", 2, cwd=work)
+    output = run("bench", "--result", "my result.json", "--html", "bench.html", "--nproc", 8, cwd=work)
+    assert "Transfer time" in output and output.count("--nproc 8 is ignored") == 1
     benchmark = json.loads((work / "bench.json").read_text())
     assert [point["num_tokens"] for point in benchmark["points"]] == [16, 32, 64, 128, 256, 512]
     assert "<svg" in (work / "bench.html").read_text()
@@ -74,6 +76,57 @@ def test_plain_srun_with_a_task_for_each_gpu(slurm, tmp_path):
     assert output.count("Node left") == output.count("Node right") == 1
     assert "2 nodes x 2 ranks" in output
     assert "correctly on 4 ranks" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "per_node"),
+    [
+        ([], 8),
+        (["--gres=gpu:8"], 8),
+        (["--gres=gpu:4"], 4),
+        (["--gpus-per-node=2"], 2),
+        (["--gpus=4"], 2),
+        (["--gpus-per-task=4"], 4),
+    ],
+)
+def test_every_way_of_asking_for_gpus(slurm, tmp_path, options, per_node):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "$SLURMD_NODENAME sees $SLURM_GPUS_ON_NODE: $*"\n')
+    python.chmod(0o755)
+    how = {"cwd": tmp_path, "per_node": None, "options": options, "env": {"EPAUTOTUNE_PYTHON": str(python)}}
+    code, output = slurm.finish(slurm.submit(SCRIPTS / "tune.sbatch", "job.toml", **how))
+    started = re.findall(r"(\w+) sees (\d+): .*--node-rank=(\d) .*--nproc-per-node=(\d+)", output)
+    assert code == 0, output
+    assert {(node, rank, int(count)) for node, _, rank, count in started} == {
+        ("left", "0", per_node),
+        ("right", "1", per_node),
+    }
+    assert all(int(seen) >= per_node for _, seen, _, _ in started)
+
+
+# What enroot's hook for PyTorch exports in an NGC image.
+AS_IN_NGC = (
+    "export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=left "
+    "MASTER_PORT=$((61000 + SLURM_JOB_ID));"
+)
+
+
+@pytest.mark.parametrize("exports", ["", AS_IN_NGC], ids=["plain", "ngc"])
+def test_task_0_off_the_first_node(slurm, tmp_path, exports):
+    """The nodes share an address, so the ranks would meet anyway. What tells is which of them listens there."""
+    (tmp_path / "hosts").write_text("right\nleft\n")
+    ask = "from epautotune.cluster.launch import find_rank_environment as find; print(find().listens)"
+    task = f'{exports} echo listens $SLURMD_NODENAME $(python -c "{ask}"); python -m epautotune tune "$0"'
+    srun = "srun", "--ntasks=2", "--distribution=arbitrary", f"--nodelist={tmp_path}/hosts", "bash", "-c", task
+    output = slurm.run(*srun, write_config(tmp_path, backend="torch"), cwd=tmp_path).stdout
+    assert "listens left True" in output and "listens right False" in output
+    assert [rank["host"] for rank in json.loads((tmp_path / "tuned.json").read_text())["ranks"]] == ["right", "left"]
+
+
+def test_one_task_in_an_ngc_image_starts_its_ranks(slurm, tmp_path):
+    task = f'{AS_IN_NGC} exec python -m epautotune tune "$0" --nproc 2'
+    slurm.run("srun", "--ntasks=1", "bash", "-c", task, write_config(tmp_path, backend="torch"), cwd=tmp_path)
+    assert len(json.loads((tmp_path / "tuned.json").read_text())["ranks"]) == 2
 
 
 def test_a_cancelled_tune_resumes(slurm, tmp_path):
