@@ -66,16 +66,16 @@ def hf_shape(path: Path, given: Collection[str]) -> tuple[dict[str, Any], list[s
         for key, names in HF_NAMES.items()
         if key not in given
     }
-    model_type = str(text.get("model_type", "")).lower()
+    model_type = _word(text, "model_type")
     shape = next((dict(implied) for starts, implied in _FAMILIES.items() if model_type.startswith(starts)), {})
     _check_shape(path, {key: values for key, values in found.items() if values or key not in shape})
     shape |= {key: values[0][1] for key, values in found.items() if values}
 
-    ungrouped = str(text.get("topk_method")).lower() == "greedy" or text.get("use_grouped_topk") is False
+    ungrouped = _word(text, "topk_method") == "greedy" or _word(text, "use_grouped_topk") == "false"
     if shape.get("num_expert_groups") in (None, 0, 1) or ungrouped:
         shape.pop("num_expert_groups", None)
         shape.pop("num_limited_groups", None)
-    if str(shape.get("score_func", "softmax")).strip().lower() != "softmax":
+    if _word(shape, "score_func") not in ("", "softmax"):
         shape["score_func"] = "sigmoid"  # the nearest of ours to any score that rates each expert on its own
     width = shape.get("moe_inter_dim")
     if isinstance(width, list) and width:  # the text experts' width, then the image experts'
@@ -88,7 +88,7 @@ def hf_shape(path: Path, given: Collection[str]) -> tuple[dict[str, Any], list[s
 
 def _idle_slots(text: dict[str, Any], model_type: str) -> Iterator[str]:
     """Remark on experts that the router may pick, and that no rank holds."""
-    skip = int(model_type.startswith("zaya") and text.get("zaya_use_mod") is not False)
+    skip = int(model_type.startswith("zaya") and _word(text, "zaya_use_mod") != "false")
     idle, real = _first(text, _ZERO_EXPERTS) or skip, _first(text, HF_NAMES["num_experts"])
     if isinstance(idle, int) and isinstance(real, int) and min(idle, real) > 0:
         yield (
@@ -96,6 +96,10 @@ def _idle_slots(text: dict[str, Any], model_type: str) -> Iterator[str]:
             "send nothing, so the job sends less than tuning does. Use `epautotune run`, or a recording as "
             "[deepep.search] routing"
         )
+
+
+def _word(keys: dict[str, Any], name: str) -> str:
+    return str(keys.get(name, "")).strip().lower()
 
 
 def _first(text: dict[str, Any], names: Iterable[str]) -> Any:
@@ -125,7 +129,7 @@ def _with_moe_keys(text: dict[str, Any]) -> dict[str, Any]:
     if not _first(text, HF_NAMES["top_k"]):
         text["moe_top_k"] = block.get("top_k")
     # Beside an expert's inner width this is the width that is sent. Alone it is the inner width.
-    has_inner = text.get("moe_intermediate_size") or str(text.get("model_type")).lower().startswith("muse_spark")
+    has_inner = text.get("moe_intermediate_size") or _word(text, "model_type").startswith("muse_spark")
     meaning = "moe_latent_size" if has_inner else "moe_intermediate_size"
     return text | {meaning: text.get(meaning) or text.get("moe_hidden_size")}
 

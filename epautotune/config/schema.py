@@ -19,7 +19,7 @@ class Config(Table):
 
     # For messages, and no keys:
     origin: str = "config"  # the file's name
-    hf_remarks: tuple[str, ...] = Field((), exclude=True)  # what `hf_config` says that [model] cannot hold
+    hf_remarks: tuple[str, ...] = Field(default=(), exclude=True)  # what `hf_config` says that [model] cannot hold
 
     def with_deepep(self, **changes: object) -> "Config":
         return self.model_copy(update={"deepep": self.deepep.model_copy(update=changes)})

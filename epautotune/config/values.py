@@ -34,7 +34,7 @@ def tidy(annotation: Any, value: Any, folder: Path) -> Any:
         items = value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
         return [tidy(get_args(kind)[0], item, folder) for item in items]
     if get_origin(kind) is Literal:
-        return _choice(value, get_args(kind))
+        return None if value == "" else _choice(value, get_args(kind))
     if kind in (int, float) and isinstance(value, bool):
         raise Unusable("holds true or false where a number belongs. Write a number")
     if kind is int and isinstance(value, str) and _EXPONENT.fullmatch(value):

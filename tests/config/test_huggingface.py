@@ -74,7 +74,7 @@ FAMILIES = [
     (routed("other", 2048, 64, 4, moe_hidden_size=512), (2048, 64, 4), {"moe_inter_dim": 512}),
     (
         {
-            "model_type": "dbrx",
+            "model_type": " DBRX ",
             "d_model": 6144,
             "n_layers": 40,
             "ffn_config": {"model_type": "", "moe_num_experts": 16, "moe_top_k": 4, "top_k": 50, "ffn_hidden_size": 96},

@@ -58,6 +58,10 @@ def test_set_reads_values_as_a_shell_leaves_them(load, override, value):
     assert found == value
 
 
+def test_an_empty_choice_is_unset(load):
+    assert load(SHAPE + "[deepep]\nbackend = ''").deepep.backend == "auto"
+
+
 def test_the_last_set_wins_even_over_a_bad_value(load):
     assert load(SHAPE.replace("256", "true"), "model.dim=x", "model.dim=64").model.dim == 64
 
