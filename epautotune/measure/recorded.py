@@ -51,7 +51,7 @@ class Recording:
                 if int(arrays["format"]) != FORMAT:
                     raise ValueError(f"it has format {arrays['format']}, and this version reads {FORMAT}")
                 table, num_experts = arrays["topk_idx"], int(arrays["num_experts"])
-            if table.ndim != 4 or table.dtype.kind != "i" or not table.size:
+            if table.ndim != 4 or table.dtype.kind not in "iu" or not table.size:
                 raise ValueError("topk_idx is not an integer array of [calls, ranks, tokens, top_k]")
             if table.min() < -1 or table.max() >= num_experts:
                 raise ValueError(f"it names experts outside 0 to {num_experts - 1}")
@@ -60,7 +60,7 @@ class Recording:
                 f'[deepep.search] routing = "{path}" is neither "round-robin", "skewed" nor a readable recording '
                 f"({error}). {_REMEDY}."
             ) from None
-        return cls(table, num_experts)
+        return cls(table.astype(np.int32, copy=False), num_experts)
 
     @property
     def digest(self) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+from unicodedata import normalize
 
 from epautotune.errors import InputError
 from epautotune.files import read_text
@@ -79,6 +80,8 @@ def read_sweep(path: str | os.PathLike[str]) -> Recording:
         raise InputError(f"{path}: {error}") from None
     if untimed:
         logger.warning("%s: left out %d rows with no figure, the first on line %d.", path, len(untimed), untimed[0])
+    if not recording.timed and any("time_us" in row for row in rows.values()):
+        logger.warning("%s: some rows have no time_us, so all are compared by their bandwidth.", path)
     return recording
 
 
@@ -90,8 +93,10 @@ def _cells(text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
     count = 0
     try:
         for row in reader:
-            row = [" ".join(cell.lower().split()) for cell in row]
+            row = [" ".join(normalize("NFKC", cell).lower().split()) for cell in row]
             if not any(row) or _COMMENT.match(row[0]) or [_column(cell, columns) for cell in row] == names:
+                continue
+            if not count and _has_only_units(names, row):
                 continue
             line, count = start + reader.line_num, count + 1
             if count > LIMIT_ROWS:
@@ -101,6 +106,11 @@ def _cells(text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
             yield line, {name: cell for name, cell in zip(names, row, strict=False) if name and cell not in _BLANKS}
     except csv.Error as error:
         raise InputError(f"line {start + reader.line_num} is not CSV ({error}). Check its quotes.") from None
+
+
+def _has_only_units(names: Sequence[str | None], row: Sequence[str]) -> bool:
+    """Tell a row of units below the header. Another unit than a column's own is left to be refused."""
+    return all(_bare(name, cell.strip("[]()")) in _BLANKS for name, cell in zip(names, row, strict=False) if name)
 
 
 def _header(lines: Sequence[str], columns: Columns) -> tuple[int, str, list[str | None]]:

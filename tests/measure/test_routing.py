@@ -93,3 +93,13 @@ def test_a_pickled_or_malformed_recording_is_refused(tmp_path, topk_idx):
     np.savez(tmp_path / "r.npz", format=1, topk_idx=topk_idx, num_experts=4)
     with pytest.raises(InputError, match="readable recording"):
         Recording.load(str(tmp_path / "r.npz"))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "int64", ">i4"])
+def test_a_recording_of_any_integer_type_is_the_same_recording(tmp_path, dtype):
+    table = np.arange(24, dtype=np.int32).reshape(1, 2, 6, 2) * 5
+    np.savez(tmp_path / "own.npz", format=1, topk_idx=table.astype(dtype), num_experts=256)
+    loaded = Recording.load(str(tmp_path / "own.npz"))
+    workload = Workload(hidden=256, num_experts=256, top_k=2, num_tokens=6, num_ranks=2)
+    assert loaded.digest == Recording(table, 256).digest
+    assert loaded.routing(workload, 1, "own.npz").tolist() == table[0, 1].tolist()

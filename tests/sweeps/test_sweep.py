@@ -109,3 +109,17 @@ def test_any_rows_give_times_or_a_message(read, rows):
         assert "sweep.csv" in str(error)
     else:
         assert min(times_us.values()) > 0
+
+
+def test_a_row_of_units_and_wide_digits_are_read_but_not_another_unit(tmp_path):
+    path = tmp_path / "units.csv"
+    path.write_text("num_sms,time_us,nvl_gbps\n,[\u00b5s],GB/s\n8,\uff11\uff12\uff0e\uff15,40\n")
+    assert list(read_sweep(path).times_us.values()) == [12.5]
+    path.write_text("num_sms,time_us\n,ms\n8,12.5\n")
+    with pytest.raises(InputError, match="line 2: time_us 'ms'"):
+        read_sweep(path)
+
+
+def test_falling_back_on_bandwidths_is_said(tmp_path, caplog):
+    (tmp_path / "hole.csv").write_text("num_sms,time_us,nvl_gbps\n8,,40\n16,10,80\n")
+    assert not read_sweep(tmp_path / "hole.csv").timed and "compared by their bandwidth" in caplog.text
