@@ -12,6 +12,7 @@ from epautotune.results.export import export
 from epautotune.results.format import Result, load_result
 from tests.frameworks import glue
 from tests.frameworks.scenes import play
+from tests.frameworks.test_vllm import high_throughput_worker
 from tests.frameworks.winners import HYBRID, V1, V2, assert_winners, changed
 from tests.reports.examples import full_result
 
@@ -138,3 +139,8 @@ def test_apply_uses_them_only_where_they_can_run(ranks, tmp_path):
     (tmp_path / "more").mkdir()
     played = play(ranks(2), tmp_path / "more", serve, saved(tmp_path, SMS_ONLY.replace("64", "400")))
     assert {call["num_sms"] for call in played.calls} == {20} and played.said("keeps its own settings") == 1
+
+
+def test_vllm_takes_sglangs_file(ranks, tmp_path):
+    path = saved(tmp_path, export(Result.model_validate(V1), "sglang"))
+    assert_winners(play(ranks(2), tmp_path, high_throughput_worker, path).calls, V1, 2)
