@@ -78,7 +78,7 @@ def count_groups():
     before = len(dist.distributed_c10d._world.pg_map)
     kept = expert_group(config)
     with temporary_groups():
-        expert_group(config)
+        dist.barrier(expert_group(config))  # gloo fails a peer that is still connecting to a destroyed group
         counts.append(len(dist.distributed_c10d._world.pg_map) - before)
     counts.append(len(dist.distributed_c10d._world.pg_map) - before)
     dist.barrier(kept)
