@@ -227,7 +227,8 @@ def test_one_process_needs_no_group_and_the_hook_saves_and_logs_its_result(caplo
         result = epautotune.setup({"model": {"dim": 64, "num_experts": 4, "top_k": 2}})
     finally:
         epautotune.shutdown()
-    (line,) = caplog.messages
+    sizes, line = caplog.messages
+    assert "assumed" in sizes
     assert "source=default" in line
     assert epautotune.load_result(line[line.index("(") + 1 : -1]) == result
 
@@ -277,7 +278,7 @@ def test_one_group_decides_alone_and_keeps_no_buffer(ranks, tmp_path):
 
 
 def start_with_metrics(config, env):
-    with fresh_deep_ep("1", env), mock.patch.object(hook, "logger") as logger:
+    with fresh_deep_ep("1", env), mock.patch("epautotune.tuning.announcing.logger") as logger:
         before = epautotune.metrics()
         epautotune.setup(config, dist.group.WORLD)
         step()
