@@ -1,12 +1,18 @@
 """The routed experts of one rank, and the shared ones. Both are SwiGLU: w2(silu(w1 x) * w3 x)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from epautotune.config.model import Model
+from epautotune.errors import InputError
+from epautotune.moe import optimizer_state
 from epautotune.moe.grouped import grouped_matmul
 from epautotune.moe.permute import Pairs, permute, scale, sort_pairs, unpermute
+from epautotune.moe.shares import Share, current_share
+from epautotune.state import STATE
 
 
 class Experts(nn.Module):
@@ -17,9 +23,11 @@ class Experts(nn.Module):
     b3: Tensor | None
     b2: Tensor | None
 
-    def __init__(self, shape: Model, held: range) -> None:
-        """`held` are the global ids of this rank's experts."""
+    def __init__(self, shape: Model, share: Share) -> None:
         super().__init__()
+        count = shape.num_experts // len(share.ranks)
+        held = range(share.place * count, (share.place + 1) * count)  # the global ids of this rank's experts
+        self.share = share
         self.held, self.score_before_experts = held, shape.score_before_experts
         up, down = (shape.expert_width, shape.dim), (shape.dim, shape.expert_width)
         for name, (outputs, inputs) in (("1", up), ("3", up), ("2", down)):
@@ -27,6 +35,33 @@ class Experts(nn.Module):
             bias = nn.Parameter(torch.empty(len(held), outputs)) if shape.mlp_bias else None
             self.register_parameter(f"b{name}", bias)
         self.reset_parameters()
+        optimizer_state.watch(self, share)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A layer that was pickled whole may come from another group, or from a version that kept only `held`.
+        self.share = _share_holding(self.held) or state.get("share", Share())
+        optimizer_state.watch(self, self.share)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            for name, parameter in self._parameters.items():
+                if parameter is not None:
+                    destination[prefix + name] = self.share.to_saved(destination[prefix + name])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        error_messages = args[-1]
+        for name, own in self.state_dict(keep_vars=True).items():  # which has FSDP put its shards in place
+            if isinstance(saved := state_dict.get(key := prefix + name), Tensor):
+                try:
+                    state_dict[key] = self.share.from_saved(key, saved, own)
+                except InputError as error:
+                    error_messages.append(str(error))
+                    state_dict[key] = own
+                if name == "w1":
+                    self.share.warn_if_repeated(key, saved, own)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -71,6 +106,12 @@ class Experts(nn.Module):
         else:
             outputs = scale(linear(hidden, self.w2, self.b2), scores)
         return unpermute(outputs, pairs)
+
+
+def _share_holding(held: range) -> Share | None:
+    share, backend = current_share(), STATE.backend
+    fits = backend and backend.target.workload.local_experts == len(held) and held.start == share.place * len(held)
+    return share if fits else None
 
 
 class SharedExperts(nn.Module):

@@ -17,6 +17,7 @@ from epautotune.moe.exchange import combine, dispatch
 from epautotune.moe.experts import Experts, SharedExperts
 from epautotune.moe.ops import refuse
 from epautotune.moe.router import Router
+from epautotune.moe.shares import Share, current_share
 from epautotune.state import STATE
 
 
@@ -27,6 +28,8 @@ class MoE(nn.Module):
     off the layer holds every expert, communicates with nobody and needs no `setup()`.
 
     An expert's gradient is the sum over the tokens of all ranks of the group. The other gradients are this rank's own.
+
+    Parameters are plain tensors of this rank's experts. In a state dict they are DTensors of all experts.
     """
 
     expert_bias: Tensor | None
@@ -57,7 +60,7 @@ class MoE(nn.Module):
         # `verify` steps in here to see each token's gradient.
         self._dispatch: Callable[..., Any] = functools.partial(dispatch, num_experts=shape.num_experts)
         self.router = Router(shape)
-        self.experts = Experts(shape, _held_experts(shape) if expert_parallel else range(shape.num_experts))
+        self.experts = Experts(shape, _share(shape) if expert_parallel else Share())
         self.shared_experts = SharedExperts(shape) if shape.num_shared_experts else None
         balanced = shape.load_balance_coeff is not None
         self.register_buffer("expert_bias", torch.zeros(shape.num_experts, dtype=torch.float32) if balanced else None)
@@ -113,6 +116,15 @@ class MoE(nn.Module):
         for buffer in self.buffers(recurse=False):
             buffer.zero_()
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if self.expert_bias is not None and prefix + "expert_bias" in state_dict:
+            self.expert_bias = self.expert_bias.float()  # `assign` takes the file's dtype
+            # Counts from before belong to another bias, and after `to_empty` they are noise.
+            if self.tokens_per_expert is None or self.tokens_per_expert.device != self.expert_bias.device:
+                self.tokens_per_expert = self.expert_bias.new_empty(self.expert_bias.shape, dtype=torch.int64)
+            self.tokens_per_expert.zero_()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """Keeps the bias FP32 through `.to(dtype)`, since BF16 would round its steps away."""
         bias = self.expert_bias
@@ -138,7 +150,7 @@ def _shape(given: dict[str, Any], expert_parallel: bool) -> Model:
     return shape
 
 
-def _held_experts(shape: Model) -> range:
+def _share(shape: Model) -> Share:
     backend, _ = STATE.active()
     workload = backend.target.workload
     if shape.num_experts != workload.num_experts or shape.dim > workload.hidden or shape.top_k > workload.top_k:
@@ -147,5 +159,4 @@ def _held_experts(shape: Model) -> range:
             f"prepared: dim up to {workload.hidden}, {workload.num_experts} experts and top_k up to {workload.top_k}. "
             "Change [model] or the arguments."
         )
-    first = (backend.group.rank() if backend.group else 0) * workload.local_experts
-    return range(first, first + workload.local_experts)
+    return current_share()
