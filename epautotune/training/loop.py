@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
+from epautotune.moe.shares import Share, current_share
 from epautotune.training.decoder import is_expert
 from epautotune.training.replicated import Replicated
 from epautotune.training.settings import learning_rate, shard_degree
@@ -20,6 +21,7 @@ from epautotune.training.wrapping import units_of, wrapped
 from epautotune.transports.protocol import synchronize
 
 if TYPE_CHECKING:
+    from epautotune.training.saves import Saves
     from epautotune.training.sharded import Sharded
 
 
@@ -30,8 +32,8 @@ class Step(NamedTuple):
     step_ms: float
 
 
-def train(config: Config, text: Text, device: torch.device) -> Iterator[Step]:
-    """Collective, after `setup()`. Every rank yields the same losses and norms."""
+def train(config: Config, text: Text, device: torch.device, saves: "Saves | None" = None) -> Iterator[Step]:
+    """Train, from the last of `saves` if there is one. Collective, after `setup()`. All ranks yield the same losses."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(config.training.seed)
     parallel = _parallelize(config, device)
@@ -41,8 +43,10 @@ def train(config: Config, text: Text, device: torch.device) -> Iterator[Step]:
     decay = config.optimizer.weight_decay
     optimizer = torch.optim.AdamW(groups, learning_rate(config), betas=(0.9, 0.95), weight_decay=decay, fused=True)
     units = units_of(model, config.compile.enable, config.compile.eager_modules)
+    if saves and saves.last:
+        saves.load(_state(parallel, optimizer))
     with wrapped(model, units, config.activation_checkpoint.mode, config.compile.backend):
-        for step in range(1, config.training.steps + 1):
+        for step in range((saves.last if saves else 0) + 1, config.training.steps + 1):
             began = time.perf_counter()
             local_loss = parallel.backward(text.batch(step, rank, world_size).to(device))
             loss, grad_norm = _clip(parallel, local_loss, config.training.max_norm, step)
@@ -52,6 +56,26 @@ def train(config: Config, text: Text, device: torch.device) -> Iterator[Step]:
                 moe.balance()
             synchronize(device)
             yield Step(step, loss, grad_norm, 1000 * (time.perf_counter() - began))
+            if saves and saves.due(step):
+                saves.save(step, _state(parallel, optimizer))
+
+
+def _state(parallel: "Replicated | Sharded", optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return all that a step changes, under the same keys in every layout. Loading into it loads the run.
+
+    A batch depends only on the seed and the step, no step draws from torch's generators, and the rate is constant.
+    """
+    model, weights, moments = parallel.model, {}, {}
+    for name, parameter in parallel.parameters.items():
+        state = optimizer.state[parameter]
+        if not state:  # torch would fill it with an empty step, which the comparison of steps would count
+            state["step"] = torch.zeros((), device=parameter.device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        share = current_share() if is_expert(name) else Share()
+        weights[name] = share.to_saved(parameter.detach())
+        moments[name] = {key: value if key == "step" else share.to_saved(value) for key, value in state.items()}
+    weights |= {name: bias for name, bias in model.named_buffers() if name.endswith(".expert_bias")}
+    return {"model": weights, "optimizer": moments}
 
 
 def _parallelize(config: Config, device: torch.device) -> "Replicated | Sharded":

@@ -1,5 +1,7 @@
 """The training text, as bytes."""
 
+import zlib
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +17,10 @@ class Text:
     def __init__(self, config: Config) -> None:
         self._training = config.training
         self._bytes = np.frombuffer(_read(config).encode(), np.uint8)
+
+    @property
+    def checksum(self) -> str:
+        return f"{zlib.crc32(self._bytes.data):08x}"
 
     def batch(self, step: int, rank: int, world_size: int) -> Tensor:
         """[local_batch_size, seq_len + 1]. The job's batch depends on its size and not on how ranks divide it."""
