@@ -24,6 +24,8 @@ from epautotune.log import logger
 from epautotune.state import STATE
 
 _LABEL = "epautotune_share"  # an attribute of a saved plain tensor: the index of its rank in the group, and their count
+# A DTensor refuses the first three. For the others it would gather, so that a local index named another rank's expert.
+_ON_LOCAL = Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__getitem__, Tensor.__setitem__, Tensor.unbind
 _REMEDY = (
     "Give each rank the file that it saved. To change the number of ranks, use torch.distributed.checkpoint or a "
     "state dict of all experts"
@@ -137,7 +139,7 @@ def current_share() -> Share:
 
 
 class _LocalExperts(DTensor):
-    """A DTensor that is this rank's plain tensor in a file, as numbers, and beside plain tensors."""
+    """A DTensor that is this rank's plain tensor in a file, as numbers, under an index and beside plain tensors."""
 
     @classmethod
     def of(cls, tensor: DTensor) -> Tensor:
@@ -149,7 +151,7 @@ class _LocalExperts(DTensor):
         with torch._C.DisableTorchFunctionSubclass():
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             mixed = any(tensor.dim() and not isinstance(tensor, DTensor) for tensor in tensors)
-            if mixed or func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            if mixed or func in _ON_LOCAL:
                 args, kwargs = tree_map_only(cls, _local, (args, kwargs))
             result = func(*args, **(kwargs or {}))
             alike = type(result) is DTensor and result.placements == (Shard(0),) and result.shape == tensors[0].shape

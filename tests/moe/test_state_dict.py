@@ -219,6 +219,7 @@ def as_before(_):
         assert {type(parameter) for parameter in layer.parameters()} == {torch.nn.Parameter}
         assert layer.state_dict(keep_vars=True)["experts.w1"] is w1
         assert torch.equal(state["experts.w1"], w1)
+        assert torch.equal(state["experts.w1"][1], w1[1]) and torch.equal(torch.stack([*state["experts.w1"]]), w1)
         with torch.inference_mode():
             assert layer.state_dict()["experts.w1"].shape == (12, 8, 16)
         assert (state["experts.w1"].cpu().clone().numpy() == w1.detach().numpy()).all()
