@@ -2,7 +2,8 @@
 
 python benchmarks/compiles.py [FOLDER]
 
-The curves are made up. FOLDER adds recorded sweeps.
+The curves are made up. FOLDER adds recorded sweeps: on their own SM counts, and interpolated onto the built-in ones,
+of which the search can try only some.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import random
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean
+
+import numpy as np
 
 from epautotune.cli.options import positive
 from epautotune.search.problem import Problem
@@ -33,8 +36,22 @@ Case = tuple[Problem, dict[Setting, float]]
 def made_up(shape: str, seed: int) -> Case:
     chance = random.Random(seed)
     turn, steep, baseline = 4 * 15 ** chance.random(), chance.uniform(0.1, 0.6), chance.choice(BASELINES)
+    return on_built_in_counts(lambda num_sms: SHAPES[shape](num_sms / turn, steep), baseline)
+
+
+def interpolated(times_us: dict[Setting, float], seed: int) -> Case:
+    """Join a sweep's points in log-log. Above them it is level, and below them half the SMs take twice as long."""
+    counts, logs = np.log(sorted((setting.num_sms, time_us) for setting, time_us in times_us.items())).T
+
+    def curve(num_sms: int) -> float:
+        return math.exp(np.interp(math.log(num_sms), counts, logs) + max(counts[0] - math.log(num_sms), 0))
+
+    return on_built_in_counts(curve, BASELINES[seed % len(BASELINES)])
+
+
+def on_built_in_counts(curve: Callable[[int], float], baseline: int) -> Case:
     candidates = {op: [Setting(op, num_sms) for num_sms in sorted({*SM_COUNTS, baseline})] for op in OPS}
-    times_us = {s: SHAPES[shape](s.num_sms / turn, steep) for op in OPS for s in candidates[op]}
+    times_us = {s: curve(s.num_sms) for op in OPS for s in candidates[op]}
     return Problem(candidates, {op: Setting(op, baseline) for op in OPS}, None, TOLERANCE, costly=True), times_us
 
 
@@ -59,6 +76,7 @@ def main() -> None:
     for path in sorted(args.folder.glob("*.csv")) if args.folder else ():
         times_us = dict(read_sweep(path).times_us)
         print_row(path.stem, [(recorded_problem(times_us, None, TOLERANCE, costly=True), times_us)] * args.seeds)
+        print_row(f"{path.stem}, interpolated", (interpolated(times_us, seed) for seed in range(args.seeds)))
     for shape in SHAPES:
         print_row(f"made up: {shape}", (made_up(shape, seed) for seed in range(args.seeds)))
 

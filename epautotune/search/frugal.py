@@ -18,6 +18,7 @@ _RACE_CALLS, _LAST_RACE_CALLS = 8, 60  # for each op: before each new trial, and
 _CLOSE_ROUNDS = 8  # in turns at the end, since the first samples of two settings lie whole compiles apart
 _SURE, _MOST_SAMPLES = 4, 64  # noise deviations, and samples of a setting, to show that fewer SMs cost little
 _HOPE = 0.08  # in log time: the gain that a new SM count is chosen to bring
+_LEVEL = 0.04  # in log time: counts this close lie on one plateau
 _LAST = -1000  # the odds of a count that was tried with other knobs: after all that were not
 _FAR_BEHIND = math.log(1.15)  # nothing is expected between two counts that are both this much slower than the best
 
@@ -224,6 +225,8 @@ class _Walk:
         if (fewer and low - back > goal + doubt) or min(low, high) > best + _FAR_BEHIND + doubt:
             return -math.inf
         expected = (low * ahead + high * back) / (back + ahead)
+        if fewer and len(more) > 1 and all(abs(shape[n] - high) <= _LEVEL for n in more):
+            expected = min(expected, max(high, low - back))  # a plateau may begin as early as the SMs allow
         return (goal - _HOPE - expected) / math.sqrt(back * ahead / (back + ahead))
 
     def _beyond_cap(self) -> Iterator[int]:

@@ -88,6 +88,12 @@ def test_v2_comes_within_3_percent_for_few_compiles(curve, num_ranks, nic, most,
         assert max(setting.num_sms for setting in workers.tried()) <= result.tuning.max_sms
 
 
+def test_the_start_of_a_plateau_is_tried_before_its_middle():
+    """From the baseline's 20 SMs up the curve is level, and it dips where it levels off."""
+    workers = Compiling(lambda s: 0.93 if s.num_sms == 12 else max(1, 10 / s.num_sms))
+    assert tune(workers, {}, cache=False).pair.num_sms == 12
+
+
 def test_every_listed_sm_count_is_tried():
     workers = Compiling(lambda s: 1 if s.num_sms == 10 else 2)
     assert tune(workers, {"num_sms": [6, 8, 10, 12, 14, 16, 24, 32]}, cache=False).pair.num_sms == 10
