@@ -222,20 +222,18 @@ def test_torchtitan_04_under_run_and_then_with_its_section(tmp_path, name):
     assert_took_the_cache_and_reported(job, ON_V2, 2, tmp_path / "dump" / "epautotune.json")
 
 
-HYBRID_SEARCH = {"num_sms": [20, 32], "dispatch_chunk": [32], "combine_chunk": [128]}
-
-
-def assert_same_loss_on_the_optimum(job, untouched):
-    job.assert_trained_with(HYBRID, 2)
-    job.assert_loss_fell()
-    assert sorted(job.losses) == sorted(untouched.losses)
-    assert {(call["num_sms"], call["chunk"]) for call in untouched.events("dispatch", "combine")} == {(16, 64)}
-    assert len(job.events("realloc")) == 2
-
-
-def test_megatron_on_hybrid_ep_survives_an_abort_and_a_hang_at_the_fastest_candidates(tmp_path):
-    more = {"dispatch_chunk": [32, 128], "combine_chunk": [128, 256]}
-    write_switch(tmp_path, HYBRID_SEARCH | more, trial_timeout_s=3, compile_timeout_s=0.1)
+@pytest.mark.parametrize(
+    ("name", "tuned", "untouched"),
+    [
+        ("megatron-0.21", (*RUN, *MEGATRON, "hybrid"), (*MEGATRON, "hybrid")),
+        ("torchtitan-0.4", (*RUN, *titan("0.4", "hybrid")), titan("0.4", "hybrid")),
+        ("torchtitan-0.4", titan("0.4", "hybrid_tuned"), titan("0.4", "hybrid")),
+    ],
+    ids=["megatron-0.21", "torchtitan-0.4-under-run", "torchtitan-0.4-with-its-section"],
+)
+def test_hybrid_ep_survives_an_abort_and_a_hang_at_the_fastest_candidates(tmp_path, name, tuned, untouched):
+    search = {"num_sms": [20, 32], "dispatch_chunk": [32, 128], "combine_chunk": [128, 256]}
+    write_switch(tmp_path, search, trial_timeout_s=3, compile_timeout_s=0.1)
     fastest = {
         "abort": {"event": "dispatch", "num_sms": 20, "chunk": 128},
         "hang": {"event": "combine", "num_sms": 32, "chunk": 256},
@@ -243,17 +241,15 @@ def test_megatron_on_hybrid_ep_survives_an_abort_and_a_hang_at_the_fastest_candi
     slow = 2 * [when for when in off_the_optimum(HYBRID) if "num_sms" in when] + 2 * [{"chunk": 64}]
     slow += [{"event": op, "chunk": HYBRID[op]["chunk"]} for op in ("dispatch", "combine")]
     faults = [{"when": when, "kind": kind} for kind, when in fastest.items()]
-    job = launch(tmp_path, "megatron-0.21", "hybrid", 2, *RUN, *MEGATRON, "hybrid", slow=slow, ms=10, faults=faults)
+    job = launch(tmp_path, name, "hybrid", 2, *tuned, slow=slow, ms=10, faults=faults)
     assert {fault["kind"] for fault in job.log.events("fault")} == set(fastest)
-    assert_same_loss_on_the_optimum(job, launch(tmp_path, "megatron-0.21", "hybrid", 2, *MEGATRON, "hybrid"))
+    job.assert_trained_with(HYBRID, 2)
+    job.assert_loss_fell()
+    assert len(job.events("realloc")) == 2 and "no layer uses DeepEP" not in job.output
 
-
-@pytest.mark.parametrize("name", ["torchtitan-0.4"])
-def test_torchtitan_04_on_hybrid_ep_with_its_section(tmp_path, name):
-    write_switch(tmp_path, HYBRID_SEARCH)
-    job = launch(tmp_path, name, "hybrid", 2, *titan(name, "hybrid_tuned"), slow=off_the_optimum(HYBRID), ms=20)
-    assert "no layer uses DeepEP" not in job.output
-    assert_same_loss_on_the_optimum(job, launch(tmp_path, name, "hybrid", 2, *titan(name, "hybrid")))
+    alone = launch(tmp_path, name, "hybrid", 2, *untouched)
+    assert {(call["num_sms"], call["chunk"]) for call in alone.events("dispatch", "combine")} == {(16, 64)}
+    assert sorted(job.losses) == sorted(alone.losses)
 
 
 @pytest.mark.parametrize(
