@@ -198,11 +198,19 @@ class _Walk:
         """Try the SM count with the best odds, until `most` are known or none can win."""
         while len(shape := self._shape()) < most:
             untried = [n for n in self._allowed if any(map(self._store.is_new, self._carried(n)))]
-            odds = {num_sms: self._odds(num_sms, shape) for num_sms in untried if self._may_visit(num_sms, shape)}
+            known = {n: time for n, time in shape.items() if n not in untried or self._tells_of(n)}
+            odds = {num_sms: self._odds(num_sms, known) for num_sms in untried if self._may_visit(num_sms, shape)}
             num_sms = max(odds, key=odds.__getitem__, default=0)
             if not num_sms or (odds[num_sms] == -math.inf and not self._problem.listed):
                 return
             yield self._carried(num_sms)
+
+    def _tells_of(self, num_sms: int) -> bool:
+        """Tell whether a time with other knobs says what this count would take with the leaders'.
+
+        A lone op may have changed its count and its knobs in one move, and then either may be why it is faster.
+        """
+        return self._problem.shares_sms or any(setting.num_sms == num_sms for setting in self._discounts)
 
     def _odds(self, num_sms: int, shape: Mapping[int, float]) -> float:
         """Score an SM count's chance of being picked, as if the curve were a random walk between its known points."""

@@ -107,6 +107,13 @@ def test_hybrid_ep_gives_each_op_its_own_settings_for_40_compiles(num_ranks):
     assert workers.compiles <= 40
 
 
+def test_a_count_that_was_slow_with_another_chunk_is_tried_again():
+    """Combine gets more SMs and a larger chunk in one move, as the default chunk has no work for them."""
+    workers = Hybrid(lambda s: (1 + 0.2 * abs(math.log(s.num_sms / 24))) * (1 if s.chunk == 256 else 2))
+    combine = tune(workers, {}, cache=False, **TOKENS).combine
+    assert (combine.num_sms, combine.chunk) == (24, 256)
+
+
 def test_sms_that_would_have_nothing_to_do_are_not_tried():
     workers = Hybrid(level)
     tune(workers, {}, cache=False, num_tokens=1024)
