@@ -43,13 +43,13 @@ def main() -> int:
     total = Counter[str]()
     for seed in range(args.seed, args.seed + args.runs):
         folder, began = Path(tempfile.mkdtemp(prefix=f"stress-{seed}-")), time.monotonic()
-        tally = +Run(seed, folder, args.hang_s).play()
-        print(f"seed {seed} ({time.monotonic() - began:.0f} s): {'; '.join(tally)}", file=sys.stderr)
-        if violations := [name for name in NEVER if tally[name]]:
+        events = +Run(seed, folder, args.hang_s).play()
+        print(f"seed {seed} ({time.monotonic() - began:.0f} s): {'; '.join(events)}", file=sys.stderr)
+        if violations := [name for name in NEVER if events[name]]:
             print(f"  FAILED: {'; '.join(violations)}. The logs and the cache are in {folder}", file=sys.stderr)
         else:
             shutil.rmtree(folder)
-        total.update(tally)
+        total.update(events)
     for name in [*sorted(total.keys() - NEVER), *NEVER]:
         print(f"{total[name]:4d}  {name}")
     return int(any(total[name] for name in NEVER))

@@ -36,26 +36,26 @@ class Run:
     def __init__(self, seed: int, folder: Path, hang_s: float) -> None:
         self._plot, self._folder, self._hang_s = Plot(seed, folder), folder, hang_s
         self._logs: list[CallLog] = []
-        self._tally = Counter[str]()
+        self._events = Counter[str]()
         self._new_job()
 
     def play(self) -> Counter[str]:
-        plot, tally = self._plot, self._tally
+        plot, events = self._plot, self._events
         whose = "stated" if "num_sms" in plot.config["deepep"] else "default"
-        tally[f"baseline: {whose}{', the fastest setting' * plot.baseline_is_fastest}"] += 1
+        events[f"baseline: {whose}{', the fastest setting' * plot.baseline_is_fastest}"] += 1
         pair = self._start("first", plot.event)
-        if not tally[HANG]:
+        if not events[HANG]:
             self._restart() if plot.second_is_elastic else self._new_job()
             if plot.winner_breaks and (winners := [knobs for knobs in pair if knobs not in plot.baseline]):
                 plot.broken[plot.rng.choice(winners)] = "corrupt"
-                tally["planted: a winner that breaks between two starts"] += 1
+                events["planted: a winner that breaks between two starts"] += 1
             self._start("second")
         for fault in self._faults():
             if fault["op"] == "buffer":
-                tally["planted: a flaky Buffer build"] += 1
+                events["planted: a flaky Buffer build"] += 1
             elif _knobs(fault) not in plot.broken:
-                tally[f"planted: a one-off {fault['kind']}"] += 1
-        return tally
+                events[f"planted: a one-off {fault['kind']}"] += 1
+        return events
 
     def _new_job(self) -> None:
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -69,11 +69,11 @@ class Run:
             if "epautotune" not in key:  # gloo would dial the addresses of the dead ranks
                 self._store.delete_key(key)
         counts = "differ" if len(set(self._restart_counts)) > 1 else "agree"
-        self._tally[f"planted: an elastic restart whose counts {counts}"] += 1
+        self._events[f"planted: an elastic restart whose counts {counts}"] += 1
 
     def _start(self, name: str, event: str | None = None) -> list[Knobs]:
         """Run the job until it has ended, and return the settings that it ended on."""
-        plot, tally = self._plot, self._tally
+        plot, events = self._plot, self._events
         own, log = (CallLog(self._folder, plot.delays, plot.lasting + extra) for extra in ([], plot.passing))
         flaky = None if self._logs else plot.flaky
         self._logs.append(log)
@@ -95,11 +95,11 @@ class Run:
             for process in ranks:
                 process.kill()
                 process.join()
-            tally[ORPHAN] += _end_orphans()
-        tally["planted: a flaky child start"] += (log.folder / "flaked").exists()
+            events[ORPHAN] += _end_orphans()
+        events["planted: a flaky child start"] += (log.folder / "flaked").exists()
         self._check_cache()
         if live:
-            tally[HANG] += 1
+            events[HANG] += 1
             return []
         if struck in ("elastic restart", "new job"):
             self._restart() if struck == "elastic restart" else self._new_job()
@@ -112,42 +112,42 @@ class Run:
         if event == "child":
             number, children = rng.choice([signal.SIGKILL, signal.SIGSTOP]), descendants(ranks, CHILD)
             send(number, rng.sample(children, min(len(children), 1)))
-            self._tally[f"planted: {number.name} to a child"] += bool(children)
+            self._events[f"planted: {number.name} to a child"] += bool(children)
         elif "pause" in event:
             pause_s = LONG_PAUSE_S if event == "long pause" else SHORT_PAUSE_S
             send(signal.SIGSTOP, job := [*ranks, *descendants(ranks)])
             time.sleep(pause_s)
             send(signal.SIGCONT, rng.sample(job, len(job)))
-            self._tally[f"planted: a pause of {pause_s} s"] += 1
+            self._events[f"planted: a pause of {pause_s} s"] += 1
         else:
             number = rng.choice([signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
             send(number, ranks)
-            self._tally[f"planted: {number.name} to the ranks"] += 1
+            self._events[f"planted: {number.name} to the ranks"] += 1
 
     def _faults(self) -> list[dict[str, Any]]:
         return [fault for log in self._logs for fault in log.events("fault")]
 
     def _judge(self, name: str, outcomes: list[dict[str, Any]], paused: bool) -> list[Knobs]:
-        plot, tally = self._plot, self._tally
-        tally[ORPHAN] += sum(outcome["children"] for outcome in outcomes)
+        plot, events = self._plot, self._events
+        events[ORPHAN] += sum(outcome["children"] for outcome in outcomes)
         results, faults = [outcome.get("result") for outcome in outcomes], self._logs[-1].events("fault")
         if len(outcomes) < RANKS:
-            tally[ERROR] += 1
+            events[ERROR] += 1
         elif any(result != results[0] for result in results):
-            tally[DISAGREEMENT] += 1
+            events[DISAGREEMENT] += 1
         elif (result := results[0]) is None:
             earned = any(fault["kind"] in WRONG and _knobs(fault) in plot.baseline for fault in faults)
             refused = earned and all("settings fail too" in outcome["error"] for outcome in outcomes)
-            tally[f"{name} start: refused, as the baseline itself gave wrong output" if refused else ERROR] += 1
+            events[f"{name} start: refused, as the baseline itself gave wrong output" if refused else ERROR] += 1
         else:
             pair = [_knobs({**result[op], "op": op}) for op in ("dispatch", "combine")]
             tuning = result.get("tuning") or {}
-            tally[SLOWER] += plot.is_slower(pair)
-            tally[BROKEN] += any(knobs in plot.broken for knobs in pair)
-            tally[UNFINISHED] += tuning.get("finished") is False
-            tally[PAUSE_BLAMED] += paused and not faults and tuning.get("restarts", 0) > 0
+            events[SLOWER] += plot.is_slower(pair)
+            events[BROKEN] += any(knobs in plot.broken for knobs in pair)
+            events[UNFINISHED] += tuning.get("finished") is False
+            events[PAUSE_BLAMED] += paused and not faults and tuning.get("restarts", 0) > 0
             ended_on = "the baseline" if pair == plot.baseline else "other settings"
-            tally[f"{name} start: source={result['source']}, on {ended_on}"] += 1
+            events[f"{name} start: source={result['source']}, on {ended_on}"] += 1
             return pair
         return []
 
@@ -162,7 +162,7 @@ class Run:
             if path.parent.parent.name == "fatal":
                 banned.add(_knobs(record))
         broken = self._plot.broken.keys()
-        self._tally |= Counter(
+        self._events |= Counter(
             {TORN: torn, HEALTHY_BANNED: len(banned - broken), "broken settings banned": len(banned & broken)}
         )
 

@@ -18,7 +18,9 @@ from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.frameworks.apply import OwnSettings, apply
-from epautotune.frameworks.learning import learn, room_for, states_baseline
+from epautotune.frameworks.learning import learn
+from epautotune.frameworks.room import room_for
+from epautotune.frameworks.shape import states_baseline
 from epautotune.frameworks.switch import UNTUNED_IN_USE, is_launcher
 from epautotune.log import ensure_visible, logger
 from epautotune.results.export import starved_gemms

@@ -11,7 +11,7 @@ _MOST_PASSES, _MOST_FORWARDS = 512, 2**16
 
 
 @dataclass
-class Tally:
+class CallCounts:
     """The dispatches of one step."""
 
     forwards: int = 0
@@ -24,7 +24,7 @@ class Boundaries:
     """Counts one rank's dispatches. An optimizer's hook is only a hint: it may fire many times a step, or never."""
 
     def __init__(self) -> None:
-        self.current = Tally()
+        self.current = CallCounts()
         self.forwards = 0
         self.lengths: list[int] = []  # of the steps so far, in forward dispatches
         self.doubled = False  # the last step had twice the work of the one before, as when a hook was skipped
@@ -48,11 +48,11 @@ class Boundaries:
         self.current.backwards += 1
         self._after_backward = True
 
-    def forward(self, num_tokens: int) -> Tally | None:
+    def forward(self, num_tokens: int) -> CallCounts | None:
         """Count a forward dispatch. If it begins a step, return the step before."""
         ended = self.current if self._marked else None
         if ended:
-            self.current = Tally()
+            self.current = CallCounts()
             self.lengths.append(ended.forwards)
             self.doubled = len(self.lengths) > 2 and not self._told and ended.backwards == 2 * self._backwards
             self._backwards = ended.backwards

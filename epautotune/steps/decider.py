@@ -13,7 +13,7 @@ from epautotune.results.format import FORMAT, Gain, Result, StepPoint, Steps
 from epautotune.results.steps import StepRecord
 from epautotune.search.steps import Step, StepComparison
 from epautotune.steps.board import LEAD_IN, OUT_OF_STEP, Board, Order, stop
-from epautotune.steps.boundaries import Tally
+from epautotune.steps.boundaries import CallCounts
 
 _MOST_AHEAD = 2  # steps by which this host can lead another in a job whose devices are in lockstep
 
@@ -59,14 +59,14 @@ class Decider:
         self._unread: deque[_Ended] = deque()
         self._comparison: StepComparison | None = None
         self._began: _Moment | None = None
-        self._usual = Tally()  # the step with the fewest forward dispatches for each backward one
+        self._usual = CallCounts()  # the step with the fewest forward dispatches for each backward one
         self._writer = ThreadPoolExecutor(1)  # a slow disk must not count as step time
         self._writable = True
         self.record: StepRecord | None = None
         self.recalled = False  # the choice is an earlier start's
         board.post(first_step, self._plan)
 
-    def step_ended(self, tally: Tally, as_planned: bool, parameters: int) -> None:
+    def step_ended(self, counts: CallCounts, as_planned: bool, parameters: int) -> None:
         """Take the times that the device has by now, and plan the step after the one that begins."""
         if self._plan[-1].verdict:
             return
@@ -76,18 +76,22 @@ class Decider:
         if due >= LEAD_IN and not self._board.all_agree(self._first_step + due):
             self.stop(stop(OUT_OF_STEP), for_good=False)
             return
-        evaluated = tally.forwards * usual.backwards > usual.forwards * tally.backwards
-        self._usual = usual if evaluated else tally
+        evaluated = counts.forwards * usual.backwards > usual.forwards * counts.backwards
+        self._usual = usual if evaluated else counts
         if self._began is None:
-            self._begin(tally, parameters)
+            self._begin(counts, parameters)
         elif len(self._plan) > LEAD_IN + 1:
-            self._unread.append(_Ended(self._began, now, tally.tokens, as_planned and not evaluated))
+            self._unread.append(_Ended(self._began, now, counts.tokens, as_planned and not evaluated))
         self._began = now
         self._plan.append(self._next())
         self._board.post(self._first_step, self._plan)
 
-    def _begin(self, tally: Tally, parameters: int) -> None:
-        job = {"command": self._job.command, "dispatches": tally.backwards or tally.forwards, "parameters": parameters}
+    def _begin(self, counts: CallCounts, parameters: int) -> None:
+        job = {
+            "command": self._job.command,
+            "dispatches": counts.backwards or counts.forwards,
+            "parameters": parameters,
+        }
         fresh = StepRecord(format=FORMAT, key=self._job.cache.key, job=job)
         self.record = next((record for record in self._job.records if record.job == job), fresh)
         self.recalled = self.record.settles(self._job.max_steps)

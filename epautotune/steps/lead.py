@@ -1,7 +1,7 @@
 """The first rank of an expert-parallel group, which finds the steps and says at which dispatch the group switches."""
 
 from epautotune.steps.board import LEAD_IN, Board, Order, stop
-from epautotune.steps.boundaries import Boundaries, Tally
+from epautotune.steps.boundaries import Boundaries, CallCounts
 from epautotune.steps.decider import Decider
 
 NO_BOUNDARIES = "no end of a step was seen. Call epautotune.step() on every rank after each optimizer step"
@@ -30,7 +30,7 @@ class GroupLead:
                 self.decider.stop(self._order, for_good=False)
         return self._order
 
-    def _decide(self, decider: Decider, ended: Tally) -> None:
+    def _decide(self, decider: Decider, ended: CallCounts) -> None:
         try:
             decider.step_ended(ended, self._as_planned, self.boundaries.parameters)
         except Exception as error:  # the group waits for an order, and training needs no comparison

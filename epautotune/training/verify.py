@@ -72,13 +72,13 @@ class _Verifier:
         config, model = self._config, self._subject.model
         blame = _BLAME_LAYER if self._backend.target.transport.plain else _BLAME_DEEPEP
         with STATE.using(self._backend, self._baseline), self._guard.calling(winners=False):
-            checks, self._expected = self._compare("expert-parallel against not", blame)
+            checks, self._expected = self._compare("expert-parallel against local experts", blame)
         yield from checks
         yield from self._tuned()
         mode = config.activation_checkpoint.mode
         for tried in ("selective", "full") if mode == "none" else (mode,):
             with wrapped(model, units_of(model, compiled=False), tried, ""):
-                checks, _ = self._compare(f"checkpointed ({tried}) against not", _BLAME_CHECKPOINT)
+                checks, _ = self._compare(f"checkpointed ({tried}) against no checkpoint", _BLAME_CHECKPOINT)
             yield from checks
         if config.compile.enable:
             for check in self._compile(units_of(model, True, config.compile.eager_modules)):

@@ -184,7 +184,7 @@ def without_topk_idx():
 
 
 def failing_on_one_rank():
-    fault = mock.patch("epautotune.frameworks.learning._routing", side_effect=[TypeError("odd")], autospec=True)
+    fault = mock.patch("epautotune.frameworks.learning.routing_of", side_effect=[TypeError("odd")], autospec=True)
     with fault if dist.get_rank() == 1 else contextlib.nullcontext():
         v1_steps()
 

@@ -69,7 +69,7 @@ def padding_row_with_a_bias(patch):
 
 def test_padding_that_picks_up_a_bias_is_traced_to_the_bias(ranks):
     _, failure = agreed(run_on(ranks, "torch-2", verdict, padding_row_with_a_bias, model={"mlp_bias": True}))
-    assert failure[:3] == ("expert-parallel against not", 1, "layers.1.moe.experts.b1")
+    assert failure[:3] == ("expert-parallel against local experts", 1, "layers.1.moe.experts.b1")
     assert "not finite" in failure[3]
 
 
@@ -89,7 +89,7 @@ def test_a_recomputation_bug_shows_at_the_configs_own_width(ranks):
         return agreed(run_on(ranks, "torch-2", verdict, recomputation_explodes_when_wide, **tables))[1]
 
     assert failure_at(32) is None
-    assert failure_at(64)[:3] == ("checkpointed (full) against not", 1, "layers.1.moe.experts.w2")
+    assert failure_at(64)[:3] == ("checkpointed (full) against no checkpoint", 1, "layers.1.moe.experts.w2")
 
 
 def compiled_divisions_overflow(patch):
@@ -114,7 +114,7 @@ def test_an_overflow_under_compile_shows_at_the_raised_scale_and_is_bisected(ran
 def test_a_corrupt_row_in_the_backward_dispatch_is_traced_to_its_rank(ranks, tmp_path):
     log = CallLog(tmp_path, faults=[{"when": {"event": "dispatch", "cached": True, "rank": 1}, "kind": "corrupt"}])
     _, failure = agreed(run_on(ranks, "v1-2", verdict, env=log.env))
-    assert failure[:3] == ("expert-parallel against not", 1, "layers.1.moe.experts.w2")
+    assert failure[:3] == ("expert-parallel against local experts", 1, "layers.1.moe.experts.w2")
     assert "rank 1" in failure[3]
 
 
@@ -133,7 +133,7 @@ def one_row_is_its_neighbour(patch):
 def test_one_plausible_wrong_row_among_thousands_is_traced_to_its_token(ranks):
     tables = {"training": {"local_batch_size": 64, "seq_len": 32} | BF16, "model": {"n_layers": 1, "top_k": 6}}
     _, failure = agreed(run_on(ranks, "torch-2", verdict, one_row_is_its_neighbour, **tables))
-    assert failure[:3] == ("expert-parallel against not", 1, "layers.0.moe.dispatch.topk_weights")
+    assert failure[:3] == ("expert-parallel against local experts", 1, "layers.0.moe.dispatch.topk_weights")
     assert "rank 1, token 2047" in failure[3]
 
 
