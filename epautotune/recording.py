@@ -23,7 +23,7 @@ from epautotune.measure.recorded import Recording
 from epautotune.state import STATE
 from epautotune.transports.importing import PACKAGES
 from epautotune.transports.installed import Installed, find_deep_ep
-from epautotune.transports.patch import Call, Patch, PatchPolicy, intercepted
+from epautotune.transports.patch import Call, Patch, PatchPolicy, in_backward, intercepted
 from epautotune.transports.registry import TRANSPORTS
 
 _uses: Counter[str] = Counter()  # of each path in this process
@@ -94,7 +94,7 @@ def _readers() -> Iterator[Patch]:
 @contextlib.contextmanager
 def _watching(patch: Patch, keep: Callable[[Any, int, Tensor], None]) -> Iterator[None]:
     def look(buffer: Any, call: Call) -> None:
-        recomputing = torch._C._current_graph_task_id() != -1
+        recomputing = in_backward()
         if call.get("handle") is None and call.get("topk_idx") is not None and not recomputing:
             keep(getattr(buffer, "group", None), patch.dispatch_of(buffer, call).num_experts, call["topk_idx"])
 

@@ -43,7 +43,7 @@ class _RelayedRun(Relayed, RunError):
 
 
 class Channel:
-    """All members make the same calls in the same order. The first member is the lead.
+    """Passes values between ranks. All members make the same calls in the same order, and the first is the lead.
 
     Only the lead needs the whole list of `members`. Elsewhere its first entry is enough.
     """
@@ -228,7 +228,9 @@ class Channel:
 
 
 def _absent(rank: int, arrival_s: float) -> OutOfStep:
-    return OutOfStep(f"rank {rank} did not join within {arrival_s:g} s. Every rank must call setup().")
+    return OutOfStep(
+        f"rank {rank} did not join within {arrival_s:g} s. Every rank must call setup(), or have the switch on."
+    )
 
 
 def _pack(value: Any) -> Any:

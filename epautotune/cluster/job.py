@@ -15,6 +15,7 @@ from epautotune.cluster.placement import group_size
 from epautotune.cluster.rendezvous import open_store
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
+from epautotune.transports.registry import PLAIN
 
 _subgroups: list[dist.ProcessGroup] = []  # made here, and not yet destroyed
 
@@ -92,7 +93,7 @@ def join(place: RankEnvironment, load: Callable[[], Config]) -> tuple[Config, Jo
 
 def _device(place: RankEnvironment, config: Config) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if gpus == 0 or (place.local_size > gpus and config.deepep.backend == "torch"):
+    if gpus == 0 or (place.local_size > gpus and config.deepep.backend == PLAIN.name):
         return torch.device("cpu")
     if config.deepep.share_gpu:
         return torch.device("cuda", 0)

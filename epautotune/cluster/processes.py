@@ -4,9 +4,11 @@ import ctypes
 import os
 import signal
 import sys
+import time
 
 PARENT_VARIABLE = "EPAUTOTUNE_PARENT_PID"
 SWITCH_VARIABLE = "EPAUTOTUNE_SWITCH"  # the config with which a script's own processes switch on
+STARTED = time.time()  # the switch imports this at once, however late DeepEP follows
 _PR_SET_PDEATHSIG = 1
 
 

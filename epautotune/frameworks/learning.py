@@ -83,6 +83,7 @@ def learn(
             announce(decision._replace(result=result), config, group, bool(stepper))
         if peers.claimed and decision.cache and result.source == "default":
             offer_config(config, group, decision.cache)
+        channel.barrier()  # or a rank that fails last would be alone on the framework's settings
         return Learnt(result, group, config, decision.cache, stepper)
 
 

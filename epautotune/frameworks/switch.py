@@ -142,11 +142,13 @@ def load_switch(source: "ConfigSource | None", overrides: Sequence[str] = ()) ->
 
 
 def switch_on(config: "Config", quiet: bool = False) -> None:
-    from epautotune.frameworks.winners import load_given
+    from epautotune.frameworks.winners import load_baseline, load_given
 
     ensure_visible()
     if config.deepep.result:
         load_given(config.deepep.result)
+    if config.deepep.baseline:  # every rank sizes its buffer by it, and the sizes must agree
+        load_baseline(config)
     config_json = config.model_dump_json(exclude_unset=True)
     if (earlier := _current()) and earlier.config_json != config_json:
         if any(name in sys.modules for name in PACKAGES):

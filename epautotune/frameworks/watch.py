@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from epautotune.cluster.channel import OutOfStep, open_channel
+from epautotune.cluster.channel import OutOfStep, Relayed, open_channel
 from epautotune.cluster.hardware import device_of
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.frameworks.apply import OwnSettings, apply
 from epautotune.frameworks.learning import learn
+from epautotune.frameworks.passes import OpenPasses
 from epautotune.frameworks.room import room_for
 from epautotune.frameworks.shape import states_baseline
 from epautotune.frameworks.switch import UNTUNED_IN_USE, is_launcher
@@ -27,14 +28,14 @@ from epautotune.results.export import starved_gemms
 from epautotune.results.format import load_result
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
-from epautotune.steps.stepper import Stepper, own_or
+from epautotune.steps.stepper import Stepper, pair_for_framework
 from epautotune.transports.installed import Installed, find_deep_ep
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, is_capturing
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, in_backward, is_capturing
 from epautotune.transports.registry import TRANSPORTS
 from epautotune.tuning.sharing import FAR_OFF
 
 _REVIEWS = (4, 16, 64, 256, 1024)  # forward dispatches after which the ranks compare their token counts with the tuned
-_MOST_UNANSWERED = 256  # forward dispatches before any backward pass, after which none is expected
+_MOST_LOOKS = 1024  # for the end of a step, while new settings wait
 
 
 @dataclass
@@ -47,6 +48,7 @@ class _Shape:
     own: dict[Op, Setting | None] = field(default_factory=dict)
     tuned_tokens: int = 0  # 0 until something is learnt
     tokens: list[int] = field(default_factory=list)
+    looks: int = 0
     combined: bool = False
     serves: bool = False
     stepper: Stepper | None = None  # while its settings follow a comparison in steps
@@ -62,8 +64,7 @@ class Watcher(OwnSettings):
         self._config, self._release = config, installed.release
         self._shapes: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Shape]] = weakref.WeakKeyDictionary()
         self._last: _Shape | None = None
-        self._unanswered = 0  # forward dispatches that have had no backward pass
-        self._trains = False
+        self.passes = OpenPasses()
         self._stepped: tuple[int, ...] | None = None  # the shape and ranks of the first comparison in steps
         self._stepping: weakref.WeakSet[Any] = weakref.WeakSet()  # the buffers of that shape
         self._warned: set[str] = set()
@@ -76,7 +77,7 @@ class Watcher(OwnSettings):
         if call.get("handle") is None:
             self._fresh_dispatch(buffer, call)
         elif op == "dispatch":
-            self._unanswered, self._trains = max(self._unanswered - 1, 0), True
+            self.passes.backward()
             if (stepper := STATE.stepper) and stepper.active and buffer in self._stepping:
                 stepper.before_backward()
         elif (shape := self._last) and not shape.combined and patch.row_width(call) == shape.call.hidden:
@@ -93,7 +94,7 @@ class Watcher(OwnSettings):
             shape = shapes[key] = _Shape(seen)
             _eagerly(self._meet)(shape, buffer, call)
         self._last = shape
-        if torch._C._current_graph_task_id() == -1:  # or else it is a recomputation
+        if not in_backward():  # or else it is a recomputation
             self._forward(shape, buffer, seen)
         elif shape.stepper:
             shape.stepper.before_backward()
@@ -118,41 +119,54 @@ class Watcher(OwnSettings):
             shape.tokens.append(seen.num_tokens)
             if len(shape.tokens) in _REVIEWS and shape.tuned_tokens and not self._config.deepep.num_tokens:
                 _eagerly(self._review)(shape, buffer)
-        # A pass and its recomputation must have the same settings.
-        if shape.waiting and (shape.serves or self._no_recomputation_is_due()) and not is_capturing(seen.device):
+        if shape.serves and self._trains_after_all():
+            shape.serves = False
+            _eagerly(self._learn)(shape, buffer, seen.num_tokens)
+        if shape.waiting and shape.looks < _MOST_LOOKS and self.passes.step_may_have_ended:
+            shape.looks += 1
+            _eagerly(self.passes.look_for_step)(buffer.group)
+        if shape.waiting and (shape.serves or self.passes.none_due) and not is_capturing(seen.device):
             shape.pair, shape.waiting = shape.waiting[-1], []
+            self.passes.stop_looking()
         if shape.stepper:
             _eagerly(self._follow)(shape, shape.stepper)
-        self._unanswered += 1
+        self.passes.forward()
+
+    def _trains_after_all(self) -> bool:
+        """Tell whether a shape that was met under inference_mode, as in a first validation, is now trained."""
+        stated = "mode" in self._config.deepep.model_fields_set
+        return self.passes.differentiated and not stated and not torch.is_inference_mode_enabled()
 
     def _follow(self, shape: _Shape, stepper: Stepper) -> None:
         if stepper is not STATE.stepper:  # it was given up in mid-step
-            shape.stepper, shape.waiting = None, [own_or(stepper.pair, stepper.tuned)]
+            shape.stepper, shape.waiting = None, [pair_for_framework(stepper.pair, stepper.tuned)]
             return
         before = stepper.orders
         if stepper.active:
             stepper.before_forward(shape.call.num_tokens)
-        if stepper.orders != before:  # a step begins, so passes that had no backward pass will get none
-            self._unanswered, shape.waiting = 0, []
+        if stepper.orders != before:
+            self.passes.forget()
+            shape.waiting = []
         if not shape.waiting:
-            shape.pair = own_or(stepper.pair, stepper.tuned)
+            shape.pair = pair_for_framework(stepper.pair, stepper.tuned)
             shape.stepper = stepper if stepper.active else None
-
-    def _no_recomputation_is_due(self) -> bool:
-        return self._unanswered == 0 or (self._unanswered >= _MOST_UNANSWERED and not self._trains)
 
     def _review(self, shape: _Shape, buffer: Any) -> None:
         """Learn once more if the first call was not typical, as a short warm-up pass is not."""
         if is_capturing(shape.call.device):
             return
-        with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel:
-            typical = max(channel.all_gather(statistics.median_high(shape.tokens[len(shape.tokens) // 2 :])))
+        try:
+            with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel:
+                typical = max(channel.all_gather(statistics.median_high(shape.tokens[len(shape.tokens) // 2 :])))
+        except Relayed:  # training does not need the store
+            shape.tuned_tokens = 0
+            return
         if typical >= FAR_OFF * shape.tuned_tokens:
             self._learn(shape, buffer, typical)
 
     def _learn(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
         dispatch, combine = shape.own["dispatch"], shape.own["combine"]
-        own = Pair(dispatch, combine) if dispatch and combine else None
+        own, earlier = Pair(dispatch, combine) if dispatch and combine else None, STATE.stepper
         try:
             if is_capturing(shape.call.device) or not isinstance(getattr(buffer, "group", None), dist.ProcessGroup):
                 raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
@@ -164,7 +178,7 @@ class Watcher(OwnSettings):
         except Exception as error:  # the channel has told the other ranks, so all go on alike
             if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
                 raise
-            if shape.stepper is STATE.stepper:
+            if STATE.stepper is shape.stepper or STATE.stepper is not earlier:
                 STATE.end_steps()
             shape.tuned_tokens, shape.stepper = 0, None
             shape.waiting.append(None)
@@ -220,7 +234,7 @@ def watch(module: ModuleType, config: Config, warn_unused: bool) -> list[Callabl
             watchers.append(watcher := Watcher(config, installed))
             watcher.patch = transport.patch(transport, installed, watcher)
             watcher.patch.install()
-            undo.append(watcher.patch.remove)
+            undo += [watcher.patch.remove, watcher.passes.stop_looking]
 
     def report() -> None:
         if UNTUNED_IN_USE:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING
 
+from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.results.fit import ANY_GPU, check_fit, mildest_workload, options_misfit, tuned_options
 from epautotune.results.format import Result, load_result
@@ -19,6 +20,13 @@ def load_given(path: str | os.PathLike[str]) -> Result:
     if result.overrides_framework or (result.environment and result.environment.shared_gpu):
         check_winners(result, os.fspath(path))
     return result
+
+
+def load_baseline(config: Config) -> Result:
+    try:
+        return load_result(config.deepep.baseline or "")
+    except InputError as error:
+        raise InputError(f"{config.origin}: [deepep] baseline, which every node must have: {error}") from None
 
 
 def check_winners(

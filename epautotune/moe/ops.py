@@ -16,6 +16,7 @@ from epautotune.moe.handles import issue, look_up
 from epautotune.moe.peers import peers_of
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
+from epautotune.transports.patch import in_backward
 from epautotune.transports.protocol import Backend, Route
 
 
@@ -45,7 +46,7 @@ def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
 def _count_dispatch(num_tokens: int) -> None:
     """Tell a comparison in steps of a dispatch, which may be the first on other settings."""
     if (stepper := STATE.stepper) and stepper.active and stepper.for_layer:
-        if torch._C._current_graph_task_id() == -1:
+        if not in_backward():
             stepper.before_forward(num_tokens)
             STATE.settings = stepper.pair
         else:
@@ -113,7 +114,7 @@ def dispatch(
     peers.hear()
     if not stated:
         peers.review_experts(got.route.counts)
-    recomputing = torch._C._current_graph_task_id() != -1
+    recomputing = in_backward()
     if STATE.recorder and not recomputing:
         STATE.recorder(topk_idx)
     if isinstance(got.x, tuple):

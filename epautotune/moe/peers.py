@@ -15,7 +15,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from epautotune.cluster.channel import open_channel
+from epautotune.cluster.channel import Relayed, open_channel
 from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.space.sizes import round_up
@@ -86,13 +86,16 @@ class Peers:
         self._counts.append(counts)
         if self._counted not in _REVIEWS:
             return
-        with open_channel(members=self._ranks) as channel:
-            calls = [
-                [rows for part in call for rows in part] for call in zip(*channel.gather(self._counts), strict=True)
-            ]
-            suspected = max((suspected_experts(call, len(self._ranks)) for call in calls), default=0)
-            if channel.broadcast(suspected):
-                self._counted = _REVIEWS[-1]
+        try:
+            with open_channel(members=self._ranks) as channel:
+                by_call = zip(*channel.gather(self._counts), strict=True)
+                calls = [[rows for part in call for rows in part] for call in by_call]
+                suspected = max((suspected_experts(call, len(self._ranks)) for call in calls), default=0)
+                done = channel.broadcast(suspected)
+        except Relayed:  # training does not need the store
+            suspected, done = 0, True
+        if done:
+            self._counted = _REVIEWS[-1]
         self._counts = []
         if suspected:
             logger.warning(

@@ -31,17 +31,23 @@ def statements(text: str, origin: str) -> list[Statement]:
 
 def _python(tree: ast.Module) -> Iterator[Statement]:
     for node in ast.walk(tree):
-        if not isinstance(node, ast.Assign):
+        if isinstance(node, ast.Call) and _last_name(node.func) == "setdefault" and len(node.args) == 2:
+            yield str(_value(node.args[0])), _number(_value(node.args[1]))
+        if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
             continue
-        for target in node.targets:
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             if isinstance(target, ast.Subscript):  # os.environ["NAME"]
                 yield str(_value(target.slice)), _number(_value(node.value))
             else:
-                yield ast.unparse(target).rpartition(".")[2], _value(node.value)
+                yield _last_name(target), _value(node.value)
+
+
+def _last_name(node: ast.expr) -> str:
+    return ast.unparse(node).rpartition(".")[2]
 
 
 def _value(node: ast.expr) -> Any:
-    if isinstance(node, ast.Call):
+    if isinstance(node, ast.Call) and _last_name(node.func) in ("Config", "dict"):
         named = {keyword.arg or "**": _value(keyword.value) for keyword in node.keywords}
         return {**{str(place): _value(argument) for place, argument in enumerate(node.args)}, **named}
     if isinstance(node, ast.Dict):

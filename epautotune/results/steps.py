@@ -10,7 +10,7 @@ from pydantic import Field
 
 from epautotune.results.format import Choice, Duration, Record, Result, Steps, Whole
 
-_TEXT_SUFFIXES, _MOST_BYTES = (".py", ".toml", ".yaml", ".yml"), 2**20
+_TEXT_SUFFIXES, _MOST_BYTES = (".py", ".toml", ".yaml", ".yml", ".json"), 2**20
 # What differs between two starts of one job, and has no bearing on its step time: these options, and all paths.
 _INCIDENTAL = re.compile(
     r"^(save|load|resume|ckpt)|wandb|tensorboard|(?<![a-z])"

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from epautotune.transports.patch import in_backward
+
 # Since the last boundary, after which none is expected: accumulating over more micro-batches is rare.
 _MOST_PASSES, _MOST_FORWARDS = 512, 2**16
 
@@ -35,7 +37,7 @@ class Boundaries:
 
     def _stepped(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         # One that steps during a backward pass, or before it, ends no step: recomputations may be due.
-        if self._after_backward and not self._told and torch._C._current_graph_task_id() == -1:
+        if self._after_backward and not self._told and not in_backward():
             self._marked = True
             if not self.lengths:
                 groups = getattr(optimizer, "param_groups", ())

@@ -19,12 +19,13 @@ from epautotune.results.steps import describe, with_choice
 from epautotune.space.settings import Pair
 from epautotune.steps.board import Order, stop
 from epautotune.steps.lead import NO_BOUNDARIES, GroupLead
+from epautotune.transports.patch import is_capturing
 
 _CAPTURED = "DeepEP's calls are captured in a CUDA graph. Later starts use the transfer pick"
 
 
 class Stepper:
-    """`pair` is what a forward dispatch runs, and `result` what the job has found so far."""
+    """Gives each step its finalist. `pair` is what a forward dispatch runs, and `result` what is found so far."""
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class Stepper:
 
     def before_forward(self, num_tokens: int) -> None:
         """Note a forward dispatch, and set `pair` for it. Every rank of the group calls this for the same calls."""
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self._device):
             self._freeze()
             return
         self._forwards += 1
@@ -136,6 +137,6 @@ class Stepper:
         self._release()
 
 
-def own_or(pair: Pair, result: Result) -> Pair | None:
+def pair_for_framework(pair: Pair, result: Result) -> Pair | None:
     """Return the pair that a framework is given: None for the baseline, unless the user stated that."""
     return None if result.reference and pair == result.reference.pair and result.baseline_source != "config" else pair

@@ -36,7 +36,7 @@ class _Run(BaseModel):
 
 
 class Saves:
-    """Every method but `due` is collective, and an error on one rank is raised on all."""
+    """Saves and resumes a run. Every method but `due` is collective, and an error on one rank is raised on all."""
 
     def __init__(self, folder: Path, every: int | None, last_step: int, run: _Run, last: int) -> None:
         self.last = last  # the step of the newest save, or 0

@@ -109,6 +109,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def in_backward() -> bool:
+    """Tell whether autograd is running this call, for a gradient or a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def parameters(method: Callable[..., Any]) -> list[str]:
     return inspect.getfullargspec(inspect.unwrap(method)).args[1:]
 
@@ -131,7 +136,7 @@ class Patch(ABC):
     `hidden` sizes a buffer whose builder does not tell the row width. Here as everywhere, a width of 0 is unknown.
     """
 
-    negotiable: ClassVar[tuple[str, ...]]  # the constructor's arguments that `lack` judges or `adopted` sets
+    negotiable: ClassVar[tuple[str, ...]]  # the arguments that `adoption_problem` judges or `adopted` sets
     rows: ClassVar[str] = "x"  # the calls' argument that has the tokens
 
     def __init__(self, transport: Transport, installed: Installed, policy: PatchPolicy, hidden: int = 0) -> None:
@@ -154,9 +159,9 @@ class Patch(ABC):
         self.in_force = False
         self._open.close()
         for buffer in self._by_sms:
-            self.outlast(buffer)
+            self.keep_after_removal(buffer)
 
-    def outlast(self, buffer: Any) -> None:
+    def keep_after_removal(self, buffer: Any) -> None:
         """Leave on a buffer what its handles need once the class is restored."""
         for op in OPS:
             setattr(buffer, op, _keeping_handles(buffer, op))
@@ -205,7 +210,7 @@ class Patch(ABC):
         elif other := [name for name in asked if name not in free and asked[name] != built.get(name)]:
             obstacle = f"it sets {', '.join(other)}"
         else:
-            obstacle = self.lack(own, asked, pairs)
+            obstacle = self.adoption_problem(own, asked, pairs)
         if obstacle is None:
             own.hand_over(buffer, asked["group"], asked["explicitly_destroy"])
             self.adopted(buffer, asked, pairs)
@@ -315,7 +320,7 @@ class Patch(ABC):
         """Raise the constructor's arguments to what the pairs need."""
 
     @abstractmethod
-    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+    def adoption_problem(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         """Say why the group or the size of `own`'s buffer will not do for a constructor's arguments and the pairs."""
 
     def adopted(self, buffer: Any, asked: Call, pairs: Sequence[Pair]) -> None:  # noqa: B027

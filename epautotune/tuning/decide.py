@@ -51,7 +51,7 @@ class Decision(NamedTuple):
     backend: Backend | None = None  # left by tuning or by the check in this process
 
 
-class _Doubt(NamedTuple):
+class _Recheck(NamedTuple):
     """What a tune knows from an entry that cannot be used as it is."""
 
     entry: Result | None = None  # to be confirmed before anything is searched
@@ -71,17 +71,17 @@ def agree_on_baseline(group: TuningGroup, config: Config) -> TuningGroup:
 
 def decide(group: TuningGroup, config: Config, purpose: Purpose) -> Decision:
     """Find the settings. Collective over the group. The lead alone reads files, so nodes with different disks agree."""
-    cache, result, path, doubt = None, None, None, _Doubt()
+    cache, result, path, recheck = None, None, None, _Recheck()
     if group.channel.leads:
         cache = open_cache(group, config, purpose.force)
         result, path = look_up(group, config, cache)
-        if result and result.source == "cache" and any(doubt := _doubt(group, config, cache, result)):
+        if result and result.source == "cache" and any(recheck := _recheck(group, config, cache, result)):
             result = None
         if result is None and purpose.peers:
             result = purpose.peers.claim(cache, config.deepep.search.budget_s or HOOK_BUDGET_S)
     result = _share(group, result)
     if result is None:
-        return _tune(group, config, cache, purpose, doubt)
+        return _tune(group, config, cache, purpose, recheck)
     if purpose.admit:
         for pair in new_pairs(result, purpose):
             purpose.admit(pair)
@@ -138,15 +138,15 @@ def look_up(group: TuningGroup, config: Config, cache: Cache) -> tuple[Result | 
     return None, None
 
 
-def _doubt(group: TuningGroup, config: Config, cache: Cache, entry: Result) -> _Doubt:
+def _recheck(group: TuningGroup, config: Config, cache: Cache, entry: Result) -> _Recheck:
     if cache.take_marks():
         withdraw(config.deepep, entry, "a job died while it checked these winners")
-        return _Doubt(avoided=[setting for pair in entry.untried[1:] or [entry.pair] for setting in pair])
+        return _Recheck(avoided=[setting for pair in entry.untried[1:] or [entry.pair] for setting in pair])
     then, now = entry.environment.driver if entry.environment else "", group.environment.driver
     if then and now and then != now:
         logger.info("the cached winners were confirmed with driver %s, so they are confirmed again with %s", then, now)
-        return _Doubt(entry=entry)
-    return _Doubt()
+        return _Recheck(entry=entry)
+    return _Recheck()
 
 
 def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpose, pairs: list[Pair]) -> Decision:
@@ -157,12 +157,16 @@ def _check(group: TuningGroup, config: Config, cached: Decision, purpose: Purpos
             pool.follow()
         else:
             pool.start()
-            defaults = pool.target.default(config.deepep) if purpose.compares else ()
-            pool.open(pool.target.size(itertools.chain(*pairs, pool.target.untuned(config.deepep), defaults)))
-            with cached.cache.checking():
-                failed = next(filter(None, map(pool.check, pairs)), None)
-            if failed:
-                fallback = _fall_back(pool, group, config, result, f"{failed[0]} failed its check", failed[1])
+            if (pool.free_bytes or 0) < 0:  # a rank that ran out in the check would leave the others inside DeepEP
+                failure = Failure("oom", "too little GPU memory is free")
+                fallback = _fall_back(pool, group, config, result, "could not be checked", failure)
+            else:
+                defaults = pool.target.default(config.deepep) if purpose.compares else ()
+                pool.open(pool.target.size(itertools.chain(*pairs, pool.target.untuned(config.deepep), defaults)))
+                with cached.cache.checking():
+                    failed = next(filter(None, map(pool.check, pairs)), None)
+                if failed:
+                    fallback = _fall_back(pool, group, config, result, f"{failed[0]} failed its check", failed[1])
             pool.dismiss()
     if fallback := _share(group, fallback):
         return Decision(fallback, None, cached.cache, pool.backend)
@@ -184,7 +188,7 @@ def _fall_back(
     )
 
 
-def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purpose, doubt: _Doubt) -> Decision:
+def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purpose, recheck: _Recheck) -> Decision:
     budget_s = config.deepep.search.budget_s or (None if purpose.standalone else HOOK_BUDGET_S)
     result, backend = None, None
     if cache and purpose.peers:
@@ -193,7 +197,7 @@ def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purp
         if group.measures:
             with group.open_pool(config, budget_s) as pool:
                 if cache:
-                    result = _lead(pool, group, config, cache, purpose, doubt)
+                    result = _lead(pool, group, config, cache, purpose, recheck)
                 else:
                     pool.follow()
             backend = pool.backend
@@ -207,7 +211,7 @@ def _tune(group: TuningGroup, config: Config, cache: Cache | None, purpose: Purp
 
 
 def _lead(
-    pool: WorkerPool, group: TuningGroup, config: Config, cache: Cache, purpose: Purpose, doubt: _Doubt
+    pool: WorkerPool, group: TuningGroup, config: Config, cache: Cache, purpose: Purpose, recheck: _Recheck
 ) -> Result:
     """Lead one tune, and store its result if nothing is left to do."""
     transport, hosts = group.target.transport, digest_of(sorted(set(group.nodes.values())))
@@ -217,20 +221,20 @@ def _lead(
     ):
         journal.failures.update(cache.bans(transport))
         supervisor = Supervisor(pool, config, journal, cache.ban)
-        for setting in doubt.avoided:
+        for setting in recheck.avoided:
             supervisor.skipped[setting] = "not tried at this start, as the last job died while it checked it"
         tuner = Tuner(supervisor, config, progress)
-        found = tuner.run(doubt.entry.pair, doubt.entry.untried) if doubt.entry else tuner.run()
+        found = tuner.run(recheck.entry.pair, recheck.entry.untried) if recheck.entry else tuner.run()
         # Training on the baseline is out of the question if it gives wrong output, or has failed in this process.
         if isinstance(stopped := found.stopped, BaselineFailed) and (stopped.silent or not pool.isolated):
             raise stopped
         pool.dismiss()
         result = build_result(group, pool.target, config, found, cache.key)
-        if doubt.entry and found.winner == doubt.entry.pair and found.outcome is None:
-            result = result.model_copy(update={"trials": doubt.entry.trials, "sm_curve": doubt.entry.sm_curve})
-        elif doubt.entry and found.outcome:
-            withdraw(config.deepep, doubt.entry, "its winners did not stand a fresh confirmation")
-        if found.final and not doubt.avoided:
+        if recheck.entry and found.winner == recheck.entry.pair and found.outcome is None:
+            result = result.model_copy(update={"trials": recheck.entry.trials, "sm_curve": recheck.entry.sm_curve})
+        elif recheck.entry and found.outcome:
+            withdraw(config.deepep, recheck.entry, "its winners did not stand a fresh confirmation")
+        if found.final and not recheck.avoided:
             cache.store(result)
             discard(journal)
     if stopped:

@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import job_store
+from epautotune.cluster.processes import STARTED
 from epautotune.results.cache import Cache, digest_of
 from epautotune.results.format import Result
 
 FAR_OFF = 4  # times as many tokens, for which it is worth tuning again
 _SHARE_OF_TIMEOUT = 0.5  # the rest is for the step that the other ranks were waiting for anyway
 _POLL_S, _GRACE_S = 0.2, 20
-_BEGAN = time.time()  # what is older was left in the store by an attempt that torchrun has restarted
+_BEGAN = STARTED  # what is older was left in the store by an attempt that torchrun has restarted
 _SPANS = "spans"  # a line for each tune's start and latest end, and another with its real end
 
 

@@ -239,12 +239,12 @@ def open_pool(
             f"{config.origin}: timing this workload needs about {needed // MB:,} MB on each rank, which has "
             f"{total // MB:,} MB ({device.type}). Lower [deepep] num_tokens, or tune on the real GPUs."
         )
+    torch.cuda.empty_cache()  # or the trainer's idle blocks count as used
     if config.deepep.isolate is False or (config.deepep.isolate is None and target.transport.plain):
         # DeepEP holds the GIL while it waits or compiles, which stops the heartbeat.
         channel.silence_s += config.deepep.startup_timeout_s
         yield WorkerPool(channel, InProcess(assignment, group, lent), assignment, budget)
         return
-    torch.cuda.empty_cache()  # or the trainer's idle blocks count as used
     with open_rendezvous(channel, group, one_node) as rendezvous:
         runner = InChild(assignment, rendezvous)
         try:

@@ -58,7 +58,8 @@ class Worker:
         facts = target.transport.backend.facts(target, self._group, device)
         free = free_bytes(device)  # only now, as NCCL's communicator takes memory too
         kept_back = working_bytes(target.workload, target.transport.backend)
-        kept_back += _NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES
+        if not self._lent:
+            kept_back += _NVSHMEM_BYTES if target.num_nodes > 1 else _WORKSPACE_BYTES
         return Started(None if free is None else free - kept_back, facts)
 
     def _open(self, size: BufferSize) -> Opened:

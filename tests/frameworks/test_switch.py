@@ -61,3 +61,9 @@ def test_a_refused_result_leaves_no_switch_behind(tmp_path):
         with pytest.raises(InputError, match="lacks"):
             epautotune.enable({"deepep": {"result": write(tmp_path, V2)}})
         assert (dict(os.environ), sys.meta_path) == before
+
+
+def test_a_node_without_the_baseline_file_is_refused_before_it_sizes_a_buffer(tmp_path):
+    with pytest.raises(InputError, match="baseline, which every node must have"):
+        epautotune.enable({"deepep": {"baseline": str(tmp_path / "absent.json")}})
+    assert not os.environ.get("EPAUTOTUNE_SWITCH")

@@ -82,6 +82,13 @@ def test_v1_ends_on_the_optimum_with_one_buffer_and_a_second_start_has_no_child(
     # It serves a rank with no tokens too, but no Buffer that was built without room for it.
     (_, metrics), _ = ranks(2).run(switched_on, idle_rank, tmp_path / "cache", {})
     assert metrics["epautotune/source"] == "cache"
+    (said, metrics), _ = ranks(2).run(switched_on, on_a_full_gpu, tmp_path / "cache", {})
+    assert (metrics["epautotune/source"], "could not be checked (too little GPU memory" in said) == ("default", True)
+    for scene in (failing_last, losing_the_store):
+        late = CallLog(tmp_path)
+        ranks(2).run(switched_on, scene, tmp_path / "cache", late.env)
+        ends = {late.events("dispatch", rank=rank)[-1]["num_sms"] for rank in (0, 1)}
+        assert (ends, late.events("violation")) == ({20 if scene is failing_last else 32}, [])
     early = CallLog(tmp_path)
     ranks(2).run(enabled_late, tmp_path / "cache", early.env)
     assert ({call["num_sms"] for call in early.events("dispatch")}, early.events("violation")) == ({20}, [])
@@ -96,6 +103,19 @@ def two_widths():
 
 def idle_rank():
     glue.V1(tokens=8 * dist.get_rank()).step()
+
+
+def failing_last():
+    with mock.patch("epautotune.frameworks.learning.announce", side_effect=OSError("disk full")):  # on the lead alone
+        v1_steps()
+
+
+def losing_the_store():
+    framework = glue.V1().step()
+    with mock.patch("epautotune.cluster.channel.dist.PrefixStore") as store:
+        store.return_value.add.side_effect = dist.DistNetworkError("gone")
+        for _ in range(4):
+            framework.step()
 
 
 def enabled_late(cache, env):
@@ -169,7 +189,7 @@ def test_with_too_little_memory_the_baseline_stays(ranks, tmp_path):
 
 def on_a_full_gpu():
     def start(pool):
-        pool.free_bytes = 1000
+        pool.free_bytes = -1000
 
     with mock.patch("epautotune.workers.pool.WorkerPool.start", start):
         v1_steps()

@@ -5,6 +5,7 @@ import pickle
 import random
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -149,5 +150,49 @@ def test_new_settings_wait_for_every_pass_that_may_be_recomputed(before, switche
         else:
             watcher.before_call(None, "dispatch", None, {"handle": ()})
     shape.waiting.append("new")
-    watcher._forward(shape, None, seen)
+    with mock.patch.object(watcher.passes, "look_for_step"):
+        watcher._forward(shape, SimpleNamespace(group=None), seen)
     assert (shape.pair == "new") == switches
+
+
+def first_settings_after_an_evaluation(steps_on):
+    """Return the forward dispatches that got new settings, in steps of two overlapping micro-batches and one more."""
+    watcher, shape, got = Watcher(None, SimpleNamespace(release="1")), _Shape(None), []
+    seen, buffer = SimpleNamespace(device=torch.device("cpu"), num_tokens=8), SimpleNamespace(group=dist.group.WORLD)
+    watcher._forward(shape, buffer, seen)
+    shape.waiting.append("new")
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for call in "ffbfbbs" * 2:
+        if call == "f":
+            watcher._forward(shape, buffer, seen)
+            got.append(shape.pair == "new")
+        elif call == "b":
+            watcher.before_call(None, "dispatch", None, {"handle": ()})
+        elif dist.get_rank() in steps_on:
+            optimizer.step()
+    watcher.passes.stop_looking()
+    return got
+
+
+@pytest.mark.parametrize(("steps_on", "second_step"), [((0, 1), True), ((0,), False)])
+def test_an_evaluation_holds_new_settings_back_only_until_all_ranks_have_stepped(ranks, steps_on, second_step):
+    assert ranks(2).run(first_settings_after_an_evaluation, steps_on) == [[False] * 3 + [second_step] * 3] * 2
+
+
+def validated_first(modes):
+    buffer, weight = glue.V1().get_buffer(), torch.eye(256, requires_grad=True)
+    with mock.patch("epautotune.frameworks.learning._describe", lambda group: modes.append(group.target.workload.mode)):
+        with torch.inference_mode():
+            layer(buffer, weight, torch.randn(8, 256))
+        for _ in range(3):
+            layer(buffer, weight, torch.randn(8, 256)).sum().backward()
+
+
+def modes_learnt(cache, deepep):
+    switched_on(functools.partial(validated_first, modes := []), cache, {}, autotune=False, num_sms=28, **deepep)
+    return modes
+
+
+@pytest.mark.parametrize(("deepep", "modes"), [({}, ["inference", "training"]), ({"mode": "inference"}, ["inference"])])
+def test_a_first_validation_does_not_leave_a_training_job_tuned_for_serving(ranks, tmp_path, deepep, modes):
+    assert ranks(2).run(modes_learnt, tmp_path, deepep)[0] == modes

@@ -66,6 +66,8 @@ def test_what_export_writes_is_read_back(tmp_path, document, form):
         ),
         (f"CONFIG='{SMS_ONLY}'", CONFIG_AT_64),
         ("dispatch_config = Config(32, 16, 288, 24, 128)\ncombine_config = Config(32, 3, 288, 16, 128)", V1),
+        ("dispatch_config: Config = Config(32, 16, 288, 24, 128)\ncombine_config = Config(32, 3, 288, 16, 128)", V1),
+        ('os.environ.setdefault("SGLANG_DEEPEP_V2_NUM_SMS", "32")', changed(V2, num_qps=0)),
         ("export SGLANG_DEEPEP_V2_NUM_SMS=32", changed(V2, num_qps=0)),
         ("python pretrain_gpt.py --moe-hybridep-num-sms 16", changed(HYBRID, num_sms=16, chunk=64)),
     ],
@@ -85,6 +87,7 @@ def test_settings_as_people_write_them(tmp_path, text, document):
         (SMS_ONLY.replace("64", '64, "nvl_chunk": 8'), "nvl_chunk is unknown"),
         (f"A='{SMS_ONLY}'\nB='{SMS_ONLY.replace('64', '8')}'", "normal_dispatch is set twice"),
         ("dispatch_config = combine_config = Config(sms, 8)", "num_sms is 'sms', not a whole number"),
+        ("dispatch_config = combine_config = Buffer.get_dispatch_config(8)", "get_dispatch_config(8)', not a table"),
         ("train --moe-hybridep-num-sms $SMS", "--moe-hybridep-num-sms is '$SMS'"),
         ("train --moe-flex-dispatcher-num-sms 16", "not valid JSON"),  # which does not say for which back end
         (f"SGLANG_DEEPEP_V2_NUM_SMS=8 serve --deepep-config '{SMS_ONLY}'", "deepep-v1 and deepep-v2"),

@@ -61,9 +61,10 @@ def test_other_options_make_another_job(other):
     assert line(other) != line("--layers 4 --overlap")
 
 
-def test_a_config_file_counts_by_its_content(tmp_path):
+@pytest.mark.parametrize("suffix", ["toml", "json"])
+def test_a_config_file_counts_by_its_content(tmp_path, suffix):
     texts = {"a": "layers = 4\nsteps = 10", "b": "layers = 4\nsteps = 20", "c": "layers = 8\nsteps = 10"}
     for name, text in texts.items():
-        (tmp_path / f"{name}.toml").write_text(text)
-    a, b, c = (line(f"--config {tmp_path / name}.toml") for name in texts)
+        (tmp_path / f"{name}.{suffix}").write_text(text)
+    a, b, c = (line(f"--config {tmp_path / name}.{suffix}") for name in texts)
     assert a == b != c

@@ -9,7 +9,7 @@ from epautotune.frameworks.switch import is_first_rank, load_switch, switch_on, 
 from epautotune.frameworks.torchtitan.table import changed_keys
 from epautotune.log import ensure_visible, logger
 
-_FIXING = ("result", "num_sms", "nvl_buffer_size", "rdma_buffer_size")
+_FIXING = ("result", "baseline", "num_sms", "nvl_buffer_size", "rdma_buffer_size")
 _DRY_RUNS = ("fake_backend", "local_tensor", "fake", "real_pp_fake_spmd")
 
 

@@ -170,7 +170,7 @@ class PatchV1(Patch):
         num_qps = max(_queue_pairs(), DEFAULT_QPS) if buffer.group_size > NVLINK_DOMAIN else INT_MAX
         return BufferSize(buffer.num_nvl_bytes, buffer.num_rdma_bytes, num_qps)
 
-    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+    def adoption_problem(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         # Only the constructor uses the group, so another one of the same ranks will do.
         if dist.get_process_group_ranks(asked["group"]) != dist.get_process_group_ranks(own.buffer.group):
             return "its group has other ranks"

@@ -49,7 +49,7 @@ class PatchV2(Patch):
         if (needed := allocated_qps(settings, asked, self.asked_options(call)[HYBRID])) != asked:
             call.update(num_allocated_qps=needed)
 
-    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+    def adoption_problem(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         if asked["group"] is not own.group:  # the buffer runs on its group's communicator
             return "its group is not the one that setup() was given"
         shape = {name: asked[name] for name in (*_SHAPE, HYBRID, REDUCTION)}

@@ -61,7 +61,7 @@ class PatchHybridEP(Patch):
             yield intercepted(self.kind, name, functools.partial(self._call, op))
         yield from self._constructors()
 
-    def outlast(self, buffer: Any) -> None:
+    def keep_after_removal(self, buffer: Any) -> None:
         for name, op in _METHODS.items():
             setattr(buffer, name, _without_a_patch(buffer, name, op))
 
@@ -102,7 +102,7 @@ class PatchHybridEP(Patch):
     def can_grow(self, num_ranks: int) -> bool:
         return False  # it grows by itself at a fresh dispatch, when the ranks have agreed
 
-    def lack(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
+    def adoption_problem(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
         return "a HybridEPBuffer is never handed over"
 
     def room(self, buffer: Any) -> BufferSize:
