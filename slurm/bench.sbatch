@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tunes unless a result is given or cached, then times it against DeepEP's default and plain all-to-all.
+# Tunes unless a result is given or cached, then times it against the baseline, DeepEP's default and plain all-to-all.
 #   sbatch --nodes=N bench.sbatch CONFIG [ARG...]
 #   sbatch --nodes=2 bench.sbatch train.toml -o bench.json --html bench.html
 #SBATCH --job-name=epautotune-bench
