@@ -1,15 +1,26 @@
+import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
 
-from tests.support.deep_ep_env import double_env
+from tests.support.deep_ep_env import LOOPBACK, double_env
 from tests.support.ranks import Ranks
 
 # A shell starts background jobs with Ctrl-C ignored, which the processes under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Or each of some hundred processes would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ.update(LOOPBACK)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Marked tests start many ranks or share a GPU, so only the default suite runs in two lanes."""
+    return 2 if config.option.markexpr.startswith("not (") else 0
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +55,7 @@ def ranks(pools, tmp_path_factory):
         key = size, release, *sorted(double_settings.items())
         if key not in pools:
             cache = {"EPAUTOTUNE_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
-            pools[key] = Ranks(size, {**double_env(release, **double_settings), **cache})
+            pools[key] = Ranks(size, {**double_env(release, **double_settings), **cache}, forked=True)
         pools[key] = pools.pop(key)
         # Idle ranks hold memory, so the pools used longest ago make way.
         running = 0
