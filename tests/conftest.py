@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,10 @@ settings.load_profile("seeded")
 def pytest_xdist_auto_num_workers(config):
     """Marked tests start many ranks or share a GPU, so only the default suite runs in two lanes."""
     return 2 if config.option.markexpr.startswith("not (") else 0
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the tests import
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +60,7 @@ def ranks(pools, tmp_path_factory):
         key = size, release, *sorted(double_settings.items())
         if key not in pools:
             cache = {"EPAUTOTUNE_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
-            pools[key] = Ranks(size, {**double_env(release, **double_settings), **cache}, forked=True)
+            pools[key] = Ranks(size, {**double_env(release, **double_settings), **cache})
         pools[key] = pools.pop(key)
         # Idle ranks hold memory, so the pools used longest ago make way.
         running = 0

@@ -15,6 +15,7 @@ from tests.frameworks.environments import environment
 from tests.frameworks.winners import HYBRID, V1, assert_winners, off_the_optimum, write
 from tests.support.command import finish
 from tests.support.deep_ep_env import CallLog, double_env
+from tests.support.forks import forking
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 DRIVERS = "tests.frameworks.drivers"
@@ -77,14 +78,15 @@ def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50,
     delays = [{"when": {"event": ["dispatch", "combine"], **when}, "ms": ms} for when in slow]
     log, env = CallLog(folder, delays, faults), double_env(release)
     env["PYTHONPATH"] = os.pathsep.join([str(environment(framework)), env["PYTHONPATH"]])
-    process = subprocess.Popen(
-        [sys.executable, "-m", *map(str, args)],
-        env={**os.environ, **env, **log.env, "TEST_RANKS": str(num_ranks)},
-        cwd=folder,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    with forking():
+        process = subprocess.Popen(
+            [sys.executable, "-m", *map(str, args)],
+            env={**os.environ, **env, **log.env, "TEST_RANKS": str(num_ranks)},
+            cwd=folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
     output = finish(process, code, timeout_s=600).stdout
     assert log.events("violation") == []
     return Job(output, log, process.pid)

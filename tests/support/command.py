@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 from tests.support.deep_ep_env import LOOPBACK, ROOT
+from tests.support.forks import forking
 
 
 def start_python(*args, env=None, cwd=None):
     full = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), **(env or {})}
     command = [sys.executable, *map(str, args)]
-    return subprocess.Popen(command, env=full, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with forking():
+        return subprocess.Popen(command, env=full, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def start(*args, env=None, cwd=None):

@@ -5,12 +5,12 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import socket
-import sys
 import time
 import traceback
 from datetime import timedelta
 
 from tests.support.deep_ep_env import LOOPBACK
+from tests.support.forks import forking
 
 
 def free_port():
@@ -19,9 +19,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, size, port, inherited, env, pipe):
-    os.environ.clear()  # a fork server has the environment of the test that started it
-    os.environ.update({**inherited, **env}, LOCAL_RANK=str(rank))
+def _serve(rank, size, port, env, pipe):
+    os.environ.update(env, LOCAL_RANK=str(rank))
+    import sys
+
     sys.path[:0] = [path for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
     import torch
     import torch.distributed as dist
@@ -48,22 +49,19 @@ class Ranks:
     """`run(function, *args)` calls a test module's function on every rank, and returns the values by rank.
 
     Return plain Python or numpy values. After a failure the ranks are stopped, and the next call starts new ones.
-    `forked` ranks start at once and share memory, but their torch was imported before `env` was set.
     """
 
-    def __init__(self, size, env=None, forked=False):
-        self._context = multiprocessing.get_context("forkserver" if forked else "spawn")
-        self._context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.checkpoint"])
+    def __init__(self, size, env=None):
         self.size, self.env = size, {**LOOPBACK, **(env or {})}
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, port = self._context, free_port()
+        context, port = multiprocessing.get_context("spawn"), free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = rank, self.size, port, dict(os.environ), self.env, theirs
-            process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
+            process = context.Process(target=_serve, args=(rank, self.size, port, self.env, theirs), daemon=True)
+            with forking():
+                process.start()
             theirs.close()
             self._processes.append(process)
             self._pipes.append(ours)

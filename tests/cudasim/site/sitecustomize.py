@@ -6,6 +6,17 @@ import os
 import sys
 
 
+def add_device():
+    # A CUDA build of torch maps its CUDA back end and NCCL as it loads.
+    guard = ctypes.CDLL(os.environ["CUDASIM_GUARD"])
+    ctypes.CDLL(os.environ["CUDASIM_NCCL"])
+    if second_nccl := os.environ.get("CUDASIM_SECOND_NCCL"):
+        ctypes.CDLL(second_nccl)
+    from tests.cudasim.device.install import install
+
+    install(guard)
+
+
 class AfterTorch:
     """An import hook, so that a process which never needs torch does not pay for it."""
 
@@ -18,18 +29,14 @@ class AfterTorch:
         import_torch = spec.loader.exec_module
 
         def exec_module(module):
-            # A CUDA build of torch maps its CUDA back end and NCCL as it loads.
-            guard = ctypes.CDLL(os.environ["CUDASIM_GUARD"])
-            ctypes.CDLL(os.environ["CUDASIM_NCCL"])
-            if second_nccl := os.environ.get("CUDASIM_SECOND_NCCL"):
-                ctypes.CDLL(second_nccl)
             import_torch(module)
-            from tests.cudasim.device.install import install
-
-            install(guard)
+            add_device()
 
         spec.loader.exec_module = exec_module
         return spec
 
 
-sys.meta_path.insert(0, AfterTorch())
+if "torch" in sys.modules:  # in a fork
+    add_device()
+else:
+    sys.meta_path.insert(0, AfterTorch())
