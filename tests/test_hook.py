@@ -72,6 +72,7 @@ def start_with_own_disk(config, env, release):
 
 
 @own_double_only
+@pytest.mark.slow
 def test_a_late_trap_and_stale_rows_are_blamed_on_the_right_candidates(ranks, tmp_path):
     faults = [
         # Its very last call of a trial, so the trap would surface in the next candidate's.
@@ -85,6 +86,7 @@ def test_a_late_trap_and_stale_rows_are_blamed_on_the_right_candidates(ranks, tm
     assert planted.winners_of(result) == {"dispatch": (32, 8), "combine": (32, 2)}
 
 
+@pytest.mark.slow
 def test_without_isolation_the_trainer_tunes_and_survives_an_error_on_all_ranks(ranks, tmp_path):
     log = planted.slow_elsewhere(tmp_path, faults=[{"when": {"event": "combine", "nvl_chunk": 2}, "kind": "raise"}])
     result = same_everywhere(ranks(2).run(start_and_step, planted.config(isolate=False, cache=False), log.env))
@@ -245,6 +247,7 @@ def test_importing_the_package_loads_nothing_heavy():
     assert shown.stdout.split() == ["False"] * 3
 
 
+@pytest.mark.slow
 def test_a_shared_gpu_gives_a_marked_result_that_is_never_stored_or_applied(ranks, tmp_path):
     config = planted.config(share_gpu=True, isolate=False, cache_dir=str(tmp_path / "cache"))
     result = same_everywhere(ranks(2).run(start_and_step, config, {}))

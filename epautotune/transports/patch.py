@@ -185,10 +185,10 @@ class Patch(ABC):
             self.spare_low_latency(call, num_ranks)
         else:
             self.policy.before_build(info)
-            if transport == self.transport and self.can_grow(num_ranks):
-                pairs = self.policy.room_for(info._replace(hidden=self.width(info), options=self.asked_options(call)))
         # On one node a low-latency Buffer can stand beside another.
         own = None if low_latency and num_ranks <= NVLINK_DOMAIN else self.policy.give_up_backend()
+        if not low_latency and transport == self.transport and self.can_grow(num_ranks, own and own.buffer):
+            pairs = self.policy.room_for(info._replace(hidden=self.width(info), options=self.asked_options(call)))
         adopted = own is not None and self._adopt(own, transport, buffer, call, pairs)
         if pairs:
             if not adopted:
@@ -282,8 +282,8 @@ class Patch(ABC):
         """Return the options that a constructor's arguments give a buffer, as `info` will tell them."""
         return {}
 
-    def can_grow(self, num_ranks: int) -> bool:
-        """Tell whether a new buffer is to get room for the policy's pairs."""
+    def can_grow(self, num_ranks: int, leaving: Any = None) -> bool:
+        """Tell whether a new buffer is to get room for the policy's pairs. The buffer `leaving` makes way for it."""
         return True
 
     def prepare_turns(self, buffer: Any, pairs: Sequence[Pair]) -> None:  # noqa: B027

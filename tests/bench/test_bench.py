@@ -65,6 +65,7 @@ def bench(ranks, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_every_variant_is_timed_at_every_token_count(bench):
     benchmark, log = bench("--rounds", 2)
     assert [point.num_tokens for point in benchmark.points] == [4, 8, 16, 32, 64, 128]
@@ -183,6 +184,7 @@ def test_doctors_round_trip(ranks, tmp_path, faults, level, text):
     assert others == []
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_cached_winners_in_children_and_changes_no_file(ranks, tmp_path):
     config = planted.config_file(tmp_path, cache_dir=str(tmp_path / "cache"))
     ranks(2).run(start_and_step, str(config), planted.slow_elsewhere(tmp_path).env)

@@ -86,6 +86,7 @@ def corrupt(when, **more):
     return [{"when": when, "kind": "corrupt", **more}]
 
 
+@pytest.mark.slow
 def test_train_does_not_use_what_bench_warned_of(job, tmp_path):
     faults = corrupt(BAD_COMBINE | {"tokens": 64})  # a size that neither a tune nor the start's check tries
     assert all("Do not use these settings" in error for error in job.bench("--tokens", 64, faults=faults))

@@ -47,6 +47,7 @@ def test_two_whole_groups_measure_on_different_nodes(groups, everyone, measuring
     assert all((plan.members, plan.nodes) == ([0], []) for rank, plan in plans.items() if rank)
 
 
+@pytest.mark.slow
 def test_a_larger_job_asks_no_more_of_the_store():
     small, large = (Job(size, trials=40).measure() for size in (136, 272))
     assert small["ranks that measure"] == large["ranks that measure"] == 16
@@ -99,6 +100,7 @@ def tune_in_groups_of_one(config):
     return [(result.source, str(result.pair), [times.rank for times in result.ranks]) for result in results]
 
 
+@pytest.mark.slow
 def test_ranks_that_do_not_measure_get_the_winner(ranks, tmp_path):
     config = planted.config(1)
     config["deepep"] = {"autotune": True, "backend": "torch", "cache_dir": str(tmp_path)}

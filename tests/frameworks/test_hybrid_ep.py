@@ -160,6 +160,7 @@ def two_steps():
     glue.Hybrid(rows=32).step().step()
 
 
+@pytest.mark.slow
 def test_enable_learns_from_the_calls_and_compares_no_steps_across_chunks(ranks, tmp_path):
     def start(log):
         env = log.env | {"NUM_OF_TOKENS_PER_CHUNK_COMBINE_API": "96"}

@@ -78,7 +78,7 @@ def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50,
     delays = [{"when": {"event": ["dispatch", "combine"], **when}, "ms": ms} for when in slow]
     log, env = CallLog(folder, delays, faults), double_env(release)
     env["PYTHONPATH"] = os.pathsep.join([str(environment(framework)), env["PYTHONPATH"]])
-    with forking():
+    with forking(env):
         process = subprocess.Popen(
             [sys.executable, "-m", *map(str, args)],
             env={**os.environ, **env, **log.env, "TEST_RANKS": str(num_ranks)},

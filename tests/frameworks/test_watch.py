@@ -147,6 +147,7 @@ def own_config_steps():
 
 
 @pytest.mark.parametrize(("own_ms", "then"), [(0, [(24, 12)] * 4), (50, [(32, 16), (32, 8)] * 2)])
+@pytest.mark.slow
 def test_a_config_of_the_frameworks_own_is_the_baseline_and_stays_for_the_pass_in_flight(ranks, tmp_path, own_ms, then):
     calls = {"event": ["dispatch", "combine"]}
     delays = [(calls | {"num_sms": 24}, own_ms), (calls | {"num_sms": [20, 32]}, 15), (calls | {"num_sms": 20}, 25)]

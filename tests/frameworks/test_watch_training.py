@@ -100,6 +100,7 @@ def train(cache, env, recompute, dense_stage=None):
     return outcome[0] == outcome[1], metrics.get("epautotune/source")
 
 
+@pytest.mark.slow
 def test_stages_share_one_tune_and_train_to_the_same_bits(ranks, tmp_path):
     log = planted.slow_elsewhere(tmp_path)
     assert ranks(4).run(train, tmp_path / "cache", log.env, "full") == [(True, "tuned")] * 4

@@ -50,7 +50,7 @@ def check_compiled(backend, env, compiler, mode, fullgraph):
 @pytest.mark.parametrize(
     ("job", "compiler", "mode", "fullgraph", "calls"),
     [
-        ("v1-2", "aot_eager", "selective", True, 4),
+        pytest.param("v1-2", "aot_eager", "selective", True, 4, marks=slow),
         pytest.param("torch-2", "inductor", "none", True, 0, marks=inductor),
         pytest.param("v1-2", "inductor", "none", False, 4, marks=inductor),
         pytest.param("v1-2", "inductor", "selective", True, 4, marks=inductor),

@@ -149,6 +149,7 @@ def test_nothing_wide_is_kept_in_fp32_for_the_backward_pass(options):
     assert max(tensor.numel() for tensor in kept if tensor.dtype == torch.float32) == TOKENS * SHAPE["num_experts"]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_500_steps():
     def live_tensors():
         return sum(type(value) is torch.Tensor for value in gc.get_objects()), len(weakref.finalize._registry)

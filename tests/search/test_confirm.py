@@ -13,7 +13,8 @@ def attempt(gain, winner=WINNER, max_rounds=20, **options):
     return confirm(machine, winner, PROBLEM.default, max_rounds), machine
 
 
-@pytest.mark.parametrize("noise", [0.02, pytest.param(0.3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("noise", [0.02, 0.3])
+@pytest.mark.slow
 def test_the_default_is_kept_on_a_flat_landscape(noise):
     problem, kept, challenged = make_problem(sms=(16, 24), nvl=(2, 4, 6)), 0, 0
     for seed in range(100):

@@ -11,7 +11,7 @@ from tests.support.forks import forking
 def start_python(*args, env=None, cwd=None):
     full = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), **(env or {})}
     command = [sys.executable, *map(str, args)]
-    with forking():
+    with forking(full):
         return subprocess.Popen(command, env=full, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

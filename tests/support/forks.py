@@ -96,21 +96,22 @@ class _Server:
 
 
 @functools.cache
-def _first_server():
+def _first_server(guard):
     ours, theirs = socket.socketpair()
     env = {name: value for name, value in os.environ.items() if name not in _FREE}
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, __file__, str(theirs.fileno())], env=env, pass_fds=[theirs.fileno()]
+            [sys.executable, __file__, str(theirs.fileno()), guard], env=env, pass_fds=[theirs.fileno()]
         )
     return _Server(ours), process
 
 
 @contextlib.contextmanager
-def forking():
-    """Fork the Python processes that are started in this block."""
+def forking(env):
+    """Fork the Python processes that are started in this block, with this environment."""
+    guard = env.get("CUDASIM_GUARD", "")
     with contextlib.ExitStack() as stack:
-        for patch in () if os.environ.get("EPAUTOTUNE_TEST_NO_FORKS") else _first_server()[0].patches():
+        for patch in () if os.environ.get("EPAUTOTUNE_TEST_NO_FORKS") else _first_server(guard)[0].patches():
             stack.enter_context(patch)
         yield
 
@@ -194,6 +195,8 @@ def _run(command, env, folder, end):
 if __name__ == "__main__":
     del sys.path[0]
     sys.modules["forks"] = sys.modules["__main__"]
+    if sys.argv[2]:  # torch looks for CUDA's hooks only once
+        ctypes.CDLL(sys.argv[2])
     for name in _PRELOADED:
         importlib.import_module(name)
     for name in ("pynvml", "sitecustomize"):  # tests bring their own

@@ -60,7 +60,7 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, port, self.env, theirs), daemon=True)
-            with forking():
+            with forking(self.env):
                 process.start()
             theirs.close()
             self._processes.append(process)

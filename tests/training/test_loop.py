@@ -84,6 +84,7 @@ def largest_gap(losses, expected):
     return max(abs(got - wanted) for got, wanted in zip(losses, expected, strict=True))
 
 
+@pytest.mark.slow
 def test_tuned_and_default_settings_give_the_same_losses_bit_for_bit(ranks, tmp_path):
     log = CallLog(tmp_path)
     default = run_on(ranks, "v1-2", steps, training=BF16)[0]

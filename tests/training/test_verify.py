@@ -130,6 +130,7 @@ def one_row_is_its_neighbour(patch):
     patch.setattr(STATE.backend, "redispatch", wrong)
 
 
+@pytest.mark.slow
 def test_one_plausible_wrong_row_among_thousands_is_traced_to_its_token(ranks):
     tables = {"training": {"local_batch_size": 64, "seq_len": 32} | BF16, "model": {"n_layers": 1, "top_k": 6}}
     _, failure = agreed(run_on(ranks, "torch-2", verdict, one_row_is_its_neighbour, **tables))

@@ -44,6 +44,7 @@ def copy(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_new_folder_plans_tunes_caches_reports_and_exports(copy):
     def run(*args):
         return epautotune(*args, env={"PYTHONPATH": str(copy), "CUDA_VISIBLE_DEVICES": ""}, cwd=copy).stdout

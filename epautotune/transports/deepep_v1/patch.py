@@ -135,9 +135,9 @@ class PatchV1(Patch):
     def width(self, info: BufferInfo) -> int:
         return self._row_bytes(self.hidden) // 2 if self.policy.watches else info.hidden
 
-    def can_grow(self, num_ranks: int) -> bool:
+    def can_grow(self, num_ranks: int, leaving: Any = None) -> bool:
         # NVSHMEM keeps the queue pairs of an older Buffer, as it starts only once a process.
-        return not (num_ranks > NVLINK_DOMAIN and _queue_pairs() and self._older_buffers())
+        return not (num_ranks > NVLINK_DOMAIN and _queue_pairs() and set(self._older_buffers()) - {leaving})
 
     def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
         return Dispatch.of(call, call["num_tokens_per_expert"].shape[0])

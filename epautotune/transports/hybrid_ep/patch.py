@@ -99,7 +99,7 @@ class PatchHybridEP(Patch):
             most = tuple(max(setting.num_sms for setting in settings) for settings in zip(*pairs, strict=True))
             _configuring(buffer, _chunks(pairs[0]), most)()
 
-    def can_grow(self, num_ranks: int) -> bool:
+    def can_grow(self, num_ranks: int, leaving: Any = None) -> bool:
         return False  # it grows by itself at a fresh dispatch, when the ranks have agreed
 
     def adoption_problem(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
