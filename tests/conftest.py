@@ -15,12 +15,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ.update(LOOPBACK)
+# Inductor's trials of vector instructions and its pool of compilers take longer than the tests' small kernels.
+os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Marked tests start many ranks or share a GPU, so only the default suite runs in two lanes."""
+    """Two lanes for the default suite, and one for marked tests, which may start 16 ranks or share a GPU."""
     return 2 if config.option.markexpr.startswith("not (") else 0
 
 

@@ -29,7 +29,7 @@ def test_a_wheel_and_a_git_install_follow_the_readme(tmp_path, monkeypatch):
     run(pip, "install", "--no-compile", f"torch=={metadata.version('torch').partition('+')[0]}")
     sources = {"wheel": next((tmp_path / "dist").glob("*.whl")), "git": f"git+file://{tmp_path / 'clone'}"}
     for name, source in sources.items():
-        run(pip, "install", source)
+        run(pip, "install", "--no-compile", source)
         assert run(epautotune, "--version").split() == ["epautotune", __version__]
         (package,) = tmp_path.glob("venv/lib/*/site-packages/epautotune")
         (tmp_path / name).mkdir()

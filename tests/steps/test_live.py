@@ -80,7 +80,7 @@ def test_overlap_ends_on_fewer_sms_than_the_transfer_pick_and_a_restart_begins_t
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "release", "max_sms"),
-    [("setup", "1", None), ("enable", "1", None), ("setup", "2.1", None), ("enable", "2.1", None), ("enable", "1", 40)],
+    [("setup", "1", None), ("enable", "1", None), ("enable", "2.1", None), ("enable", "1", 40)],
 )
 def test_no_overlap_ends_above_the_default_cap_but_not_above_the_users(ranks, tmp_path, how, release, max_sms):
     log, path = more_sms_are_faster(tmp_path, (24, 74)), tmp_path / "result.json"

@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection
 from unittest import mock
 
 _PRELOADED = ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "numpy", "pydantic.main")
-_FIXED_AT_START = ("PYTHON", "LANG", "LC_", "LD_")
+_FIXED_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "CXX")
 _FREE = ("PYTHONPATH", "PYTHONUNBUFFERED")
 _PR_SET_CHILD_SUBREAPER, _FIRST_SPARE_FD = 36, 900
 _real_execute, _real_spawn = subprocess.Popen._execute_child, multiprocessing.util.spawnv_passfds

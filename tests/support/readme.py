@@ -7,7 +7,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from tests.support.deep_ep_env import LOOPBACK, ROOT
+from tests.support.deep_ep_env import LOOPBACK, ROOT, CallLog
 
 # The shape of examples/train_loop.py, which stands in for the user's script, on a small grid.
 SMALL = """model.dim=256 model.num_experts=8 model.top_k=2 training.seq_len=16 parallelism.expert_parallel_degree=2
@@ -25,6 +25,8 @@ def follow(python, folder, shipped):
     """Run the examples in `folder`. `shipped` is the folder that has examples/ and tests/double."""
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | LOOPBACK
     on_a_gpu_node = env | {"PYTHONPATH": str(shipped / "tests/double")}
+    slow_default = [{"when": {"event": ["dispatch", "combine"], "num_sms": 20}, "ms": 50}]
+    on_a_gpu_node |= CallLog(folder, slow_default).env
     logs = {}
 
     def run(name, words, env):

@@ -70,7 +70,7 @@ def test_a_new_folder_plans_tunes_caches_reports_and_exports(copy):
 def test_a_new_folder_reaches_the_wheel(copy):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    for name in ("configs", "slurm"):
+    for name in ("configs", "slurm", "examples", "tests/double/deep_ep"):
         shutil.copytree(ROOT / name, copy / name)
     subprocess.run([sys.executable, "-m", "build", "--wheel"], cwd=copy, check=True, timeout=200)
     shutil.unpack_archive(next(copy.glob("dist/*.whl")), copy / "unpacked", "zip")
