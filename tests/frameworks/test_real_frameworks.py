@@ -115,6 +115,7 @@ def test_run_ends_on_the_optimum(tmp_path, framework, release, script, planted):
     job.assert_trained_with(planted.optimum, 2)
 
 
+@pytest.mark.ranks16
 def test_run_on_two_nodes_picks_more_sms_than_megatron_has_queue_pairs_for(tmp_path):
     chunks = {"dispatch_nvl_chunk": [12], "combine_nvl_chunk": [5]}
     write_switch(tmp_path, {"num_sms": [32], "dispatch_rdma_chunk": [16], "combine_rdma_chunk": [16], **chunks})
