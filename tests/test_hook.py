@@ -117,7 +117,7 @@ def test_without_isolation_a_trap_on_any_one_rank_is_an_error_on_all(ranks, tmp_
 )
 def test_v2_finds_a_planted_optimum(ranks, tmp_path, release, per_host, isolate):
     slow = [{"num_sms": [count for count in range(2, 133) if count != 32]}, {"num_qps": [65, 129]}]
-    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], **when}, "ms": 50} for when in slow])
+    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], **when}, "ms": 25} for when in slow])
     search = {"num_sms": [8, 32], "num_qps": [0, 17]}
     config = planted.config(4, search, backend="deepep-v2", isolate=isolate, cache=False, fp8=True)
     result = same_everywhere(ranks(4).run(start_and_step, config, log.env, release, ranks_per_host=per_host))

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from epautotune.search.finalists import FEWER
 from epautotune.search.lattice import Lattice
 from epautotune.search.pick import curve_of, pick_of, pick_point
-from epautotune.search.problem import OutOfTime, Problem, Timer
+from epautotune.search.problem import CurvePoint, OutOfTime, Problem, Timer
 from epautotune.search.race import WINDOW, Race
 from epautotune.search.samples import SampleStore
 from epautotune.space.settings import Op, Setting
@@ -165,7 +165,7 @@ class _Walk:
         """Try every value of each other knob at the SM count that leads."""
         problem = self._problem
         for turn in range(max(len(lattice.knobs) for lattice in self.lattices.values())):
-            if (pick := pick_of(problem, self.race.times_us())) is None:
+            if (pick := self._leader_with_choices(turn)) is None:
                 return
             lines = {op: self._line(origin, turn) for op, origin in pick.settings.items()}
             yield from (list(filter(None, settings)) for settings in zip_longest(*lines.values()))
@@ -179,6 +179,19 @@ class _Walk:
                     self._leaders[op] = best
                     alike = [s for s in times_us if (s.op, s.swept, best.num_sms) == (op, origin.swept, origin.num_sms)]
                     self._discounts |= dict.fromkeys(alike, times_us[best] / times_us[origin])
+
+    def _leader_with_choices(self, turn: int) -> CurvePoint | None:
+        """Return the pick, or the next best if it is the baseline at a count that the user's list leaves out."""
+        times_us = self.race.times_us()
+        pick = pick_of(self._problem, times_us)
+        if (
+            pick
+            and pick.settings == self._problem.default
+            and not any(self._line(s, turn) for s in pick.settings.values())
+        ):
+            others = {s: time_us for s, time_us in times_us.items() if s != pick.settings[s.op]}
+            return pick_of(self._problem, others) or pick
+        return pick
 
     def _line(self, origin: Setting, turn: int) -> list[Setting]:
         """List a candidate for each other value of one knob, the nearest first. A lone op may change its SM count."""
