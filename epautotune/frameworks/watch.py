@@ -146,6 +146,7 @@ class Watcher(OwnSettings):
             stepper.before_forward(shape.call.num_tokens)
         if stepper.orders != before:
             self.passes.forget()
+            self.passes.stop_looking()
             shape.waiting = []
         if not shape.waiting:
             shape.pair = pair_for_framework(stepper.pair, stepper.tuned)
