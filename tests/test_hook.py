@@ -2,8 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import time
-from datetime import timedelta
 from unittest import mock
 
 import numpy as np
@@ -15,6 +13,7 @@ import epautotune
 from epautotune import hook
 from epautotune.state import STATE
 from tests.double.fresh import fresh_deep_ep, own_double_only
+from tests.support.clock import deadlines_by
 from tests.support.deep_ep_env import CallLog
 from tests.tuning import planted
 
@@ -128,37 +127,48 @@ def test_v2_finds_a_planted_optimum(ranks, tmp_path, release, per_host, isolate)
         assert planted.training_calls(log) == planted.in_all_four_calls({"dispatch": (32, 17), "combine": (32, 17)})
 
 
+def start_where_only_compiles_take_time(config, log):
+    with deadlines_by(lambda: sum(event["seconds"] for event in log.events("compile", rank=dist.get_rank()))):
+        return start_and_step(config, log.env, "2.5", compile_s=1.5, formula="fail")
+
+
 @own_double_only
 @pytest.mark.slow
 def test_v2_compiles_outside_deadlines_and_timings_and_copes_without_the_formula(ranks, tmp_path):
     config = planted.config(search={"num_sms": [8]}, trial_timeout_s=1, cache=False)
-    result = same_everywhere(
-        ranks(2).run(start_and_step, config, CallLog(tmp_path).env, "2.5", compile_s=1.5, formula="fail")
-    )
+    result = same_everywhere(ranks(2).run(start_where_only_compiles_take_time, config, CallLog(tmp_path)))
+    assert result["tuning"]["restarts"] == 0
     assert result["default"]["dispatch"]["num_sms"] == 20
     assert not planted.failures_of(result)
     assert max(trial["time_us"] for trial in result["trials"]) < 1.5e6
 
 
 def uneven_job(config, env):
-    rank, timeout = dist.get_rank(), timedelta(seconds=3)
-    everyone, *groups = (dist.new_group(members, timeout=timeout) for members in ([0, 1, 2, 3, 4], [1, 2], [3, 4]))
-    began = time.monotonic()
-    with fresh_deep_ep("1", env):
-        result = epautotune.setup(config, groups[(rank - 1) // 2] if rank else None)
-        outlasted = time.monotonic() - began > timeout.total_seconds()
-        dist.barrier(everyone)
-        if rank:
-            step()
-        epautotune.shutdown()
-    return json.loads(result.to_json()), outlasted
+    """Return the result, and the collectives of a start and a step in the job's groups, untuned and tuned."""
+    rank, groups = dist.get_rank(), [dist.new_group(members) for members in ([1, 2], [3, 4])]
+    own, collectives = groups[(rank - 1) // 2] if rank else None, []
+
+    def count():
+        return np.array([group._get_sequence_number_for_group() for group in (dist.group.WORLD, own) if group])
+
+    for autotune in (False, True):
+        config["deepep"]["autotune"], before = autotune, count()
+        with fresh_deep_ep("1", env):
+            result = epautotune.setup(config, own)
+            if rank:
+                step()  # an untuned start builds its buffer only here
+            collectives.append((count() - before).tolist())
+            epautotune.shutdown()
+    return json.loads(result.to_json()), collectives
 
 
 @pytest.mark.slow
 def test_two_groups_and_a_dense_stage_end_with_one_winner(ranks, tmp_path):
     log = planted.slow_elsewhere(tmp_path, ms=60)
-    results, outlasted = zip(*ranks(5).run(uneven_job, planted.config(cache_dir=str(tmp_path)), log.env), strict=True)
-    assert all(outlasted)
+    results, counts = zip(*ranks(5).run(uneven_job, planted.config(cache_dir=str(tmp_path)), log.env), strict=True)
+    # A rank that waited for the tune in a collective would run into its group's timeout.
+    assert all(untuned == tuned and tuned[0] == 0 for untuned, tuned in counts), counts
+    assert counts[1][1][1] > 0  # building the buffer does count
     assert planted.winners_of(same_everywhere(results)) == planted.WINNERS
     assert [rank["rank"] for rank in results[0]["ranks"]] == [1, 2, 3, 4]
     assert len(list(tmp_path.glob("entries/*"))) == 1

@@ -78,7 +78,7 @@ def test_bad_input_is_one_message_and_exit_code_2(tmp_path, arguments, message):
 @pytest.mark.parametrize("kind", STATUS)
 def test_a_fault_at_the_fastest_candidate_costs_only_that_candidate(tmp_path, kind, command):
     log, output = planted.slow_elsewhere(tmp_path, faults=[fault(kind)]), tmp_path / "tuned.json"
-    config = planted.config_file(tmp_path, trial_timeout_s=4, save_to=str(output))
+    config = planted.config_file(tmp_path, trial_timeout_s=4 if kind == "hang" else 120, save_to=str(output))
     epautotune(command, config, env=double_env() | log.env, cwd=tmp_path)
     result, healthy = json.loads(output.read_text()), {"dispatch": (32, 8), "combine": (32, 8)}
     assert planted.failures_of(result) == {("dispatch", 32, 16): STATUS[kind]}

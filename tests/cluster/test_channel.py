@@ -1,5 +1,6 @@
 """Threads stand for ranks here, since a channel needs only a store."""
 
+import math
 import os
 import threading
 import time
@@ -58,11 +59,20 @@ def test_an_error_reaches_every_waiting_rank(culprit, raised, heard):
 
 
 def test_a_rank_that_dies_without_a_word_is_missed(monkeypatch):
-    monkeypatch.setattr(channels, "SILENCE_S", 0.5)
+    monkeypatch.setattr(channels, "SILENCE_S", 0.2)
+    answered = threading.Event()
 
     def body(channel):
-        channel.all_gather(None)
-        return None if channel.rank == 2 else channel.all_gather(None)
+        channel.silence_s = math.inf  # until only the dead rank can be missed, however slow the others are
+        channel.barrier()
+        if channel.rank == 2:
+            return None
+        if channel.leads:
+            assert answered.wait(60)
+            channel.silence_s = channels.SILENCE_S
+        channel.gather(None)
+        answered.set()
+        return channel.broadcast()
 
     assert ["rank 2 has been silent" in str(error) for error in on_threads(3, body)] == [True, True, False]
 
@@ -73,7 +83,9 @@ def test_an_idle_rank_misses_a_lead_that_dies(monkeypatch):
     monkeypatch.setattr(channels, "_IDLE_POLL_S", 0.1)
 
     def body(channel):
+        channel.silence_s = math.inf  # while both live
         channel.barrier()
+        channel.silence_s = channels.SILENCE_S
         return None if channel.leads else channel.among([0], idle=True).broadcast()
 
     assert "rank 0 has been silent" in str(on_threads(2, body)[1])
@@ -101,7 +113,7 @@ def test_a_rank_that_never_comes_is_named(monkeypatch, absent):
 def test_a_restart_meets_nothing_of_the_last_attempt(monkeypatch, before, late):
     store, own = dist.HashStore(), threading.local()
     monkeypatch.setattr(channels, "_LINGER_S", 0)
-    monkeypatch.setattr(channels, "ARRIVAL_S", 0.05 if "came" in before else 5)
+    monkeypatch.setattr(channels, "ARRIVAL_S", 0.05 if "came" in before else 60)
 
     def attempt(rank, value):
         own.restarts = str(rank) if value == "new" else "0"
@@ -119,7 +131,7 @@ def test_a_restart_meets_nothing_of_the_last_attempt(monkeypatch, before, late):
         came = {"only the lead came": [0], "only another came": [1]}.get(before, [0, 1])
         errors = [future.exception() for future in [pool.submit(attempt, rank, before) for rank in came]]
         assert any(errors) == (before != "finished")
-        monkeypatch.setattr(channels, "ARRIVAL_S", 5)
+        monkeypatch.setattr(channels, "ARRIVAL_S", 60)
         assert list(pool.map(attempt, [0, 1], ["new"] * 2)) == [["new", "new"]] * 2
 
 
@@ -139,17 +151,25 @@ def test_a_quick_rank_does_not_join_the_same_use_twice():
 
 
 def test_a_suspended_job_misses_nobody(monkeypatch):
-    monkeypatch.setattr(channels, "SILENCE_S", 1.2)
-    paused = SimpleNamespace(s=0)
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + paused.s))
+    now, quiet, resumed = SimpleNamespace(s=0), threading.Event(), threading.Event()
+
+    def sleep(seconds):
+        """Pass the lead's wait: two roll calls, an hour's suspension, and two more."""
+        if not quiet.is_set() or resumed.is_set():
+            return time.sleep(0.001)
+        now.s += seconds + 3600 * (25 < now.s < 3600)
+        return resumed.set() if now.s > 3650 else None
+
+    for module in (channels, stopwatch):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now.s, sleep=sleep))
 
     def body(channel):
         channel.barrier()
         if not channel.leads:
+            channel._beat()
             channel._stop.set()  # its heart is slower to wake than the lead
-            time.sleep(0.3)
-            paused.s = 3600
-            time.sleep(0.05)
+            quiet.set()
+            assert resumed.wait(60)
         return channel.all_gather(channel.rank)
 
     assert on_threads(2, body) == [[0, 1]] * 2

@@ -17,6 +17,7 @@ from epautotune.frameworks.watch import Watcher, _Shape
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.frameworks.test_watch import settings_of, switched_on
+from tests.support.clock import deadlines_by
 from tests.support.deep_ep_env import CallLog
 from tests.tuning import planted
 
@@ -129,9 +130,16 @@ def two_groups(timeout_s):
         dist.destroy_process_group(group)
 
 
+def half_the_timeout_in_one_hang(timeout_s, cache, log):
+    with deadlines_by(lambda: timeout_s / 2 if log.events("fault") else 0):
+        return switched_on(functools.partial(two_groups, timeout_s), cache, log.env, trial_timeout_s=timeout_s)
+
+
 def test_a_short_timeout_ends_the_tune_and_the_next_group_keeps_its_baseline(ranks, tmp_path):
-    log = CallLog(tmp_path, [{"when": {"event": "dispatch", "num_sms": 32}, "ms": 60_000}])
-    answers = ranks(4).run(switched_on, functools.partial(two_groups, 4), tmp_path / "cache", log.env)
+    log = CallLog(tmp_path, faults=[{"when": {"event": "dispatch", "num_sms": 32}, "kind": "hang"}])
+    answers = ranks(4).run(half_the_timeout_in_one_hang, 90, tmp_path / "cache", log)
+    assert "was still running" in answers[0][0]
+    assert len({event["pid"] for event in log.events("buffer")}) == 4 + 2  # only the first group had children
     assert [metrics["epautotune/source"] for _, metrics in answers] == ["default"] * 4
     assert ["tuning did not finish" in said for said, _ in answers] == [True, False, False, False]
     assert {call["num_sms"] for call in log.events("combine")} == {20}
@@ -151,7 +159,8 @@ def test_new_settings_wait_for_every_pass_that_may_be_recomputed(before, switche
         else:
             watcher.before_call(None, "dispatch", None, {"handle": ()})
     shape.waiting.append("new")
-    with mock.patch.object(watcher.passes, "look_for_step"):
+    # Not a Mock, which torch 2.6's `compiler.disable` would unwrap for ever.
+    with mock.patch.object(watcher.passes, "look_for_step", lambda group: None):
         watcher._forward(shape, SimpleNamespace(group=None), seen)
     assert (shape.pair == "new") == switches
 
