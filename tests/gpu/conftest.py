@@ -1,17 +1,36 @@
-"""Ranks on real GPUs: one each over NCCL, or two that share the only GPU over gloo."""
+"""The rigs. A test that takes `rig` runs on real GPUs under `-m gpu`, and on a simulated one under `-m cudasim`."""
 
+import functools
 import importlib.util
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from epautotune.transports.importing import package_name
+from tests.cudasim.environment import sim_env
+from tests.gpu.rig import Rig
 from tests.support.ranks import Ranks
+
+BACKENDS = {"v1": ("deepep-v1", "Buffer"), "hybrid": ("hybrid-ep", "HybridEPBuffer")}
+
+
+def pytest_generate_tests(metafunc):
+    """Give `rig` each API, or those of `only_on`, on each device. A test marked `gpu` gets no simulated one."""
+    if "rig" in metafunc.fixturenames:
+        devices = ["gpu"] if metafunc.definition.get_closest_marker("gpu") else ["gpu", "cudasim"]
+        rigs = [
+            pytest.param((device, api), id=f"{device}-{api}", marks=getattr(pytest.mark, device))
+            for device in devices
+            for api in getattr(metafunc.function, "apis", BACKENDS)
+        ]
+        metafunc.parametrize("rig", rigs, indirect=True)
 
 
 @pytest.fixture(autouse=True)
-def needs_cuda():
-    if not torch.cuda.is_available():
+def needs_cuda(request):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
 
@@ -21,9 +40,30 @@ def needs_deep_ep():
         pytest.skip("needs DeepEP")
 
 
+@functools.cache
+def names_in_deep_ep():
+    """Ask another process, so that a DeepEP which crashes at import fails a test and not the run."""
+    if not importlib.util.find_spec("deep_ep"):
+        return []
+    command = [sys.executable, "-c", "import torch, deep_ep; print(*dir(deep_ep))"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=120).stdout.split()
+
+
+@pytest.fixture
+def rig(request, tmp_path):
+    device, api = request.param
+    backend, buffer = BACKENDS[api]
+    if device == "cudasim":
+        return Rig(tmp_path, backend, 1, sim_env(api, gpus=1))
+    if buffer not in names_in_deep_ep():
+        pytest.skip(f"needs a DeepEP with {buffer}")
+    return Rig(tmp_path, backend, torch.cuda.device_count())
+
+
 @pytest.fixture(scope="module")
 def gpu_ranks():
+    """Ranks that stay up: one on each GPU over NCCL, or two that share the only GPU over gloo."""
     size = max((count for count in (2, 4, 8) if count <= torch.cuda.device_count()), default=0)
-    pool = Ranks(size, {"TEST_GROUP_BACKEND": "nccl"}) if size else Ranks(2)
+    pool = Ranks(size, {"TEST_GROUP_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}) if size else Ranks(2)
     yield pool
     pool.stop()

@@ -116,7 +116,7 @@ def _connect(group, device):
         return
     if plugin := os.environ.get("CUDASIM_NCCL_PLUGIN"):
         ctypes.CDLL(plugin)
-    gpus = _gather(gpu, group)
+    gpus = _gather((os.environ.get("NCCL_HOSTID"), gpu), group)
     if len(set(gpus)) < len(gpus):
         raise dist.DistBackendError(f"NCCL error: invalid usage. Duplicate GPU detected: the ranks are on {gpus}")
     _connected.add(group.group_name)

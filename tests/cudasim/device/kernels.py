@@ -15,6 +15,10 @@ def run_kernel(op, args, kwargs):
     if op.overloadpacket is aten.mm and op._overloadname == "dtype":  # only CUDA has it
         left, right, dtype = args
         return left.to(dtype) @ right.to(dtype)
+    if op.overloadpacket is aten._assert_async and not args[0]:
+        raise RuntimeError(" ".join(["CUDA error: device-side assert triggered", *args[1:]]))
+    if op is aten.histc.default:  # only CUDA counts integers
+        return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if op.overloadpacket is aten._grouped_mm:
         _check_group_alignment(*args, **kwargs)
     return op(*args, **kwargs)

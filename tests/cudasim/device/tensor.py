@@ -87,6 +87,8 @@ def run_on_current_stream(reads, writes, what):
 def run_op(op, args, kwargs):
     if custom := OPDEFS.get(op._schema.name):
         return custom._init_fn(*args, **kwargs)  # its body is the program's own, and sees the device
+    if op.namespace == "deepep":  # torchtitan registers these as CUDA kernels, written in Python
+        return op._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
     leaves = tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     device = kwargs.get("device") or next(tensor.device for tensor in tensors if is_cuda(tensor))

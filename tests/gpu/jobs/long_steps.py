@@ -1,0 +1,27 @@
+"""Our layer in steps that are mostly a kernel which the host does not wait for, timed by the job's own events too."""
+
+import itertools
+import statistics
+import sys
+
+import torch
+
+import epautotune
+from tests.gpu.instruments import DELAY_CYCLES
+from tests.gpu.jobs import fit, joined, report
+
+starts = []
+
+
+def begin_step():
+    starts.append(torch.cuda.Event(enable_timing=True))
+    starts[-1].record()
+    torch.cuda._sleep(DELAY_CYCLES)
+
+
+with joined():
+    epautotune.setup(sys.argv[1])
+    layer = epautotune.MoE().to("cuda", torch.bfloat16)
+    fit(layer, layer, begin_step)
+    torch.cuda.synchronize()
+    report(own_step_s=statistics.median(a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(starts)))
