@@ -75,6 +75,9 @@ class Wire:
     def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def expect(self, combine: object) -> None:
+        """No setting changes what this wire delivers."""
+
     def dispatch(self, *_: object) -> Pending[Received]:
         route = Route(None, 2, len(self.tokens), self.counts)
         return Pending(Received(self.rows.detach(), self.idx.detach(), self.weights.detach(), route))
@@ -124,6 +127,12 @@ class Free(torch.autograd.Function):
         return None, None, *ctx.grads
 
 
+def torchtitan_folder(text: str) -> Path:
+    if not Path(text, "torchtitan/distributed/deepep/deepep.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} holds no torchtitan 0.2.2")
+    return Path(text)
+
+
 def import_torchtitan(folder: Path) -> Modules:
     """Only its MoE files, so that neither its dependencies nor DeepEP need be installed."""
     for name in ("torchtitan", "torchtitan.distributed", "torchtitan.models", "torchtitan.models.moe"):
@@ -144,6 +153,14 @@ def import_torchtitan(folder: Path) -> Modules:
     torch.histc = lambda ids, **bins: histc(ids if ids.is_cuda else ids.float(), **bins)
     modules = (importlib.import_module(f"torchtitan.models.moe.{name}") for name in ("moe", "moe_deepep"))
     return calls, *modules
+
+
+def our_layer(dim: int, **keys: Any) -> MoE:
+    """Return the layer of rank 0. Without a process group it would hold the experts of all ranks."""
+    layer = MoE(dim, **keys).bfloat16()
+    for weight in layer.experts.parameters():
+        weight.data = weight.data[: len(weight) // RANKS]
+    return layer
 
 
 @contextlib.contextmanager
@@ -178,7 +195,7 @@ def both_layers(
         stack.enter_context(mock.patch.multiple(calls, _buffer=WireAsBuffer(wire), get_buffer=lambda *_: calls._buffer))
         if not real_experts:
             stack.enter_context(mock.patch.multiple(experts, grouped_matmul=free_matmul, swiglu=free_swiglu))
-        ours = MoE(dim, moe_inter_dim=width if real_experts else 1, **keys).bfloat16()
+        ours = our_layer(dim, moe_inter_dim=width if real_experts else 1, **keys)
         if not real_experts:  # the true shapes, without their gigabytes
             for weight, size in zip(ours.experts.parameters(), [(width, dim), (width, dim), (dim, width)], strict=True):
                 weight.data = weight.data.expand(-1, *size)
@@ -229,7 +246,7 @@ def time_ms(work: Callable[[], object], device: torch.device, calls: int = 1) ->
             work()
         return 1000 * (time.process_time() - began) / calls
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize(device)
+    torch.cuda.current_stream(device).synchronize()  # not the device, where another stream may be holding SMs
     start.record()
     for _ in range(calls):
         work()
@@ -321,14 +338,12 @@ def keep_freed_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("torchtitan", type=Path, nargs="?", help="the folder that torchtitan 0.2.2 is installed in")
+    parser.add_argument("torchtitan", type=torchtitan_folder, nargs="?", help="the folder that holds torchtitan 0.2.2")
     parser.add_argument("--tokens", type=int, default=2048, help="per rank (default: 2048)")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     if min(args.tokens, args.rounds) < 1:
         parser.error("--tokens and --rounds must be at least 1")
-    if args.torchtitan and not (args.torchtitan / "torchtitan/distributed/deepep/deepep.py").is_file():
-        parser.error(f"{args.torchtitan} holds no torchtitan 0.2.2")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.set_num_threads(1)
     torch.manual_seed(0)

@@ -60,45 +60,46 @@ def calls_of(release: str) -> dict[str, Callable[[], object]]:
     }
 
 
-def time_calls(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+def time_calls(calls: dict[str, Callable[[], object]], number: int, repeats: int) -> dict[str, float]:
     times_us = {}
     for name, call in calls.items():
         timeit.timeit(call, number=_WARM_UP)
-        times_us[name] = min(timeit.repeat(call, timer=time.thread_time, number=_CALLS, repeat=_REPEATS)) / _CALLS * 1e6
+        times_us[name] = min(timeit.repeat(call, timer=time.thread_time, number=number, repeat=repeats)) / number * 1e6
     return times_us
 
 
-def measure(release: str, cache_dir: str) -> dict[str, tuple[float, float]]:
+def measure(release: str, cache_dir: str, number: int, repeats: int) -> dict[str, tuple[float, float]]:
     """Return each call's microseconds without and with the switch."""
     import epautotune
 
     logging.getLogger("epautotune").setLevel(logging.ERROR)
     with fresh_deep_ep(release):
         calls = calls_of(release)
-        before = time_calls(calls)
+        before = time_calls(calls, number, repeats)
         # A stated baseline takes the same path as winners do, with no tune. This one fits the Buffer as it is.
         epautotune.enable({"deepep": {"autotune": False, "num_sms": 16, "cache_dir": cache_dir}})
-        after = time_calls(calls)
+        after = time_calls(calls, number, repeats)
         assert epautotune.metrics()["epautotune/num_sms"] == 16
         epautotune.shutdown()
     return {name: (before[name], after[name]) for name in calls}
 
 
-def main() -> int:
+def print_table(calls: int = _CALLS, repeats: int = _REPEATS) -> float:
+    """Print each call's times, and return the most microseconds that the switch added."""
     ranks, worst_us = Ranks(2, double_env()), 0.0
     print("| Call | Unpatched, us | Under `enable`, us | Added, us |\n|---|---|---|---|")
     try:
         with tempfile.TemporaryDirectory() as cache_dir:
             for title, release in RELEASES.items():
-                for name, (before, after) in ranks.run(measure, release, cache_dir)[0].items():
+                for name, (before, after) in ranks.run(measure, release, cache_dir, calls, repeats)[0].items():
                     print(f"| {title} {name} | {before:.1f} | {after:.1f} | {after - before:.1f} |")
                     worst_us = max(worst_us, after - before)
     finally:
         ranks.stop()
-    return int(worst_us >= LIMIT_US)
+    return worst_us
 
 
 if __name__ == "__main__":
     from benchmarks import overhead  # the ranks import `measure` by its module's name
 
-    sys.exit(overhead.main())
+    sys.exit(overhead.print_table() >= LIMIT_US)

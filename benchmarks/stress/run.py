@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import time
@@ -81,6 +81,8 @@ class Run:
             log.folder, plot.config, self._store.port, tuple(self._restart_counts), own.env, log.env, flaky
         )
         context = multiprocessing.get_context("forkserver")
+        multiprocessing.forkserver.ensure_running()
+        helpers = set(descendants([os.getpid()]))  # multiprocessing's own, which outlive every start
         ranks = [context.Process(target=rank.run, args=(start, index), daemon=True) for index in range(RANKS)]
         for process in ranks:
             process.start()
@@ -95,7 +97,7 @@ class Run:
             for process in ranks:
                 process.kill()
                 process.join()
-            events[ORPHAN] += _end_orphans()
+            events[ORPHAN] += _end_orphans(helpers)
         events["planted: a flaky child start"] += (log.folder / "flaked").exists()
         self._check_cache()
         if live:
@@ -175,11 +177,15 @@ def _lines(log: CallLog) -> int:
     return sum(path.read_bytes().count(b"\n") for path in log.folder.glob("*.jsonl"))
 
 
-def _end_orphans() -> int:
+def _end_orphans(helpers: set[int]) -> int:
+    """Kill and count whatever the job has left running, by any name: a worker's compiler is an orphan too."""
     deadline = time.monotonic() + _ORPHAN_S
-    while (left := descendants([os.getpid()], CHILD)) and time.monotonic() < deadline:
+    while (left := set(descendants([os.getpid()])) - helpers) and time.monotonic() < deadline:
         time.sleep(0.05)
     send(signal.SIGKILL, left)
+    deadline = time.monotonic() + _ORPHAN_S
+    while left.intersection(descendants([os.getpid()])) and time.monotonic() < deadline:
+        time.sleep(0.01)
     with contextlib.suppress(ChildProcessError):  # what this process has adopted would stay as zombies
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
