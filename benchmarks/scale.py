@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster import channel as channels
-from epautotune.cluster import stopwatch
+from epautotune.cluster import processes
 from epautotune.cluster.job import agree_on_degree
 from epautotune.config.load import load_config
 from epautotune.tuning import group as groups
@@ -169,7 +169,7 @@ class Job:
         hearts = SimpleNamespace(Event=threading.Event, Thread=lambda target, daemon: Heart(clock, target))
         with (
             mock.patch.multiple(channels, time=clock, dist=stores, threading=hearts),
-            mock.patch.object(stopwatch, "time", clock),
+            mock.patch.object(processes, "time", clock),
             mock.patch.object(channels.Channel, "_take", timed_take),
             mock.patch.multiple(
                 groups,

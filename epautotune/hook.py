@@ -7,12 +7,11 @@ import torch.distributed as dist
 
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.job import destroy_groups, temporary_groups
-from epautotune.config.deepep import is_disabled
 from epautotune.config.load import ConfigSource, load_config
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, is_disabled
 from epautotune.errors import InputError
 from epautotune.results.format import Result
-from epautotune.space.rules import check_shape
+from epautotune.space.target import check_shape
 from epautotune.state import STATE
 from epautotune.steps.board import Board
 from epautotune.steps.start import start_steps

@@ -21,8 +21,7 @@ from epautotune.frameworks.learning import unseen
 from epautotune.log import ensure_visible, logger
 from epautotune.measure.recorded import Recording
 from epautotune.state import STATE
-from epautotune.transports.importing import PACKAGES
-from epautotune.transports.installed import Installed, find_deep_ep
+from epautotune.transports.installed import PACKAGES, Installed, find_deep_ep
 from epautotune.transports.patch import Call, Patch, PatchPolicy, in_backward, intercepted
 from epautotune.transports.registry import TRANSPORTS
 

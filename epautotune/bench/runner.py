@@ -22,8 +22,7 @@ from epautotune.moe.layer import MoE
 from epautotune.reports.report import counted
 from epautotune.results.benchmark import Point, Scope, Variant
 from epautotune.results.format import Choice, RankTimes, Result
-from epautotune.space.settings import Pair, Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize, Pair, Setting
 from epautotune.state import STATE
 from epautotune.transports.all_to_all.backend import AllToAll
 from epautotune.transports.protocol import Backend

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, data_parallel_ranks
 from epautotune.config.values import show
-from epautotune.config.workload import data_parallel_ranks
 from epautotune.log import logger
 from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s
 from epautotune.results.benchmark import CALLS, Estimate, Point, Scope, Timing, Variant
 from epautotune.results.format import Gain, Result, Traffic
-from epautotune.search.confirm import paired_gain
+from epautotune.search.judge import paired_gain
 from epautotune.space.target import Workload
 
 Rounds = dict[Scope, list[float]]  # microseconds, by round

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import check_outputs, on_ranks
-from epautotune.config.deepep import is_disabled
-from epautotune.config.schema import Config
-from epautotune.config.workload import tokens_per_call
+from epautotune.config.schema import Config, is_disabled, tokens_per_call
 from epautotune.errors import InputError, RunError
 from epautotune.files import write_atomically
 from epautotune.log import logger
-from epautotune.space.rules import MAX_TOKENS
+from epautotune.space.target import MAX_TOKENS
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job

@@ -11,8 +11,8 @@ from pathlib import Path
 from rich.console import Console
 
 from epautotune.cli.options import add_config
-from epautotune.config.deepep import DeepEP
 from epautotune.config.load import load_config
+from epautotune.config.schema import DeepEP
 from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.cache import describe_cache, item_fields

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from epautotune import __version__
-from epautotune.cluster.exit import leave
+from epautotune.cluster.processes import leave
 from epautotune.errors import EpautotuneError
 from epautotune.log import ensure_visible, logger
 

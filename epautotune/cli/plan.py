@@ -10,26 +10,20 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from epautotune.cli.options import add_config, positive
-from epautotune.config.deepep import is_disabled
 from epautotune.config.load import load_config
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, is_disabled, target_of
 from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
 from epautotune.config.values import ROUTINGS
-from epautotune.config.workload import target_of
 from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import counted
-from epautotune.results.baseline import with_baseline
-from epautotune.results.fit import check_given, spelt
+from epautotune.results.fit import check_given, spelt, with_baseline
 from epautotune.results.format import load_result
+from epautotune.search.candidates import Space, build_space
 from epautotune.search.frugal import most_counts, most_trials
 from epautotune.search.problem import Problem
-from epautotune.space.gpus import MODELS, model_named
-from epautotune.space.grid import Space, build_space
-from epautotune.space.rules import check_shape
 from epautotune.space.settings import OPS, Setting
-from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target
-from epautotune.transports.base import Placement
+from epautotune.space.target import MODELS, NVLINK_DOMAIN, Gpu, Placement, Target, check_shape, model_named
 from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for
 
 _MOST_VALUES_SHOWN = 24

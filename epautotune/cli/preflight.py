@@ -8,12 +8,11 @@ import sys
 from collections.abc import Sequence
 
 from epautotune.cli.main import exit_code_of, parse
-from epautotune.cluster.domain import nvlink_domain
-from epautotune.cluster.placement import check_group, group_size
+from epautotune.cluster.placement import check_group, group_size, nvlink_domain
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.results.format import load_result
-from epautotune.transports.base import Placement
+from epautotune.space.target import Placement
 from epautotune.transports.registry import PLAIN, choose_transport
 
 

@@ -9,7 +9,7 @@ from epautotune.errors import InputError, RunError
 from epautotune.frameworks.script import Script
 from epautotune.frameworks.switch import load_switch, switch_on, switched_off
 from epautotune.frameworks.winners import load_given
-from epautotune.transports.importing import package_name
+from epautotune.transports.installed import package_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

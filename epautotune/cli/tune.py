@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc
 from epautotune.cli.ranks import check_outputs, on_ranks
-from epautotune.config.deepep import is_disabled
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, is_disabled
 from epautotune.errors import InputError, RunError
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from epautotune.cluster.stopwatch import Stopwatch
+from epautotune.cluster.processes import Stopwatch
 from epautotune.errors import EpautotuneError, InputError, RunError
 
 ARRIVAL_S = 1800  # a rank may still be loading its model

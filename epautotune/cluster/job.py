@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import Channel, open_channel
-from epautotune.cluster.exit import skip_teardown
 from epautotune.cluster.hardware import group_backend
 from epautotune.cluster.launch import RankEnvironment
 from epautotune.cluster.placement import group_size
+from epautotune.cluster.processes import skip_teardown
 from epautotune.cluster.rendezvous import open_store
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError

@@ -1,10 +1,13 @@
-"""Starting Python processes that import what this one does, and do not outlive it."""
+"""Starting, watching and ending Python processes, which import what this one does and do not outlive it."""
 
+import atexit
+import contextlib
 import ctypes
 import os
 import signal
 import sys
 import time
+from typing import NoReturn
 
 PARENT_VARIABLE = "EPAUTOTUNE_PARENT_PID"
 SWITCH_VARIABLE = "EPAUTOTUNE_SWITCH"  # the config with which a script's own processes switch on
@@ -41,3 +44,43 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"
+
+
+_SLACK_S = 0.5
+
+
+class Stopwatch:
+    """For a loop that reads it at every pass. A pass that takes far too long means that the process did not run."""
+
+    def __init__(self) -> None:
+        self._last, self._waited_s = time.monotonic(), 0.0
+
+    def read(self, expected_s: float) -> float:
+        """Return the seconds waited so far. `expected_s` is the longest that the loop meant to sleep in this pass."""
+        now = time.monotonic()
+        self._waited_s += min(now - self._last, expected_s + _SLACK_S)
+        self._last = now
+        return self._waited_s
+
+
+_teardown_is_safe = True
+
+
+def skip_teardown() -> None:
+    """Have `leave` skip the interpreter's teardown, in a process that has started a gloo group.
+
+    Gloo's threads outlive `destroy_process_group` while anything refers to the group, as torch's own modules can. One
+    that asks for the GIL to free a tensor during the teardown aborts the process, after the work is done.
+    """
+    global _teardown_is_safe
+    _teardown_is_safe = False
+
+
+def leave(code: int) -> NoReturn:
+    if _teardown_is_safe:
+        sys.exit(code)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):  # its reader has gone, or it is closed
+            stream.flush()
+    os._exit(code)

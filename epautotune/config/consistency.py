@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from epautotune.config.model import Model
-from epautotune.config.schema import Config
-from epautotune.config.workload import describes_batch, tokens_per_call
+from epautotune.config.schema import Config, Model, describes_batch, tokens_per_call
 
 
 def conflicts(config: Config) -> Iterator[str]:

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from epautotune.config.huggingface import HF_NAMES
-from epautotune.config.schema import Config
-from epautotune.config.table import Table
+from epautotune.config.schema import Config, Table
 from epautotune.config.torchtitan import own_keys
 from epautotune.config.values import nearest, show, spelling
 from epautotune.errors import InputError

@@ -11,10 +11,9 @@ from epautotune.config.consistency import conflicts
 from epautotune.config.huggingface import hf_shape
 from epautotune.config.keys import schema, sort_keys
 from epautotune.config.overrides import read_override
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, Training
 from epautotune.config.syntax import read_config
 from epautotune.config.torchtitan import DEFAULT_BATCH, flavor_shape, read_as_torchtitan, why_no_shape
-from epautotune.config.training import Training
 from epautotune.config.values import Unusable, explain, show, tidy, tidy_routing
 from epautotune.errors import InputError
 from epautotune.log import logger

@@ -1,11 +1,160 @@
-"""The whole config."""
+"""The config's tables, and the workload that they describe. Names follow torchtitan's where it has them."""
 
-from pydantic import Field
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from epautotune.config.deepep import DeepEP
-from epautotune.config.model import Model
-from epautotune.config.table import Table
-from epautotune.config.training import ActivationCheckpoint, Compile, Optimizer, Parallelism, Training
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, create_model
+
+from epautotune.config.values import show
+from epautotune.space.settings import OPS
+from epautotune.space.target import Gpu, Target, Transport, Workload
+from epautotune.transports.registry import BACKENDS, TRANSPORTS
+
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Model(Table):
+    dim: Count
+    num_experts: Count
+    top_k: Count
+    num_expert_groups: Count | None = None
+    num_limited_groups: Count | None = None
+
+    name: str | None = None
+    flavor: str | None = None
+    hf_config: Path | None = None
+
+    n_layers: Count = 2
+    n_heads: Count | None = None
+    vocab_size: Count = 256
+    moe_inter_dim: Count | None = None
+    num_shared_experts: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    score_func: Literal["softmax", "sigmoid"] = "softmax"
+    route_norm: bool = False
+    route_scale: Amount = 1.0
+    score_before_experts: bool = False
+    load_balance_coeff: Amount | None = None
+    mlp_bias: bool = False
+
+    @property
+    def expert_width(self) -> int:
+        return self.moe_inter_dim or self.dim
+
+
+def _number_or_text(value: Any) -> int | str:
+    """Keep what is no batch size as text. The key is the framework's, so no value of it may stop a start."""
+    try:
+        return TypeAdapter(Annotated[int, Field(lt=2**31)]).validate_python(value)
+    except ValidationError:
+        return value if isinstance(value, str) else show(value)
+
+
+class Training(Table):
+    local_batch_size: Count = 8
+    global_batch_size: Annotated[str | int, BeforeValidator(_number_or_text)] = -1  # -1: no accumulation
+    seq_len: Count = 512
+    steps: Count = 30
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    max_norm: Amount = 1.0
+    mixed_precision_param: Literal["bfloat16", "float32"] | None = None  # unset: BF16 on GPUs, FP32 on CPUs
+    dataset_path: Path | None = None
+
+
+class Optimizer(Table):
+    lr: Amount | None = None  # unset: 3e-3 up to dim 256, and lower in proportion above
+    weight_decay: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.1
+
+
+class Parallelism(Table):
+    expert_parallel_degree: Count | None = None
+    data_parallel_replicate_degree: Count = 1
+    data_parallel_shard_degree: int = -1  # -1: the remaining ranks. `train` shards only if this or the above is set
+    context_parallel_degree: Count = 1
+    tensor_parallel_degree: Count = 1
+    expert_tensor_parallel_degree: Count = 1
+    pipeline_parallel_degree: Count = 1
+    pipeline_parallel_microbatch_size: Count = 1
+    expert_parallel_comm_backend: str | None = None  # torchtitan's key. It only tells whose file this is
+
+
+class ActivationCheckpoint(Table):
+    mode: Literal["none", "selective", "full"] = "none"
+
+
+class Compile(Table):
+    enable: bool = False
+    backend: str = "inductor"
+    eager_modules: tuple[str, ...] = ()
+
+
+Whole = Annotated[int, Field(ge=0, lt=2**31)]
+Axis = Annotated[tuple[Whole, ...], Field(min_length=1)]
+
+
+class _Search(Table):
+    strategy: Literal["adaptive", "grid"] = "adaptive"
+    budget_s: Amount | None = None
+    max_sms: Count | None = None
+    sm_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.03
+    objective: Literal["transfer", "overlap", "step"] = "transfer"
+    max_steps: Count = 100
+    routing: str = "round-robin"  # or "skewed", or the path of a recording
+    routing_seed: Whole = 0
+    max_buffer_mb: Amount | None = None
+    max_restarts: Whole = 24
+
+
+if TYPE_CHECKING:
+
+    class Search(_Search):
+        num_sms: Axis | None = None
+
+    Backend = str
+    _Options = Table
+else:  # each transport adds its name, a key for each list of values that it sweeps, and its buffer's options
+    _AXES = [t.search_key(op, k.name) for t in TRANSPORTS.values() for op in OPS for k in t.knobs if k.label]
+    Search = create_model("Search", __base__=_Search, **dict.fromkeys(_AXES, (Axis | None, None)))
+    Backend = Literal[BACKENDS]
+    _OPTIONS = [name for t in TRANSPORTS.values() for name in t.options]
+    _Options = create_model("_Options", __base__=Table, **dict.fromkeys(_OPTIONS, (bool | None, None)))
+
+
+class DeepEP(_Options):
+    autotune: bool = False
+    autotune_warmup: Whole = 5
+    autotune_repeat: Count = 10
+    autotune_verbose: bool = False
+    backend: Backend = "auto"
+    num_sms: Count | None = None
+    nvl_buffer_size: Count | None = None
+    rdma_buffer_size: Count | None = None
+    num_tokens: Count | None = None
+    max_tokens: Count | None = None
+    mode: Literal["training", "inference"] = "training"
+    fp8: bool = False
+    result: Path | None = None
+    baseline: Path | None = None
+    save_to: Path | None = None
+    cache: bool = True
+    cache_dir: Path | None = None
+    isolate: bool | None = None  # unset: on for DeepEP, off for the torch back end
+    share_gpu: bool = False
+    trial_timeout_s: Amount = 30
+    startup_timeout_s: Amount = 300
+    compile_timeout_s: Amount = 120
+    on_failure: Literal["warn", "raise"] = "warn"
+    search: Search = Field(default_factory=Search)
+
+
+def is_disabled() -> bool:
+    """Tell whether the environment switches tuning and patching off, whatever a config says."""
+    return os.environ.get("EPAUTOTUNE_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 class Config(Table):
@@ -23,3 +172,67 @@ class Config(Table):
 
     def with_deepep(self, **changes: object) -> "Config":
         return self.model_copy(update={"deepep": self.deepep.model_copy(update=changes)})
+
+
+def is_torchtitans(config: Config) -> bool:
+    return bool(config.model.flavor or config.parallelism.expert_parallel_comm_backend)
+
+
+def tokens_per_call(config: Config) -> int:
+    """Count the tokens that one rank hands to one dispatch of the job that [training] and [parallelism] describe."""
+    # torchtitan 0.2 gathers the sequence before its DeepEP layer. Megatron and later torchtitans leave it split.
+    return _tokens(config, 1 if is_torchtitans(config) else config.parallelism.tensor_parallel_degree)
+
+
+def _tokens(config: Config, tensor_shards: int) -> int:
+    training, parallelism = config.training, config.parallelism
+    pipelined = parallelism.pipeline_parallel_degree > 1
+    sequences = parallelism.pipeline_parallel_microbatch_size if pipelined else training.local_batch_size
+    return -(-sequences * training.seq_len // (parallelism.context_parallel_degree * tensor_shards))
+
+
+def data_parallel_ranks(config: Config, world_size: int) -> int:
+    """Count the ranks that share a global batch. Stated degrees come first, as fewer ranks may run than train."""
+    parallelism = config.parallelism
+    replicas, shards = parallelism.data_parallel_replicate_degree, parallelism.data_parallel_shard_degree
+    if shards > 0:
+        return replicas * shards
+    others = parallelism.context_parallel_degree * parallelism.tensor_parallel_degree
+    return max(world_size // (others * parallelism.pipeline_parallel_degree), replicas)
+
+
+def describes_batch(config: Config) -> bool:
+    return bool(config.model.flavor or {"local_batch_size", "seq_len"} & config.training.model_fields_set)
+
+
+def token_capacity(config: Config) -> int:
+    """Return the most tokens a call may carry, which some transports must know when they allocate."""
+    if config.deepep.max_tokens:
+        return config.deepep.max_tokens
+    stated = config.deepep.num_tokens
+    if stated and not describes_batch(config):
+        return stated
+    # A trainer that splits each expert's weights may send the whole sequence from every tensor-parallel rank.
+    whole = config.parallelism.expert_tensor_parallel_degree > 1
+    return max(stated or 0, _tokens(config, 1) if whole else tokens_per_call(config))
+
+
+def target_of(
+    config: Config, transport: Transport, release: str, gpu: Gpu, num_ranks: int, num_nodes: int = 1
+) -> Target:
+    model, deepep = config.model, config.deepep
+    groups = model.num_expert_groups or 1
+    workload = Workload(
+        hidden=model.dim,
+        num_experts=model.num_experts,
+        top_k=model.top_k,
+        num_tokens=deepep.num_tokens or tokens_per_call(config),
+        num_ranks=num_ranks,
+        num_expert_groups=groups,
+        num_limited_groups=model.num_limited_groups or groups,
+        dtype=(config.training.mixed_precision_param or "float32") if transport.plain else "bfloat16",
+        fp8=deepep.fp8,
+        mode=deepep.mode,
+    )
+    options = transport.choose_options(workload, transport.stated_options(deepep))
+    return Target(transport, release, gpu, workload, num_nodes, token_capacity(config), options=options)

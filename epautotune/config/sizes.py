@@ -2,8 +2,7 @@
 
 import itertools
 
-from epautotune.config.schema import Config
-from epautotune.config.workload import is_torchtitans, tokens_per_call
+from epautotune.config.schema import Config, is_torchtitans, tokens_per_call
 
 _RUN = "`epautotune run` needs no sizes, as it reads them from the job's calls"
 

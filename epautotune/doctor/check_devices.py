@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from epautotune.cluster.nics import Port, gpu_fabric, port_kinds
+from epautotune.cluster.placement import Port, gpu_fabric, port_kinds
 from epautotune.doctor.check_variables import selects
 from epautotune.doctor.devices import Devices
 from epautotune.doctor.software import CHECKS

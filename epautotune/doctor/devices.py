@@ -10,8 +10,7 @@ from typing import Any
 
 import pynvml
 
-from epautotune.cluster.domain import domain_of
-from epautotune.cluster.nics import Port, gpu_fabric, read_attribute, read_ports
+from epautotune.cluster.placement import Port, domain_of, gpu_fabric, read_attribute, read_ports
 from epautotune.results.benchmark import Links
 
 NVML_TIMEOUT_S = 20

@@ -16,8 +16,7 @@ from epautotune.cluster.channel import open_channel
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
 from epautotune.cluster.job import Job, expert_group
 from epautotune.cluster.placement import node_name, sharing_gpus
-from epautotune.config.deepep import is_disabled
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, is_disabled
 from epautotune.reports.fabric import find_stragglers, gigabytes_per_s
 from epautotune.reports.report import counted, duration, listed, rate
 from epautotune.results.format import RankTimes, Result

@@ -17,9 +17,9 @@ from epautotune.log import ensure_visible, logger
 from epautotune.results.format import Result, load_result
 from epautotune.space.settings import Op, Pair
 from epautotune.state import STATE
-from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, intercepted
+from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.untuned import LOW_LATENCY
 
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.

@@ -24,8 +24,8 @@ from epautotune.state import STATE
 from epautotune.steps.board import Board
 from epautotune.steps.start import start_steps
 from epautotune.steps.stepper import Stepper
-from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.patch import Dispatch, Patch
+from epautotune.transports.protocol import DeepEPBackend
 from epautotune.tuning.announcing import announce
 from epautotune.tuning.decide import Decision, Purpose, agree_on_baseline, decide, new_pairs
 from epautotune.tuning.group import TuningGroup, form_group

@@ -6,13 +6,12 @@ import dataclasses
 import torch
 
 from epautotune.cluster.hardware import gpu_of
-from epautotune.config.schema import Config
-from epautotune.config.workload import target_of
+from epautotune.config.schema import Config, target_of
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.frameworks.shape import config_for
-from epautotune.results.baseline import with_baseline
-from epautotune.space.grid import build_space
+from epautotune.results.fit import with_baseline
+from epautotune.search.candidates import build_space
 from epautotune.space.settings import Pair
 from epautotune.space.target import Target
 from epautotune.transports.patch import BufferInfo

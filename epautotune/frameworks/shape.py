@@ -5,8 +5,7 @@ import torch
 
 from epautotune.cluster.channel import Channel
 from epautotune.cluster.hardware import total_bytes
-from epautotune.config.model import Model
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, Model
 from epautotune.files import MB
 from epautotune.transports.patch import BufferInfo, Dispatch
 

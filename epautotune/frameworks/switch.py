@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from epautotune.cluster.processes import SWITCH_VARIABLE
 from epautotune.errors import InputError
 from epautotune.log import ensure_visible, logger
-from epautotune.transports.importing import PACKAGES, sparing_plugins
+from epautotune.transports.installed import PACKAGES, sparing_plugins
 from epautotune.transports.untuned import BUILDERS, notice_calls
 
 if TYPE_CHECKING:
@@ -82,8 +82,7 @@ class Switch:
         if imitation := Installed(module).imitation:
             self._name_when_built(module, f"{imitation}'s stand-in for DeepEP", "Buffer.__init__")
             return
-        from epautotune.config.deepep import is_disabled
-        from epautotune.config.schema import Config
+        from epautotune.config.schema import Config, is_disabled
         from epautotune.frameworks.watch import watch
 
         atexit.unregister(self._report)
@@ -109,7 +108,7 @@ class Switch:
 
 def name_untuned(title: str) -> None:
     """Say, once in a job, that the framework is building a transport that is not tuned."""
-    from epautotune.config.deepep import is_disabled
+    from epautotune.config.schema import is_disabled
 
     if title not in UNTUNED_IN_USE and is_first_rank() and not is_disabled():
         ensure_visible()
@@ -199,7 +198,7 @@ def is_first_rank() -> bool:
 
 def switched_off() -> bool:
     """Tell whether the framework must be left alone, and say so if it must."""
-    from epautotune.config.deepep import is_disabled
+    from epautotune.config.schema import is_disabled
 
     if is_disabled() and is_first_rank():
         ensure_visible()

@@ -12,8 +12,7 @@ from epautotune.measure.clock import L2_FLUSH_BYTES, Clock, Reading
 from epautotune.measure.payload import Payloads, differs
 from epautotune.measure.routing import destinations
 from epautotune.results.format import Traffic
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import round_up
+from epautotune.space.settings import Setting, round_up
 from epautotune.space.target import Workload
 from epautotune.transports.protocol import Backend, Pending, PermutingBackend, Route
 

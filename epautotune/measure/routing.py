@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from epautotune.config.deepep import Search
+from epautotune.config.schema import Search
 from epautotune.measure.recorded import Recording
 from epautotune.space.target import NVLINK_DOMAIN, Workload
 

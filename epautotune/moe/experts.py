@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epautotune.config.model import Model
+from epautotune.config.schema import Model
 from epautotune.errors import InputError
 from epautotune.moe import optimizer_state
 from epautotune.moe.grouped import grouped_matmul

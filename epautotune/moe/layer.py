@@ -10,8 +10,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from epautotune.config.consistency import conflicts
-from epautotune.config.model import Model
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, Model
 from epautotune.errors import InputError
 from epautotune.moe.exchange import combine, dispatch
 from epautotune.moe.experts import Experts, SharedExperts

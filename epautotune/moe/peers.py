@@ -18,7 +18,7 @@ import torch.distributed as dist
 from epautotune.cluster.channel import Relayed, open_channel
 from epautotune.errors import InputError
 from epautotune.log import logger
-from epautotune.space.sizes import round_up
+from epautotune.space.settings import round_up
 from epautotune.transports.protocol import Backend
 
 LOOK_EVERY_S = 2.0

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epautotune.config.model import Model
+from epautotune.config.schema import Model
 
 _HAS_MIXED_MM = torch.__version__ >= "2.9" and torch.version.hip is None
 

@@ -14,12 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from epautotune.reports.report import duration, listed
-from epautotune.results.format import RankTimes
+from epautotune.results.format import MIN_SAMPLES, RankTimes, noise_warnings
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of the BF16 bytes: one byte a value, and a float32 scale for every 128
-MIN_SAMPLES = 3
 MAX_DESCRIBED = 16  # further stragglers are only named
-NOISY_SPREAD = 0.2  # interquartile range over median
 POOR_LINK_SHARE = 0.4  # DeepEP's published figures lie above 0.75 of the link rate
 # A lag that counts is larger than both this share of the others' time and these microseconds.
 GPU_MARGIN = (0.1, 20)
@@ -58,12 +56,6 @@ def gigabytes_per_s(num_bytes: float, time_us: float | None) -> float | None:
 
 def quartiles(values: Sequence[float]) -> list[float]:
     return np.quantile(values, (0.25, 0.5, 0.75)).tolist()
-
-
-def spread(samples: Sequence[float]) -> float:
-    """Return the interquartile range as a share of the median."""
-    low, middle, high = quartiles(samples)
-    return (high - low) / middle if middle > 0 else 0.0
 
 
 def _median_without(ordered: np.ndarray, gone: np.ndarray) -> np.ndarray:
@@ -158,16 +150,6 @@ def fabric_warnings(ranks: Sequence[RankTimes], on_gpu: bool) -> list[str]:
         names = listed(slow.name for slow in rest)
         lines.append(f"{len(rest):,} more are consistently slower (`report --json` lists all): {names}.")
     return [*lines, *noise_warnings(ranks)]
-
-
-def noise_warnings(ranks: Sequence[RankTimes]) -> list[str]:
-    slowest = [max(times) for times in zip(*(rank.samples_us for rank in ranks), strict=False)]
-    if len(slowest) < MIN_SAMPLES or (share := spread(slowest)) <= NOISY_SPREAD:
-        return []
-    return [
-        f"The run was noisy: the middle half of the samples spans {share:.0%} of their median. Use the nodes "
-        "exclusively, or take more samples."
-    ]
 
 
 def link_warning(link: str, crossing_gbs: float, link_gbs: float) -> str | None:

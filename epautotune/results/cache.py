@@ -15,8 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from epautotune.config.deepep import DeepEP
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, DeepEP
 from epautotune.errors import InputError
 from epautotune.files import try_lock
 from epautotune.log import logger
@@ -33,10 +32,8 @@ from epautotune.results.format import (
     refuse_newer,
 )
 from epautotune.results.steps import StepRecord
-from epautotune.space.rules import why_illegal
-from epautotune.space.settings import Setting
-from epautotune.space.target import Target
-from epautotune.transports.base import ALWAYS_IN_CACHE_KEY, Transport
+from epautotune.space.settings import ALWAYS_IN_CACHE_KEY, Setting
+from epautotune.space.target import Target, Transport, why_illegal
 
 BAN_DAYS = 7
 _ENTRIES_COMPARED = 10  # to explain a miss

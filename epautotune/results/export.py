@@ -2,7 +2,7 @@
 
 from epautotune.results.fit import other_options, spelt, tuned_options
 from epautotune.results.format import Result
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize
 from epautotune.space.target import Gpu, Target
 
 FORMS = ("sglang", "megatron", "python")

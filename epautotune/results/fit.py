@@ -1,13 +1,13 @@
-"""Whether a result that was tuned elsewhere may be used here."""
+"""Whether settings from elsewhere may be used here: a given result, or a stated baseline."""
 
+import dataclasses
 from collections.abc import Mapping
 
-from epautotune.config.deepep import DeepEP
+from epautotune.config.schema import Config, DeepEP
 from epautotune.errors import InputError
-from epautotune.results.format import Environment, Result
-from epautotune.space.rules import INT_MAX, why_illegal
-from epautotune.space.target import NVLINK_DOMAIN, Gpu, Target, Workload
-from epautotune.transports.base import Options
+from epautotune.results.format import Environment, Result, load_result
+from epautotune.space.settings import INT_MAX
+from epautotune.space.target import NVLINK_DOMAIN, Gpu, Options, Target, Workload, check_shape, why_illegal
 
 ANY_GPU = Gpu("", INT_MAX)
 _DECISIVE = {"num_ranks": "rank count", "hidden": "hidden size"}
@@ -101,3 +101,26 @@ def _differences(theirs: object, ours: object, labels: dict[str, str]) -> list[s
     """Describe the attributes that differ. What either side leaves unstated is no difference."""
     values = ((label, getattr(theirs, name, ""), getattr(ours, name, "")) for name, label in labels.items())
     return [f"its {label} is {a}, and this job's {b}" for label, a, b in values if a != b and "" not in (a, b)]
+
+
+def with_baseline(target: Target, config: Config) -> Target:
+    """Give the target the baseline that the config states, if it states one."""
+    deepep = config.deepep
+    check_shape(target, config.origin)
+    if target.baseline is None and deepep.baseline:
+        try:
+            result = load_result(deepep.baseline)
+            check_fit(result, target, deepep.baseline)
+        except InputError as error:
+            raise InputError(f"{config.origin}: [deepep] baseline: {error}") from None
+        target = dataclasses.replace(target, baseline=result.pair)
+    elif target.baseline is None and (deepep.num_sms or target.default(deepep) != target.default()):
+        default = target.default(deepep)
+        target = dataclasses.replace(target, baseline=default.at(deepep.num_sms or default.num_sms))
+    for setting in target.untuned(deepep):
+        if reason := why_illegal(target, setting):
+            raise InputError(
+                f"{config.origin}: {setting} cannot run: {reason}. "
+                "Change [deepep] num_sms, nvl_buffer_size or rdma_buffer_size."
+            )
+    return target

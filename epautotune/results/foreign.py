@@ -4,8 +4,8 @@ from typing import Any
 
 from epautotune.errors import InputError
 from epautotune.results.statements import Statement
+from epautotune.space.stated import Stated
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.transports.stated import Stated
 
 FORM_TITLES = {"sglang": "SGLang's settings", "megatron": "Megatron's settings", "python": "Python lines"}
 

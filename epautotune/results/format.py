@@ -4,8 +4,9 @@ import dataclasses
 import json
 import os
 import re
+import statistics
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 import pydantic
@@ -18,14 +19,15 @@ from epautotune.files import read_text, write_atomically
 from epautotune.results.foreign import foreign_document
 from epautotune.results.statements import statements
 from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.target import Target, Workload
-from epautotune.transports.base import Transport
+from epautotune.space.target import Target, Transport, Workload
 from epautotune.transports.registry import TRANSPORTS, transport_named
 
 FORMAT = 1
 MAX_FILE_MB = 64
 MAX_SCRIPT_CHARS = 2**18
 MAX_TABLE_KEYS = 1000
+MIN_SAMPLES = 3  # of a rank, for anything to be said of it
+_NOISY_SPREAD = 0.2  # interquartile range over median
 _JSON_FOR_PATH = re.compile(r'(^|/)\s*\{\s*"')  # as SGLang's flag takes it; a config has made it absolute
 
 KnobValue = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
@@ -194,6 +196,19 @@ class RankTimes(Record):
     samples_us: list[Duration]
 
 
+def noise_warnings(ranks: Sequence[RankTimes]) -> list[str]:
+    slowest = [max(times) for times in zip(*(rank.samples_us for rank in ranks), strict=False)]
+    if len(slowest) < MIN_SAMPLES:
+        return []
+    low, middle, high = statistics.quantiles(slowest, method="inclusive")
+    if middle <= 0 or (share := (high - low) / middle) <= _NOISY_SPREAD:
+        return []
+    return [
+        f"The run was noisy: the middle half of the samples spans {share:.0%} of their median. Use the nodes "
+        "exclusively, or take more samples."
+    ]
+
+
 class Environment(Record):
     gpu: str = ""
     gpu_sms: Whole = 0
@@ -247,6 +262,7 @@ class Result(Choice):
     warnings: list[str] = []  # the notes that every start on this result logs
     sm_curve: list[Choice] = []
     finalists: list[Choice] = []  # soaked for a comparison in steps, the baseline first
+    home: Choice | None = None  # the finalist with the baseline's SM counts, if its chunks were confirmed to be faster
     steps: Steps | None = None
     ranks: list[RankTimes] = []
     trials: list[Trial] = []
@@ -259,7 +275,7 @@ class Result(Choice):
         sizes = [value for value in dataclasses.astuple(self.workload) if type(value) is int] if self.workload else []
         if not all(0 < size < 2**31 for size in sizes):
             raise ValueError("the workload's sizes must be from 1 to 2147483647")
-        for choice in filter(None, (self, self.default, self.baseline, *self.sm_curve, *self.finalists)):
+        for choice in filter(None, (self, self.default, self.baseline, self.home, *self.sm_curve, *self.finalists)):
             choice._transport = self.transport
             for op in OPS:
                 _check_spelling(op, getattr(choice, op), self.transport)

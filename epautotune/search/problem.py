@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 from epautotune.space.settings import OPS, Op, Setting
 
 if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
-    from epautotune.space.grid import Space
+    from epautotune.config.schema import DeepEP
+    from epautotune.search.candidates import Space
     from epautotune.space.target import Target
 
 

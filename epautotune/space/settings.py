@@ -1,11 +1,13 @@
-"""The knobs of one call, by name."""
+"""The knobs of one call by name, and the buffer that they take."""
 
 from typing import Literal, NamedTuple
 
+INT_MAX = 2**31 - 1
 Op = Literal["dispatch", "combine"]
 OPS: tuple[Op, Op] = ("dispatch", "combine")
 # The first release knew these alone. Its journals list them in this order, and its users read them off any setting.
 FORMAT_1_KNOBS = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
+ALWAYS_IN_CACHE_KEY = {"nvl_buffer": 0, "rdma_buffer": 0}  # stored entries have these, whatever their back end
 Values = tuple[tuple[str, int], ...]
 
 
@@ -69,3 +71,22 @@ class Pair(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dispatch}, {self.combine}"
+
+
+class BufferSize(NamedTuple):
+    """A transport with one allocation counts it as `nvl_bytes`. `num_qps` is 0 where its own count will do."""
+
+    nvl_bytes: int = 0
+    rdma_bytes: int = 0
+    num_qps: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.nvl_bytes + self.rdma_bytes
+
+    def covering(self, other: "BufferSize") -> "BufferSize":
+        return BufferSize(*map(max, self, other))
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

@@ -1,16 +1,61 @@
-"""Everything that decides which settings are legal, as plain data."""
+"""Everything that decides which settings are legal: the GPU, the workload, and a transport with its rules."""
 
-from collections.abc import Iterable, Mapping
+import importlib.util
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from epautotune.space.gpus import model_named
-from epautotune.space.settings import Pair, Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.errors import InputError
+from epautotune.space.settings import BufferSize, Op, Pair, Setting
+from epautotune.space.stated import Imported, Stated
 
-if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
-    from epautotune.transports.base import Transport
+SM80, SM90 = 80, 90  # compute capabilities, as major and minor digit
+
+
+class GpuModel(NamedTuple):
+    num_sms: int
+    capability: int
+    linked: int = 8  # the most GPUs that its NVLink joins
+    per_host: int = 8
+
+
+_AMPERE, _HOPPER = GpuModel(108, SM80), GpuModel(132, SM90)
+MODELS = {
+    "GB300": GpuModel(152, 103, linked=72, per_host=4),
+    "GB200": GpuModel(152, 100, linked=72, per_host=4),
+    "B300": GpuModel(148, 103),
+    "B200": GpuModel(148, 100),
+    "B100": GpuModel(148, 100),
+    "GH200": _HOPPER,
+    "H200": _HOPPER,
+    "H100": _HOPPER,
+    "H800": _HOPPER,
+    "L20Y": _HOPPER,  # an H800 under another name
+    "H20": GpuModel(78, SM90),
+    "A100": _AMPERE,
+    "A800": _AMPERE,
+    "A30": GpuModel(56, SM80, linked=2),
+    "L40": GpuModel(142, 89, linked=1),
+    "V100": GpuModel(80, 70),
+}
+_MODEL = re.compile(rf"({'|'.join(MODELS)})(?!\d)")
+_CARD = re.compile(r"PCI-?E|NVL(?![A-Z\d])")  # in a slot, with an NVLink bridge at best. NVL72 is a rack
+
+
+def model_named(name: str) -> GpuModel | None:
+    """Find the model in a name such as "NVIDIA H100 80GB HBM3", "a100-pcie-40gb" or "8xH200"."""
+    found = _MODEL.search(name.upper())
+    if found is None:
+        return None
+    model, card = MODELS[found[1]], _CARD.search(name.upper())
+    if card is None or model.linked != 8:
+        return model
+    if found[1] in ("H100", "H800") and card[0] != "NVL":
+        model = model._replace(num_sms=114)
+    return model._replace(linked=4 if found[1] == "H200" else 2)
+
 
 NVLINK_DOMAIN = 8  # GPUs of an ordinary node
 FP8_BLOCK = 128  # columns that share one scale
@@ -75,3 +120,260 @@ class Target:
 
     def size(self, settings: Iterable[Setting]) -> BufferSize:
         return self.transport.size(self, settings)
+
+
+MAX_TOKENS = 2**20
+_MAX_GROUP_TOKENS = 2**27  # as many as the checks can tell apart
+_MAX_EXPERTS = 8192
+
+
+class Rule(NamedTuple):
+    axis: str  # the knob to change
+    holds: Callable[[Target, Setting], bool]
+    reason: Callable[[Target, Setting], str]
+    applies: Callable[[Target, Setting], bool] = lambda target, setting: True
+
+
+# By the swept knobs that they read, so that a large grid asks each question once. Each may assume the earlier ones.
+Rules = Mapping[tuple[str, ...], Sequence[Rule]]
+
+TWO_SMS = Rule("num_sms", lambda t, s: s.num_sms >= 2, lambda t, s: "num_sms must be 2 or more")
+EVEN_SMS = Rule("num_sms", lambda t, s: s.num_sms % 2 == 0, lambda t, s: "num_sms must be even, as SMs work in pairs")
+GPU_SMS = Rule("num_sms", lambda t, s: s.num_sms <= t.gpu.num_sms, lambda t, s: f"the GPU has {t.gpu.num_sms} SMs")
+
+
+class Breach(NamedTuple):
+    axis: str
+    reason: str
+
+
+def first_breach(rules: Iterable[Rule], target: Target, setting: Setting) -> Breach | None:
+    for rule in rules:
+        if rule.applies(target, setting) and not rule.holds(target, setting):
+            return Breach(rule.axis, rule.reason(target, setting))
+    return None
+
+
+def why_illegal(target: Target, setting: Setting) -> str | None:
+    breach = first_breach((rule for rules in target.transport.rules.values() for rule in rules), target, setting)
+    return breach.reason if breach else None
+
+
+def check_shape(target: Target, origin: str = "config") -> None:
+    """Refuse a shape that the transport cannot run with any setting."""
+    for problems in (_shape_problems, target.transport.shape_problems):
+        for problem in problems(target):
+            raise InputError(f"{origin}: {problem}.")
+
+
+def _shape_problems(target: Target) -> Iterator[str]:
+    work = target.workload
+    for name, value, limit in (
+        ("tokens in a call", work.num_tokens, MAX_TOKENS),
+        ("tokens in a call of the whole group", work.num_tokens * work.num_ranks, _MAX_GROUP_TOKENS),
+        ("experts", work.num_experts, _MAX_EXPERTS),
+    ):
+        if value > limit:
+            yield f"{value:,} {name} are more than the limit of {limit:,}. Check [model], [training] and num_tokens"
+    if work.num_experts % work.num_ranks:
+        yield (
+            f"{work.num_experts} experts cannot be shared evenly between {work.num_ranks} ranks. "
+            "Set [parallelism] expert_parallel_degree to a divisor of num_experts"
+        )
+    if work.fp8 and work.hidden % FP8_BLOCK:
+        yield f"FP8 dispatch needs a hidden size that is a multiple of {FP8_BLOCK}, not {work.hidden}. Set fp8 = false"
+
+
+if TYPE_CHECKING:
+    from epautotune.config.schema import DeepEP
+    from epautotune.transports.checks import Checks
+    from epautotune.transports.installed import Installed
+    from epautotune.transports.patch import Patch
+    from epautotune.transports.protocol import Backend
+
+Axes = dict[str, tuple[int, ...]]
+Options = dict[str, bool]
+
+
+class Knob(NamedTuple):
+    name: str
+    label: str = ""  # in reports. A knob without one is pinned: no search changes it
+    zero: str = ""  # what 0 stands for, which is also its value when left out. Without this it must be given
+    per_op: bool = True  # [deepep.search] lists its values for each op
+
+
+class Placement(NamedTuple):
+    """Where a group's ranks are, in group order."""
+
+    ranks: Sequence[int]  # global
+    hosts: Sequence[str]
+    domains: Sequence[str | None] = ()  # NVLink's, as far as known: "" ends at its host, and None is unknown
+
+
+class Kernels(NamedTuple):
+    """What an op's calls compile."""
+
+    each: int = 0  # for every new setting
+    per_count: int = 0  # besides, for every new SM count
+    once: int = 0  # besides, for the first setting
+
+    def total(self, settings: int, sm_counts: int) -> int:
+        return settings * self.each + sm_counts * self.per_count + bool(settings) * self.once
+
+
+NUM_SMS = Knob("num_sms", "SMs", per_op=False)
+
+
+@dataclass(frozen=True)
+class Transport(ABC):
+    """Knobs, defaults, rules and sizes. Beside the spec, `backend.py` has `BACKEND` and `patch.py` may have `PATCH`."""
+
+    name: ClassVar[str]  # in [deepep] backend
+    title: ClassVar[str]
+    knobs: ClassVar[tuple[Knob, ...]]  # `NUM_SMS` first. The search scans the last one first
+    rules: ClassVar[Rules] = {("num_sms",): (TWO_SMS, EVEN_SMS)}
+    options: ClassVar[Options] = {}  # of its buffer, with their defaults. Each is a key of [deepep], never searched
+    server_options: ClassVar[dict[str, Options]] = {}  # what each server builds its buffer with unless told otherwise
+    late_options: ClassVar[tuple[str, ...]] = ()  # on which a tuned result that records no options is silent
+    mild_options: ClassVar[tuple[str, ...]] = ()  # select no kernels, so a given result goes with either value
+    releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
+    buffer_title: ClassVar[str] = "its buffer"
+    glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
+    sized_by: ClassVar[tuple[str, ...]] = ("num_sms",)  # the knobs that `size` reads
+    reallocating: ClassVar[tuple[str, ...]] = ()  # the knobs whose change makes a live buffer allocate again
+    plain: ClassVar[bool] = False  # torch's own all-to-all, which takes no SMs and says nothing about DeepEP
+    compiles: ClassVar[bool] = False  # the first call with each setting builds kernels
+    forgets_kernels: ClassVar[bool] = False  # a new buffer or process builds them again
+    shares_sms: ClassVar[bool] = True  # a handle ties both ops to one SM count
+    fixed_bytes: ClassVar[bool] = False  # no setting changes its buffer's bytes
+    default_is_formula: ClassVar[bool] = False  # which only a live buffer can work out
+    orders_rows: ClassVar[bool] = True  # dispatch delivers them by source rank and token
+
+    @abstractmethod
+    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+        """Return the transport's own choice. With `deepep`, its pinned knobs are the config's."""
+
+    @abstractmethod
+    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        """Return the values to try for each knob that has an effect on the target, where the config lists none."""
+
+    def stated_options(self, deepep: "DeepEP") -> Options:
+        return deepep.model_dump(include=set(self.options), exclude_none=True)
+
+    def choose_options(self, workload: Workload, stated: Options) -> Options:
+        """Return the options for a config that states these."""
+        return self.options | stated
+
+    def unusual_options(self, options: Mapping[str, bool]) -> Options:
+        return {name: value for name, value in options.items() if value != self.options[name]}
+
+    def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
+        """Work out the smallest buffer on which all of `settings` run."""
+        return BufferSize()
+
+    def switches_freely(self, one: Pair, other: Pair) -> bool:
+        """Tell whether two pairs can take turns on a live buffer."""
+        return all(a.knobs[n] == b.knobs[n] for a, b in zip(one, other, strict=True) for n in self.reallocating)
+
+    def kernels(self, target: Target, op: Op) -> Kernels:
+        return Kernels(int(self.compiles))
+
+    def effective(self, target: Target, setting: Setting) -> Setting:
+        """Return what a setting comes down to. Of the built-in ones that come down to the same, one is tried."""
+        return setting
+
+    def shape_problems(self, target: Target) -> Iterator[str]:
+        """Say why no setting can run the target, each time with the remedy."""
+        return iter(())
+
+    def options_on(self, placement: Placement, release: str, stated: Options, facts: Mapping[str, int]) -> Options:
+        """Return the options that follow from where a group is. Raise InputError if it cannot run there."""
+        return {}
+
+    def sharing_problem(self, num_ranks: int) -> str | None:
+        """Say why so many ranks cannot share one GPU."""
+        return (
+            f"[deepep] share_gpu is for two ranks of DeepEP V1, and this group has {num_ranks} of {self.name}. "
+            'Remove it, or set backend = "deepep-v1" and [parallelism] expert_parallel_degree = 2.'
+        )
+
+    def count_nodes(self, num_ranks: int, given: int) -> int:
+        return given
+
+    def facts(self, target: Target, installed: "Installed", visible_gpus: int) -> dict[str, int]:
+        """Read what the rules need off the installed DeepEP. `visible_gpus` is 0 where it does not matter."""
+        return {}
+
+    def variables(self) -> str:
+        """List the user's variables that select its kernels. Ranks must agree on them, and the cache goes by them."""
+        return ""
+
+    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+        """Name what is not as the config or the user would expect."""
+        return []
+
+    def labels(self, num_ranks: int | None) -> dict[str, str]:
+        """Name the knobs that have an effect on so many ranks, for reports."""
+        return {knob.name: knob.label for knob in self.knobs if knob.label}
+
+    def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
+        """Return `plan`'s lines about the buffer, and what they add to its JSON."""
+        return [f"{size.total_bytes:,} bytes" if size.total_bytes else "none"], {}
+
+    def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
+        """Write the winners in another tool's form."""
+        if form != "python":
+            raise InputError(f"winners of {self.title} have no {form} form. Use --to python.")
+        keywords = {s.op: ", ".join(f"{name}={value}" for name, value in s.knobs.items()) for s in pair}
+        return "\n".join(f"{op}_arguments = dict({text})" for op, text in keywords.items())
+
+    def read_exported(self, stated: Stated) -> Imported | None:
+        """Find its settings in a file of a form that `export` writes. Raise InputError if they are there but faulty."""
+        return None
+
+    def export_buffer(self, pair: Pair, options: Options) -> list[str]:
+        """Write, as lines of Python, what the buffer must be built with besides its options."""
+        return []
+
+    def setting(self, op: Op, /, **values: int) -> Setting:
+        """Build a setting from this transport's knobs among `values`."""
+        filled = {knob: values.get(knob.name, 0) if knob.zero else values[knob.name] for knob in self.knobs[1:]}
+        parts = (tuple((k.name, value) for k, value in filled.items() if bool(k.label) == swept) for swept in (1, 0))
+        return Setting(op, values["num_sms"], *parts)
+
+    def knobs_of(self, setting: Setting) -> dict[str, Any]:
+        """List a setting's knobs in the transport's order, as files hold them."""
+        return {knob.name: getattr(setting, knob.name) for knob in self.knobs}
+
+    def knob(self, name: str) -> Knob:
+        return next(knob for knob in self.knobs if knob.name == name)
+
+    def search_key(self, op: Op, axis: str) -> str:
+        """Name the key of [deepep.search] that lists an axis."""
+        return f"{op}_{axis}" if self.knob(axis).per_op else axis
+
+    def axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+        """Return one op's swept values. A list for a knob that has no effect on the target is ignored."""
+        default, axes = getattr(self.default(target), op), {}
+        for axis, built_in in self.built_in_axes(target, deepep, op).items():
+            # Plain all-to-all's default is unchunked, which has no messages in flight to sweep.
+            own = () if self.plain else (getattr(default, axis),)
+            axes[axis] = tuple(sorted(set(getattr(deepep.search, self.search_key(op, axis)) or (*built_in, *own))))
+        return axes
+
+    @property
+    def backend(self) -> "type[Backend]":
+        return self._module("backend").BACKEND
+
+    @property
+    def patch(self) -> "type[Patch]":
+        return self._module("patch").PATCH
+
+    @property
+    def checks(self) -> "Checks | None":
+        """Return what the folder adds to `doctor`, if it has a `checks.py`."""
+        folder = type(self).__module__.rpartition(".")[0]
+        return self._module("checks").CHECKS if importlib.util.find_spec(f"{folder}.checks") else None
+
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(f"{type(self).__module__.rpartition('.')[0]}.{name}")

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epautotune.config.model import Model
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, Model
 from epautotune.moe.layer import MoE
-from epautotune.space.sizes import round_up
+from epautotune.space.settings import round_up
 
 Stage = Callable[[Tensor], Tensor]
 

@@ -2,8 +2,7 @@
 
 import math
 
-from epautotune.config.schema import Config
-from epautotune.config.workload import describes_batch
+from epautotune.config.schema import Config, describes_batch
 from epautotune.errors import InputError
 
 _NOT_IMPLEMENTED = (

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from epautotune.space.gpus import SM80, SM90, model_named
-from epautotune.space.sizes import round_up
-from epautotune.space.target import NVLINK_DOMAIN, Target, Workload
+from epautotune.space.settings import round_up
+from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Target, Workload, model_named
 
 if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
+    from epautotune.config.schema import DeepEP
 
 OTHERWISE = 'or set [deepep] backend = "torch"'
 _MAX_TOP_K = 32

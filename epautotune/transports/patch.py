@@ -14,12 +14,10 @@ import torch
 
 from epautotune.errors import InputError
 from epautotune.log import logger
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize
-from epautotune.space.target import NVLINK_DOMAIN
-from epautotune.transports.base import Options, Transport
-from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting
+from epautotune.space.target import NVLINK_DOMAIN, Options, Transport
 from epautotune.transports.installed import Installed
+from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
 from epautotune.transports.unpatched import ORIGINAL
 

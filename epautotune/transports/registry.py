@@ -5,7 +5,7 @@ import pkgutil
 
 from epautotune import transports
 from epautotune.errors import InputError
-from epautotune.transports.base import Transport
+from epautotune.space.target import Transport
 from epautotune.transports.installed import find_deep_ep
 
 _FOLDERS = [module.name for module in pkgutil.iter_modules(transports.__path__) if module.ispkg]

@@ -1,7 +1,6 @@
 """Telling the user what a start has decided, what that is worth, and where it is saved."""
 
-from epautotune.config.deepep import is_disabled
-from epautotune.config.schema import Config
+from epautotune.config.schema import Config, is_disabled
 from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
 from epautotune.log import logger
 from epautotune.reports.report import counted

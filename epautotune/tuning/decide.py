@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from epautotune.cluster.nics import rdma_gbps
+from epautotune.cluster.placement import rdma_gbps
 from epautotune.config.schema import Config
 from epautotune.config.values import ROUTINGS
 from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.measure.recorded import Recording
-from epautotune.results.baseline import with_baseline
 from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
-from epautotune.results.fit import check_given
+from epautotune.results.fit import check_given, with_baseline
 from epautotune.results.format import Choice, Result, load_result
-from epautotune.space.grid import build_space
+from epautotune.search.candidates import build_space
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.transports.protocol import Backend
 from epautotune.transports.registry import hints

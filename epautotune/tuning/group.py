@@ -13,22 +13,17 @@ import torch.distributed as dist
 
 from epautotune import __version__
 from epautotune.cluster.channel import Channel
-from epautotune.cluster.domain import nvlink_domain
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
-from epautotune.cluster.placement import node_name, sharing_gpus
-from epautotune.config.schema import Config
+from epautotune.cluster.placement import node_name, nvlink_domain, sharing_gpus
+from epautotune.config.schema import Config, target_of
 from epautotune.config.values import ROUTINGS
-from epautotune.config.workload import target_of
 from epautotune.errors import InputError
 from epautotune.results.format import Environment
-from epautotune.space.rules import check_shape
-from epautotune.space.target import Gpu, Target
-from epautotune.transports.base import Options, Placement
+from epautotune.space.target import Gpu, Options, Placement, Target, check_shape
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.protocol import Backend
 from epautotune.transports.registry import choose_transport, transport_named
-from epautotune.workers.budget import Budget
-from epautotune.workers.pool import WorkerPool, open_pool
+from epautotune.workers.pool import Budget, WorkerPool, open_pool
 from epautotune.workers.worker import Assignment
 
 MEASURING_GROUPS = 2  # the second tells a bad node from a bad setting, and more would only load the store

@@ -11,7 +11,7 @@ from epautotune.files import try_lock
 from epautotune.log import logger
 from epautotune.results.format import NewerFormat, Trial
 from epautotune.space.settings import FORMAT_1_KNOBS, Setting
-from epautotune.transports.base import Transport
+from epautotune.space.target import Transport
 
 FORMAT = 1
 

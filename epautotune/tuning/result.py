@@ -6,8 +6,7 @@ from typing import Any
 
 from epautotune.config.schema import Config
 from epautotune.files import MB
-from epautotune.reports.fabric import noise_warnings
-from epautotune.results.format import FORMAT, Choice, Gain, RankTimes, Result, Trial
+from epautotune.results.format import FORMAT, Choice, Gain, RankTimes, Result, Trial, noise_warnings
 from epautotune.search.pick import edges, pick_of
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.space.target import Target

@@ -8,10 +8,9 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.results.format import Trial
+from epautotune.search.candidates import Space, build_space
 from epautotune.search.problem import OutOfTime
-from epautotune.space.grid import Space, build_space
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize, Setting
 from epautotune.tuning.journal import Journal
 from epautotune.tuning.risk import FailureRisk, Risk
 from epautotune.workers.messages import Failure

@@ -12,8 +12,8 @@ from epautotune.cluster.channel import OutOfStep, Relayed
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Traffic, Trial, Tuning
-from epautotune.search.confirm import Confirmation, confirm
 from epautotune.search.finalists import choose_finalists, switchable
+from epautotune.search.judge import Confirmation, confirm
 from epautotune.search.pick import conclude
 from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate

@@ -7,8 +7,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from epautotune.results.format import Traffic
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize, Setting
 
 
 @dataclass(frozen=True, kw_only=True)

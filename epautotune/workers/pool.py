@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,14 +19,52 @@ from epautotune.log import logger
 from epautotune.measure.probe import working_bytes
 from epautotune.results.format import Traffic
 from epautotune.search.problem import OutOfTime
-from epautotune.space.settings import OPS, Pair, Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import OPS, BufferSize, Pair, Setting
 from epautotune.transports.protocol import Backend
-from epautotune.workers.budget import Budget
 from epautotune.workers.messages import Close, Failure, Kill, Measure, Open, Reply, Request, Start, decode, encode
 from epautotune.workers.rendezvous import open_rendezvous
 from epautotune.workers.runners import InChild, InProcess, Runner
 from epautotune.workers.worker import Assignment
+
+
+class Budget:
+    def __init__(self, budget_s: float | None) -> None:
+        self._since = time.monotonic()
+        self._deadline = self._since + (budget_s or math.inf)
+        self._phase = "other"
+        self._seconds: dict[str, float] = defaultdict(float)
+        self.reserve_s = 0.0  # kept back for the phases still to come
+
+    @property
+    def left_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
+    def overrun_limit_s(self) -> float:
+        """When to cut a trial short, so that a hang leaves most of the reserve."""
+        return self.left_s - 0.75 * max(self.reserve_s, 0)
+
+    def affords(self, cost_s: float) -> bool:
+        return cost_s < self.left_s - self.reserve_s
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """A phase inside another is not counted twice."""
+        outer = self._switch(name)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def seconds(self) -> dict[str, float]:
+        return {name: round(seconds, 3) for name, seconds in self._seconds.items() if name != "other"}
+
+    def _switch(self, name: str) -> str:
+        now, previous = time.monotonic(), self._phase
+        self._seconds[previous] += now - self._since
+        self._since, self._phase = now, name
+        return previous
+
 
 _CLOSE_S = 10
 _COMPILE_MARGIN = 1.2

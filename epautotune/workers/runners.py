@@ -15,8 +15,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import Channel, OutOfStep
-from epautotune.cluster.processes import child_environment, describe_exit, python_running
-from epautotune.cluster.stopwatch import Stopwatch
+from epautotune.cluster.processes import Stopwatch, child_environment, describe_exit, python_running
 from epautotune.transports.protocol import Backend
 from epautotune.workers.messages import Close, Failure, Kill, Measure, Reply, Request, Start
 from epautotune.workers.rendezvous import Rendezvous

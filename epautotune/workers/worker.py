@@ -14,7 +14,7 @@ from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import MB
 from epautotune.measure.probe import Probe, probe_for, working_bytes
 from epautotune.measure.routing import make_routing, skewed
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize
 from epautotune.space.target import Target
 from epautotune.transports.protocol import Backend, open_backend
 from epautotune.workers.messages import Failure, Kind, Measure, Measured, Open, Opened, Reply, Request, Start, Started

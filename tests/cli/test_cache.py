@@ -8,7 +8,7 @@ import time
 import pytest
 
 from epautotune.cli.main import main
-from epautotune.config.deepep import DeepEP
+from epautotune.config.schema import DeepEP
 from epautotune.files import try_lock
 from epautotune.results.cache import Cache
 from epautotune.results.inventory import list_items, remove_item

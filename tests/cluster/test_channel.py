@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from epautotune.cluster import channel as channels
-from epautotune.cluster import stopwatch
+from epautotune.cluster import processes
 from epautotune.cluster.channel import open_channel
 from epautotune.errors import InputError, RunError
 
@@ -160,7 +160,7 @@ def test_a_suspended_job_misses_nobody(monkeypatch):
         now.s += seconds + 3600 * (25 < now.s < 3600)
         return resumed.set() if now.s > 3650 else None
 
-    for module in (channels, stopwatch):
+    for module in (channels, processes):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now.s, sleep=sleep))
 
     def body(channel):

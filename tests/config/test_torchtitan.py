@@ -1,7 +1,7 @@
 import pytest
 
 from epautotune.config.load import load_config
-from epautotune.config.workload import target_of, token_capacity
+from epautotune.config.schema import target_of, token_capacity
 from epautotune.space.target import Gpu
 from epautotune.transports.registry import transport_named
 

@@ -125,7 +125,7 @@ def test_the_scripts_processes_inherit_the_switch_and_ours_do_not(tmp_path, flag
 TRAINER = """
 import json, sys
 import torch.distributed as dist
-from epautotune.cluster.exit import skip_teardown
+from epautotune.cluster.processes import skip_teardown
 from tests.frameworks import glue
 
 dist.init_process_group("gloo")

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from epautotune.config import deepep
+from epautotune.config import schema
 from epautotune.config.load import load_config
 from epautotune.errors import InputError
 from epautotune.frameworks.torchtitan import DeepEP, JobConfig, with_deepep
@@ -15,7 +15,7 @@ from tests.frameworks.scenes import play, titan_start
 
 
 def test_the_dataclass_has_the_keys_and_defaults_of_the_schema():
-    assert json.loads(json.dumps(dataclasses.asdict(JobConfig().deepep))) == deepep.DeepEP().model_dump(mode="json")
+    assert json.loads(json.dumps(dataclasses.asdict(JobConfig().deepep))) == schema.DeepEP().model_dump(mode="json")
 
 
 def test_only_our_changed_keys_reach_the_config():

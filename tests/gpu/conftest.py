@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from epautotune.transports.importing import package_name
+from epautotune.transports.installed import package_name
 from tests.cudasim.environment import sim_env
 from tests.gpu.rig import Rig
 from tests.support.ranks import Ranks

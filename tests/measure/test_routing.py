@@ -4,7 +4,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from epautotune.config.deepep import Search
+from epautotune.config.schema import Search
 from epautotune.errors import InputError
 from epautotune.measure.recorded import Recording
 from epautotune.measure.routing import make_routing

@@ -1,7 +1,7 @@
-from epautotune.reports.fabric import noise_warnings
 from epautotune.reports.figures import result_figures
 from epautotune.reports.page import render_page
 from epautotune.reports.result import describe_result, winners_table
+from epautotune.results.format import noise_warnings
 from tests.reports.examples import full_result, knobs, rank_times, shown
 
 OWN = {"dispatch": knobs(40, 36, 20), "combine": knobs(40, 4, 12), "time_us": 3500}

@@ -12,7 +12,7 @@ import pytest
 
 from epautotune.cli.main import main
 from epautotune.results.format import Result
-from epautotune.transports.base import NUM_SMS, Knob
+from epautotune.space.target import NUM_SMS, Knob
 from epautotune.transports.registry import PLAIN, TRANSPORTS
 from tests.reports.examples import HOSTILE, benchmark, full_result, minimal_result, rank_times, workload
 

@@ -1,6 +1,6 @@
 import pytest
 
-from epautotune.search.confirm import Comparison, confirm, paired_gain, student_quantile
+from epautotune.search.judge import Comparison, confirm, paired_gain, student_quantile
 from epautotune.space.settings import OPS
 from tests.search.support import Machine, make_problem, run
 

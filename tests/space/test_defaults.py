@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from epautotune.space.rules import why_illegal
+from epautotune.space.target import why_illegal
 from epautotune.transports.deepep_v1.tables import defaults_of
 from tests.space.targets import LATER_RANKS, TAGGED_RANKS, config, target, v1_setting
 

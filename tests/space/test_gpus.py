@@ -5,9 +5,7 @@ import torch
 
 from epautotune.cluster.hardware import gpu_of
 from epautotune.errors import InputError
-from epautotune.space.gpus import model_named
-from epautotune.space.rules import check_shape
-from epautotune.space.target import Gpu
+from epautotune.space.target import Gpu, check_shape, model_named
 from tests.space.targets import config, target
 
 

@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epautotune.errors import InputError, RunError
-from epautotune.results.baseline import with_baseline
-from epautotune.space.grid import build_space
-from epautotune.space.rules import why_illegal
+from epautotune.results.fit import with_baseline
+from epautotune.search.candidates import build_space
 from epautotune.space.settings import OPS
-from epautotune.space.target import Gpu
+from epautotune.space.target import Gpu, why_illegal
 from tests.space.kernel_asserts import broken
 from tests.space.targets import LATER_RANKS, config, target
 

@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epautotune.space.rules import why_illegal
 from epautotune.space.settings import OPS
-from epautotune.space.target import Gpu
+from epautotune.space.target import Gpu, why_illegal
 from tests.space.kernel_asserts import broken
 from tests.space.targets import LATER_RANKS, target, v1_setting
 

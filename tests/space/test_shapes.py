@@ -1,8 +1,7 @@
 import pytest
 
 from epautotune.errors import InputError
-from epautotune.space.rules import check_shape
-from epautotune.space.target import Gpu
+from epautotune.space.target import Gpu, check_shape
 from tests.space.targets import target
 
 V2 = {"backend": "deepep-v2", "release": "2.1"}

@@ -1,6 +1,6 @@
 import pytest
 
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize
 from epautotune.transports.deepep_v1.tables import nvl_hint, rdma_hint
 from tests.space.targets import target, v1_setting
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from epautotune.config.deepep import DeepEP
+from epautotune.config.schema import DeepEP
 from epautotune.results.cache import Cache
 from epautotune.steps import board, boundaries, decider
 from epautotune.steps.lead import GroupLead

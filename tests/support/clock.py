@@ -14,7 +14,7 @@ def deadlines_by(now_s):
         return SimpleNamespace(read=lambda expected_s: now_s() - began_s)
 
     with (
-        mock.patch("epautotune.workers.budget.time", SimpleNamespace(monotonic=now_s)),
+        mock.patch("epautotune.workers.pool.time", SimpleNamespace(monotonic=now_s)),
         mock.patch("epautotune.workers.runners.Stopwatch", stopwatch),
     ):
         yield

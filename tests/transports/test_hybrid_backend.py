@@ -15,7 +15,7 @@ from epautotune.errors import InputError
 from epautotune.measure.probe import probe_for
 from epautotune.measure.routing import skewed
 from epautotune.moe import peers
-from epautotune.space.rules import check_shape, why_illegal
+from epautotune.space.target import check_shape, why_illegal
 from epautotune.transports.hybrid_ep import checks
 from epautotune.transports.hybrid_ep.spec import CHUNK_VARIABLES, DOMAIN_VARIABLE, TRANSPORT
 from epautotune.transports.protocol import open_backend

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from epautotune.errors import RunError
-from epautotune.transports import importing
+from epautotune.transports import installed
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.registry import choose_transport
 from tests.double.fresh import fresh_deep_ep
@@ -32,7 +32,7 @@ def having_mapped(tmp_path, monkeypatch):
             (tmp_path / name).write_text("old" if name.startswith("old") else "new")
         maps = tmp_path / "maps"
         maps.write_text("".join(f"7f00-7f01 r-xp 00000000 08:01 42      {tmp_path / name}\n" for name in names))
-        monkeypatch.setattr(importing, "_MAPS", maps)
+        monkeypatch.setattr(installed, "_MAPS", maps)
         (tmp_path / "deep_ep.py").write_text(FUSSY.format(root=str(tmp_path), maps=str(maps)))
         return fresh_deep_ep(folder=tmp_path)
 

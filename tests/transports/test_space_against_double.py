@@ -5,10 +5,10 @@ import itertools
 import pytest
 
 from epautotune.config.load import load_config
-from epautotune.config.workload import target_of
+from epautotune.config.schema import target_of
 from epautotune.errors import InputError
-from epautotune.results.baseline import with_baseline
-from epautotune.space.grid import build_space
+from epautotune.results.fit import with_baseline
+from epautotune.search.candidates import build_space
 from epautotune.space.target import Gpu
 from epautotune.transports.deepep_v1.tables import defaults_of
 from epautotune.transports.registry import transport_named

@@ -8,9 +8,9 @@ import pynvml
 import pytest
 import torch.distributed as dist
 
-from epautotune.cluster.domain import nvlink_domain
+from epautotune.cluster.placement import nvlink_domain
 from epautotune.errors import InputError
-from epautotune.transports.base import Placement
+from epautotune.space.target import Placement
 from epautotune.transports.registry import transport_named
 from tests.double.fresh import own_double_only
 from tests.frameworks import glue, scenes

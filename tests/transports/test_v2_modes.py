@@ -11,14 +11,14 @@ import pytest
 import epautotune
 from epautotune.cli.main import main
 from epautotune.config.load import load_config
-from epautotune.config.workload import target_of
+from epautotune.config.schema import target_of
 from epautotune.errors import InputError
 from epautotune.reports.result import paste_lines, setting_facts
 from epautotune.results.cache import cache_key
 from epautotune.results.export import export
 from epautotune.results.fit import check_given
 from epautotune.results.format import Environment, Result
-from epautotune.space.grid import build_space
+from epautotune.search.candidates import build_space
 from epautotune.space.target import Gpu
 from epautotune.state import STATE
 from epautotune.transports.deepep_v2.spec import HYBRID, MODES, OVERLAP, REDUCTION, TRANSPORT, buffer_bytes

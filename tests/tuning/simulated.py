@@ -9,7 +9,7 @@ import torch
 
 from epautotune.cluster.channel import open_channel
 from epautotune.config.load import load_config
-from epautotune.config.workload import target_of
+from epautotune.config.schema import target_of
 from epautotune.results.format import Environment, Traffic
 from epautotune.space.target import Gpu
 from epautotune.transports.registry import transport_named

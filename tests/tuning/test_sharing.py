@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from epautotune.config.deepep import DeepEP
+from epautotune.config.schema import DeepEP
 from epautotune.results.cache import Cache
 from epautotune.results.format import FORMAT, Result
 from epautotune.tuning import sharing

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from epautotune.config.load import load_config
-from epautotune.config.workload import target_of
+from epautotune.config.schema import target_of
 from epautotune.measure.payload import Payloads
 from epautotune.results.format import Traffic
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize
 from epautotune.space.target import Gpu
 from epautotune.transports.all_to_all.backend import AllToAll
 from epautotune.transports.registry import PLAIN

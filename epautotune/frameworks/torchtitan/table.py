@@ -6,8 +6,8 @@ import typing
 from pathlib import Path
 from typing import Annotated, Any
 
-from epautotune.config import deepep
-from epautotune.config.table import Table
+from epautotune.config import schema
+from epautotune.config.schema import Table
 
 
 def _plain(kind: Any) -> Any:
@@ -34,8 +34,8 @@ def _dataclass_of(table: type[Table], **nested: type) -> Any:
     return kind
 
 
-Search = _dataclass_of(deepep.Search)
-DeepEP = _dataclass_of(deepep.DeepEP, search=Search)
+Search = _dataclass_of(schema.Search)
+DeepEP = _dataclass_of(schema.DeepEP, search=Search)
 
 
 def changed_keys(values: Any, kind: Any = DeepEP) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from epautotune.config.deepep import is_disabled
+from epautotune.config.schema import is_disabled
 from epautotune.errors import RunError
 from epautotune.frameworks.torchtitan.start import is_asked_for, start, warn
 from epautotune.frameworks.torchtitan.table import DeepEP

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize, Setting
 from epautotune.space.target import Target
 from epautotune.transports.protocol import Backend, Payload, Pending, Received, Route
 

@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING
 
 from epautotune.space.settings import OPS, Op, Pair
-from epautotune.space.target import Target
-from epautotune.transports.base import NUM_SMS, Axes, Knob, Transport
+from epautotune.space.target import NUM_SMS, Axes, Knob, Target, Transport
 
 if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
+    from epautotune.config.schema import DeepEP
 
 
 class AllToAllTransport(Transport):

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from epautotune.errors import RunError
 from epautotune.space.settings import Setting
-from epautotune.transports.deepep_backend import DeepEPBackend, pending
 from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
 from epautotune.transports.deepep_v1.spec import config_keywords
 from epautotune.transports.deepep_v1.tables import size_of
-from epautotune.transports.protocol import Payload, Pending, Received, Route
+from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, pending
 from epautotune.transports.unpatched import unpatched
 
 

@@ -3,8 +3,7 @@
 import inspect
 
 from epautotune.errors import InputError
-from epautotune.space.target import NVLINK_DOMAIN
-from epautotune.transports.base import Placement
+from epautotune.space.target import NVLINK_DOMAIN, Placement
 from epautotune.transports.installed import Installed
 
 FABRIC = "use_fabric"

@@ -10,17 +10,14 @@ from typing import Any
 import torch.distributed as dist
 
 from epautotune.errors import InputError
-from epautotune.space.rules import INT_MAX
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize
-from epautotune.space.target import NVLINK_DOMAIN
-from epautotune.transports.base import Options
-from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting
+from epautotune.space.target import NVLINK_DOMAIN, Options
 from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
 from epautotune.transports.deepep_v1.spec import CONFIG_KEYWORDS, config_keywords
 from epautotune.transports.deepep_v1.tables import CONFIG_DEFAULTS, DEFAULT_QPS, DEFAULT_SMS
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted, replaced
+from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.unpatched import unpatched
 
 _WIDEST_ROW_BYTES = 16352  # a wider row does not pass through V1's shared memory

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator
 
-from epautotune.space.gpus import SM80, SM90
-from epautotune.space.rules import EVEN_SMS, GPU_SMS, INT_MAX, TWO_SMS, Rule, Rules
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import round_up
-from epautotune.space.target import NVLINK_DOMAIN, Target, Workload
+from epautotune.space.settings import INT_MAX, Setting, round_up
+from epautotune.space.target import EVEN_SMS, GPU_SMS, NVLINK_DOMAIN, SM80, SM90, TWO_SMS, Rule, Rules, Target, Workload
 from epautotune.transports.deepep_limits import (
     OTHERWISE,
     group_problems,

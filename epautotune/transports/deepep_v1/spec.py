@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.log import logger
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize, round_up
-from epautotune.space.target import NVLINK_DOMAIN, Target
-from epautotune.transports.base import NUM_SMS, Axes, Knob, Options, Placement, Transport
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
+from epautotune.space.stated import Imported, Stated
+from epautotune.space.target import NUM_SMS, NVLINK_DOMAIN, Axes, Knob, Options, Placement, Target, Transport
 from epautotune.transports.deepep_limits import link_remarks, sm_counts
 from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword, uses_fabric
 from epautotune.transports.deepep_v1.rules import RULES, shape_problems
@@ -24,11 +23,10 @@ from epautotune.transports.deepep_v1.tables import (
     size_of,
 )
 from epautotune.transports.installed import Installed
-from epautotune.transports.stated import Imported, Stated
 from epautotune.transports.unpatched import unpatched
 
 if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
+    from epautotune.config.schema import DeepEP
 
 # DeepEP's own grids end at dispatch 32 and combine 16 on one node, which is where B200's optima lie.
 _ONE_NODE: dict[Op, Axes] = {

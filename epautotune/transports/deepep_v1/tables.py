@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize, round_up
+from epautotune.space.settings import BufferSize, Setting, round_up
 from epautotune.space.target import NVLINK_DOMAIN, Target
 
 DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from epautotune.errors import InputError
 from epautotune.log import logger
-from epautotune.space.settings import Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import BufferSize, Setting
 from epautotune.space.target import Target
-from epautotune.transports.deepep_backend import DeepEPBackend, pending
 from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, HYBRID, OVERLAP, REDUCTION, modes_to_build
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.protocol import Payload, Pending, Received, Route
+from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, pending
 from epautotune.transports.unpatched import unpatched
 
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize, round_up
-from epautotune.transports.base import Options
-from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
+from epautotune.space.target import Options
 from epautotune.transports.deepep_v2.spec import HYBRID, MODES, REDUCTION, allocated_qps, fallback_sms
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted
+from epautotune.transports.protocol import DeepEPBackend
 
 _SHAPE = ("num_max_tokens_per_rank", "hidden", "num_topk", "use_fp8_dispatch")  # these only decide the bytes
 

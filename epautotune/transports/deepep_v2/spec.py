@@ -10,11 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.space.rules import EVEN_SMS, GPU_SMS, TWO_SMS, Rule, Rules
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize, round_up
-from epautotune.space.target import Target, Workload
-from epautotune.transports.base import NUM_SMS, Axes, Kernels, Knob, Options, Transport
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
+from epautotune.space.stated import Imported, Stated
+from epautotune.space.target import (
+    EVEN_SMS,
+    GPU_SMS,
+    NUM_SMS,
+    TWO_SMS,
+    Axes,
+    Kernels,
+    Knob,
+    Options,
+    Rule,
+    Rules,
+    Target,
+    Transport,
+    Workload,
+)
 from epautotune.transports.deepep_limits import (
     OTHERWISE,
     group_problems,
@@ -25,10 +37,9 @@ from epautotune.transports.deepep_limits import (
     pcie_pairs,
     sm_counts,
 )
-from epautotune.transports.stated import Imported, Stated
 
 if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
+    from epautotune.config.schema import DeepEP
 
 OVERLAP, HYBRID, REDUCTION = "prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction"
 MODES = {OVERLAP: True, HYBRID: True, REDUCTION: True, "deterministic": False}  # with DeepEP's defaults

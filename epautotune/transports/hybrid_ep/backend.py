@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from epautotune.errors import InputError
-from epautotune.space.rules import check_shape
-from epautotune.space.settings import Op, Setting
-from epautotune.space.sizes import BufferSize, round_up
-from epautotune.space.target import Target
-from epautotune.transports.deepep_backend import DeepEPBackend
+from epautotune.space.settings import BufferSize, Op, Setting, round_up
+from epautotune.space.target import Target, check_shape
 from epautotune.transports.hybrid_ep.checks import REBUILD, is_for_one_domain, ranks_in_domain
 from epautotune.transports.hybrid_ep.spec import HIDDEN_STEP, capacity, fit_capacity
 from epautotune.transports.protocol import (
+    DeepEPBackend,
     Payload,
     Pending,
     Permuted,

@@ -11,14 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.space.rules import INT_MAX
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize
+from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting
 from epautotune.space.target import Gpu, Target, Workload
-from epautotune.transports.deepep_backend import DeepEPBackend
 from epautotune.transports.hybrid_ep.spec import age_problem, fit_capacity
 from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted, is_capturing, parameters
+from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.unpatched import ORIGINAL
 
 _METHODS: dict[str, Op] = {

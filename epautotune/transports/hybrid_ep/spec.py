@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.space.rules import GPU_SMS, Rule, Rules
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize, round_up
-from epautotune.space.target import FP8_BLOCK, Target
-from epautotune.transports.base import NUM_SMS, Axes, Kernels, Knob, Transport
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
+from epautotune.space.stated import Imported, Stated
+from epautotune.space.target import FP8_BLOCK, GPU_SMS, NUM_SMS, Axes, Kernels, Knob, Rule, Rules, Target, Transport
 from epautotune.transports.deepep_limits import (
     OTHERWISE,
     group_problems,
@@ -22,10 +20,9 @@ from epautotune.transports.deepep_limits import (
     sm_counts,
 )
 from epautotune.transports.installed import Installed
-from epautotune.transports.stated import Imported, Stated
 
 if TYPE_CHECKING:
-    from epautotune.config.deepep import DeepEP
+    from epautotune.config.schema import DeepEP
 
 CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}
 DOMAIN_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"

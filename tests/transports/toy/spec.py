@@ -1,6 +1,5 @@
-from epautotune.space.rules import Rule
 from epautotune.space.settings import OPS, Pair
-from epautotune.transports.base import NUM_SMS, Knob, Transport
+from epautotune.space.target import NUM_SMS, Knob, Rule, Transport
 
 
 class Toy(Transport):

@@ -13,14 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from epautotune.errors import InputError, RunError
 from epautotune.files import MB
-from epautotune.space.rules import Breach, check_shape, first_breach, why_illegal
-from epautotune.space.settings import OPS, Op, Pair, Setting
-from epautotune.space.sizes import BufferSize
-from epautotune.space.target import Target
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting
+from epautotune.space.target import Breach, Target, check_shape, first_breach, why_illegal
 
 if TYPE_CHECKING:
     from epautotune.config.schema import Config
-    from epautotune.transports.base import Axes
+    from epautotune.space.target import Axes
 
 MAX_GRID_POINTS = 1_000_000
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from epautotune.errors import InputError
-from epautotune.space.rules import INT_MAX
-from epautotune.space.settings import Op
+from epautotune.space.settings import INT_MAX, Op
 
 
 class Imported(NamedTuple):
