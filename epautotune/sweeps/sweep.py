@@ -60,29 +60,49 @@ def format_sweep(rows: Iterable[Row]) -> str:
 
 
 def read_rows(path: str | os.PathLike[str], columns: Columns) -> dict[int, dict[str, float]]:
-    """Return the numbers of each data row by column name, under its line number. Blank cells are left out."""
+    """Return the numbers of each timed row by column name, under its line number. Blank cells are left out."""
     text = read_text(path, LIMIT_MB)
     try:
         cells = dict(_cells(text, columns))
         mark = _decimal_mark(cells, columns)
-        return {
-            line: {name: _number(line, name, row[name], mark, columns) for name in row} for line, row in cells.items()
-        }
+        rows = {line: {name: _number(line, name, row[name], mark) for name in row} for line, row in cells.items()}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    timed = {line: row for line, row in rows.items() if row.keys() & columns.figures}
+    if not timed:
+        raise InputError(f"{path}: no row has a {' or '.join(columns.figures)}. Add rows below the header.")
+    counts = {name for row in timed.values() for name in columns.counts if name in row}
+    needed = {columns.counts[0], *counts, _fullest(timed, columns)}
+    for line, row in timed.items():
+        if blank := min(needed - row.keys(), default=None):
+            raise InputError(f"{path}: line {line}: {blank} is blank, but is needed. Fill it in or remove the row.")
+    if untimed := [line for line in rows if line not in timed]:
+        logger.warning("%s: left out %d rows with no figure, the first on line %d.", path, len(untimed), untimed[0])
+    return timed
+
+
+def _fullest(rows: dict[int, dict[str, float]], columns: Columns) -> str:
+    """Name the figure that must serve every row, as times and bandwidths cannot be compared without the bytes moved."""
+    return max(columns.figures, key=lambda name: sum(name in row for row in rows.values()))
 
 
 def read_sweep(path: str | os.PathLike[str]) -> Recording:
     rows = read_rows(path, _SWEEP)
-    try:
-        recording, untimed = _recording(rows)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    if untimed:
-        logger.warning("%s: left out %d rows with no figure, the first on line %d.", path, len(untimed), untimed[0])
-    if not recording.timed and any("time_us" in row for row in rows.values()):
+    figure = _fullest(rows, _SWEEP)
+    times_us: dict[Setting, float] = {}
+    first_lines: dict[Setting, int] = {}
+    for line, row in rows.items():
+        setting = Setting.of("dispatch", **{name: int(row.get(name, 0)) for name in _KNOBS})
+        time_us = row[figure] if figure == "time_us" else 1e5 / row[figure]
+        if times_us.setdefault(setting, time_us) != time_us:
+            raise InputError(
+                f"{path}: line {line} repeats the setting of line {first_lines[setting]} with another {figure}. "
+                "Keep one row for each setting, and one phase in a file."
+            )
+        first_lines.setdefault(setting, line)
+    if figure != "time_us" and any("time_us" in row for row in rows.values()):
         logger.warning("%s: some rows have no time_us, so all are compared by their bandwidth.", path)
-    return recording
+    return Recording(times_us, figure == "time_us")
 
 
 def _cells(text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
@@ -96,21 +116,18 @@ def _cells(text: str, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
             row = [" ".join(normalize("NFKC", cell).lower().split()) for cell in row]
             if not any(row) or _COMMENT.match(row[0]) or [_column(cell, columns) for cell in row] == names:
                 continue
-            if not count and _has_only_units(names, row):
+            cells = {name: cell for name, cell in zip(names, row, strict=False) if name and cell not in _BLANKS}
+            # A row of units may follow the header. Another unit than a column's own is left to be refused.
+            if not count and all(_bare(name, cell.strip("[]()")) in _BLANKS for name, cell in cells.items()):
                 continue
             line, count = start + reader.line_num, count + 1
             if count > LIMIT_ROWS:
                 raise InputError(f"more than the limit of {LIMIT_ROWS:,} rows. Split the file.")
             if any(row[len(names) :]):
                 raise InputError(f"line {line} has more cells than the header. Quote numbers that hold a comma.")
-            yield line, {name: cell for name, cell in zip(names, row, strict=False) if name and cell not in _BLANKS}
+            yield line, cells
     except csv.Error as error:
         raise InputError(f"line {start + reader.line_num} is not CSV ({error}). Check its quotes.") from None
-
-
-def _has_only_units(names: Sequence[str | None], row: Sequence[str]) -> bool:
-    """Tell a row of units below the header. Another unit than a column's own is left to be refused."""
-    return all(_bare(name, cell.strip("[]()")) in _BLANKS for name, cell in zip(names, row, strict=False) if name)
 
 
 def _header(lines: Sequence[str], columns: Columns) -> tuple[int, str, list[str | None]]:
@@ -163,10 +180,10 @@ def _decimal_mark(rows: dict[int, dict[str, str]], columns: Columns) -> str:
     return "."
 
 
-def _number(line: int, name: str, cell: str, mark: str, columns: Columns) -> float:
+def _number(line: int, name: str, cell: str, mark: str) -> float:
     bare = _bare(name, cell)
     value = float(re.sub(rf"[^\de+{mark}-]", "", bare).replace(",", ".")) if _NUMBER[mark].fullmatch(bare) else -1.0
-    if name in columns.counts:
+    if name not in _UNITS:
         if not (value.is_integer() and (name == "num_sms") <= value < 2**31):
             raise InputError(f"line {line}: {name} {cell[:40]!r} is not a count. Correct it or remove the row.")
     elif not 1e-9 <= value <= 1e15:
@@ -175,26 +192,3 @@ def _number(line: int, name: str, cell: str, mark: str, columns: Columns) -> flo
             "Correct it or leave it blank."
         )
     return value
-
-
-def _recording(rows: dict[int, dict[str, float]]) -> tuple[Recording, list[int]]:
-    timed = {line: row for line, row in rows.items() if any(name in row for name in _FIGURES)}
-    if not timed:
-        raise InputError("no row has a time or a bandwidth. Add rows below the header.")
-    # Times and bandwidths cannot be compared without the bytes moved, so one column must serve every row.
-    figure = max(_FIGURES, key=lambda name: sum(name in row for row in timed.values()))
-    needed = {"num_sms", figure} | {name for row in timed.values() for name in _KNOBS if name in row}
-    times_us: dict[Setting, float] = {}
-    first_lines: dict[Setting, int] = {}
-    for line, row in timed.items():
-        if missing := sorted(needed - set(row)):
-            raise InputError(f"line {line}: {missing[0]} is blank, but is needed. Fill it in or remove the row.")
-        setting = Setting.of("dispatch", **{name: int(row.get(name, 0)) for name in _KNOBS})
-        time_us = row[figure] if figure == "time_us" else 1e5 / row[figure]
-        if times_us.setdefault(setting, time_us) != time_us:
-            raise InputError(
-                f"line {line} repeats the setting of line {first_lines[setting]} with another {figure}. "
-                "Keep one row for each setting, and one phase in a file."
-            )
-        first_lines.setdefault(setting, line)
-    return Recording(times_us, figure == "time_us"), [line for line in rows if line not in timed]

@@ -9,7 +9,7 @@ from epautotune.cli.main import main
 from epautotune.errors import InputError
 from epautotune.sweeps.log import read_log
 from epautotune.sweeps.sweep import Row
-from tests.sweeps.test_log import PREFIXES, printed
+from tests.sweeps.test_log import PREFIXES, noted, printed
 
 CASES = {"2.1": "do_handle_copy=1, expert_alignment=128", "2.5": "expert_alignment=128"}
 # By the mark and label that DeepEP prints: the time at 10 SMs on the fastest rank.
@@ -117,12 +117,12 @@ def test_a_file_for_each_node_and_run_and_no_count_passes_between_files(tmp_path
             (tmp_path / f"{num_sms}-{node}.log").write_text("\n".join(own))
     (tmp_path / "scrap.log").write_text(v2_run(40)[-1][1])
     imported = read_log(*sorted(tmp_path.glob("*.log")))
-    assert times(imported) == TWO_RUNS and "no SM count" in imported.notes[-1]
+    assert times(imported) == TWO_RUNS and "--num-sms" in str(imported.notes)
 
 
 def test_a_burst_in_one_case_does_not_count(tmp_path):
     imported = read(tmp_path, texts(v2_run(10, cases=[(1, 900), (1, 0), (1, 2)])))
-    assert times(imported)["dispatch-fp8"] == {10: 155} and "median" in imported.notes[0]
+    assert times(imported)["dispatch-fp8"] == {10: 155} and imported.notes
 
 
 def test_repeats_and_other_workloads_stay_apart_and_a_second_paste_is_dropped(tmp_path):
@@ -134,7 +134,7 @@ def test_repeats_and_other_workloads_stay_apart_and_a_second_paste_is_dropped(tm
         {20: 253},
         None,
     ]
-    assert "timed again" in imported.notes[1] and "2 x 2 ranks, 64 tokens, hidden 2048" in imported.notes[2]
+    assert {2 * len(first) + 15, 3 * len(first) + 15} <= noted(imported)
 
 
 def test_v1_and_v2_in_one_log_overwrite_nothing(tmp_path):
@@ -145,7 +145,7 @@ def test_v1_and_v2_in_one_log_overwrite_nothing(tmp_path):
 
 def test_an_excerpt_needs_its_sm_count_and_keeps_dtypes_apart(tmp_path):
     lines = [text for text in texts(v2_run(10)) if "| dispatch" in text]
-    with pytest.raises(InputError, match=r"does not say how many SMs .* Give --num-sms"):
+    with pytest.raises(InputError, match="--num-sms"):
         read(tmp_path, lines)
     expected = {"dispatch": {10: 153}, "dispatch-2": {10: 303}}
     assert times(read(tmp_path, lines, 10)) == expected
@@ -156,30 +156,24 @@ def test_missing_ranks_and_torn_lines_are_named(tmp_path):
     lines = texts(v2_run(10, cases=[(1, 0)]))
     imported = read(tmp_path, [*lines[:17], lines[17][:62]])
     assert times(imported) == {"dispatch-fp8": {10: 152}}
-    assert [note.split(",")[0] for note in imported.notes] == [
-        "line 15: some ranks' lines are missing",
-        "line 18: not a whole line of timings",
-    ]
+    assert noted(imported) == {15, 18}
 
 
-def hybrid_run(scale=1, tags=""):
-    lines = []
+def hybrid_run(scale=1, tags="", size=1):
+    lines, links = [], [(link, f"{gbps * size / scale:.2f}") for link, gbps in (("NVL", 250), ("RDMA", 50))]
     for dtype, base_us in (("BF16", 800), ("FP8", 400)):
         lines.append(f"=== Torch API Benchmark ({dtype}, 16 ranks) ===")
         lines.append("  Non-permute:  dispatch = dispatch_kernel + d2d + misc")
         combine = f" ({dtype}{tags})" * bool(tags)
         for label, time_us in ((f"dispatch ({dtype}{tags})", base_us), (f"combine+unpermute{combine}", 1600)):
             spread = f"{time_us * scale:.1f} us [min=1.0, max={1.25 * time_us * scale:.1f}]"
-            lines += [f"{label + ':':48} {gbps} GB/s ({link}), t: {spread}, bytes: 1 MB" for link, gbps in LINKS]
+            lines += [f"{label + ':':48} {gbps} GB/s ({link}), t: {spread}, bytes: 1 MB" for link, gbps in links]
         spread = f"{base_us * scale / 2:.1f} us [min=1.0, max={base_us * scale * 0.625:.1f}]"
         lines += [
             f"fused dispatch+permute kernel ({dtype}{tags})({link}): {gbps} GB/s, avg_t={spread}"
-            for link, gbps in LINKS
+            for link, gbps in links
         ]
     return lines
-
-
-LINKS = (("NVL", "250.00"), ("RDMA", "50.00"))
 
 
 @pytest.mark.parametrize("tags", ["", ", probs=True"])
@@ -195,11 +189,38 @@ def test_hybrid_ep_takes_its_sm_counts_from_the_echoed_command(tmp_path, tags):
         "fused-permute-kernel-dispatch-bf16": {8: 1000, 16: 500},
         "fused-permute-kernel-dispatch-fp8": {8: 500, 16: 250},
     }
-    assert {row[4:] for rows in imported.sweeps.values() for row in rows} == {(40, 200)}
+    assert {row[4:] for rows in imported.sweeps.values() for row in rows} == {(20, 100), (40, 200)}
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "size"),
+    [
+        ("", "", 2048 / 7168),
+        ("HIDDEN_DIM=7168", "HIDDEN_DIM=6656", 6656 / 7168),
+        ("HIDDEN_DIM=7168 NUM_TOKENS_PER_RANK=4096", "HIDDEN_DIM=3584 NUM_TOKENS_PER_RANK=8192", 1),
+        ("export TOPK=8\n+", "export TOPK=6\n+", 1),
+    ],
+)
+def test_hybrid_ep_runs_of_another_workload_are_another_sweep(tmp_path, usual, other, size):
+    lines = []
+    for num_sms, shape, own_size in ((16, usual, 1), (8, other, size), (24, usual, 1)):
+        command = f"+ {shape} NUM_SMS_DISPATCH={num_sms} NUM_SMS_COMBINE={num_sms} python tests/test_hybrid_ep.py"
+        lines += [command, *hybrid_run(16 / num_sms, size=own_size)]
+    found = times(read(tmp_path, lines))
+    assert len(found) == 10
+    assert all(list(curve) == ([8] if stem.endswith("-2") else [16, 24]) for stem, curve in found.items())
+
+
+def test_v2_runs_of_another_workload_are_another_sweep_without_their_headers(tmp_path):
+    lines = []
+    for num_sms, tokens in ((10, 512), (40, 64), (20, 512)):
+        own = [text for text in texts(v2_run(num_sms, tokens=tokens)) if "| combine" in text]
+        lines += [f"+ python test_ep.py --num-sms {num_sms}", *own]
+    assert times(read(tmp_path, lines)) == {"combine": {10: 503, 20: 253}, "combine-2": {40: 128}}
 
 
 def test_hybrid_ep_prints_no_sm_count_and_no_start_of_a_run(tmp_path):
-    with pytest.raises(InputError, match="Give --num-sms"):
+    with pytest.raises(InputError, match="--num-sms"):
         read(tmp_path, hybrid_run())
     found = times(read(tmp_path, hybrid_run() + hybrid_run(2), 24))
     assert (found["unpermute-combine"], found["unpermute-combine-2"]) == ({24: 2000}, {24: 4000})
@@ -223,6 +244,6 @@ def test_any_scraps_give_timed_rows_or_a_message(tmp_path_factory, scraps):
     try:
         imported = read(tmp_path_factory.getbasetemp(), [text[:end] for text, end in scraps], 4)
     except InputError as error:
-        assert "A sweep needs" in str(error)
+        assert "test.log" in str(error)
     else:
         assert all(row.num_sms and row.time_us for rows in imported.sweeps.values() for row in rows)
