@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from epautotune.cluster.hardware import device_of, gpu_of
@@ -18,7 +17,7 @@ from epautotune.results.format import Result, load_result
 from epautotune.space.settings import Op, Pair
 from epautotune.state import STATE
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, intercepted
+from epautotune.transports.patch import BufferInfo, Call, Patch, PatchPolicy
 from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.untuned import LOW_LATENCY
 
@@ -54,9 +53,7 @@ class Applied:
     def _install(self) -> None:
         self._in_force = True
         if self._patch:
-            if isinstance(self._policy, _FixedPolicy):  # beneath the patch, so that it sees the final sizes
-                self._open.enter_context(intercepted(self._patch.kind, "__init__", self._policy.build_alike))
-            self._patch.install(calls=isinstance(self._policy, _FixedPolicy))
+            self._patch.install()
             self._open.callback(self._patch.remove)
 
     def _lift(self) -> None:
@@ -93,7 +90,7 @@ def _stack() -> list[Applied]:
 
 
 class OwnSettings(PatchPolicy):
-    """Leaves every call to the framework, which may adopt `setup`'s buffer."""
+    """Leaves every call to the framework, whose buffer takes the place of `setup`'s."""
 
     def before_low_latency(self) -> None:
         name_untuned(LOW_LATENCY)
@@ -112,25 +109,28 @@ class _FixedPolicy(OwnSettings):
         self._agreed: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._usable = True  # on the buffer of the latest dispatch
         self._seen: dict[str, int] = {}  # what that buffer's first dispatch sent
+        self._own_sms = 0  # what the framework would have given it, if that can be seen
         self._said: set[str] = set()
 
-    def build_alike(self, buffer: Any, call: Call, proceed: Callable[[], None]) -> None:
+    def agree_on_sizes(self, buffer: Any, call: Call) -> None:
         """Build a buffer of one size on all ranks, as DeepEP needs, also where they hold different winners."""
-        if not call.get("low_latency_mode"):
-            sizes = {name: call[name] for name in _SIZES if call.get(name)}
-            sizes, problem = compare_winners(call.get("group"), self._pair, sizes)
-            if problem:
-                call.update(sizes)
-                self._disagree(buffer, problem)
-        proceed()
+        sizes = {name: call[name] for name in _SIZES if call.get(name)}
+        sizes, problem = compare_winners(call.get("group"), self._pair, sizes)
+        if problem:
+            call.update(sizes)
+            self._disagree(buffer, problem)
 
     def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
         if call.get("handle") is None:
             if buffer not in self._agreed:
-                self._meet(buffer, patch.dispatch_of(buffer, call))
+                self._meet(patch, buffer, call)
             self._usable = self._agreed[buffer]
 
-    def _meet(self, buffer: Any, seen: Dispatch) -> None:
+    def _meet(self, patch: Patch, buffer: Any, call: Call) -> None:
+        seen, own = patch.dispatch_of(buffer, call), tuple(patch.own_settings("dispatch", buffer, call).values())
+        # A formula's count is no choice of the framework's, and may differ from host to host.
+        by_formula = patch.transport.default_is_formula and own == patch.default(buffer, seen)
+        self._own_sms = max((setting.num_sms for setting in own if setting and not by_formula), default=0)
         shape = {key: getattr(seen, key) for key in ("num_experts", "top_k", "num_tokens")}
         if seen.topk_idx is None:
             del shape["top_k"]
@@ -149,7 +149,7 @@ class _FixedPolicy(OwnSettings):
 
     def room_for(self, info: BufferInfo) -> list[Pair]:
         try:
-            self.admit(info, self._pair)
+            self.admit(info._replace(hidden=0), self._pair)  # a new buffer's width is only a bound
         except InputError:  # which the first dispatch reports
             return []
         return [self._pair]
@@ -169,8 +169,8 @@ class _FixedPolicy(OwnSettings):
             )
         check_winners(self._result, self._origin, self._release, gpu_of(device_of(None)), info)
 
-    def took_effect(self, info: BufferInfo, own_sms: int) -> None:
-        first, self._used = not self._used, True
+    def took_effect(self, info: BufferInfo) -> None:
+        first, own_sms, self._used = not self._used, self._own_sms, True
         if info.rank == 0 and (work := self._result.workload):
             tuned = {key: getattr(work, key) for key in self._seen}
             if other := [f"{key} = {tuned[key]} (here {n})" for key, n in self._seen.items() if n != tuned[key]]:
@@ -254,7 +254,7 @@ def _override(result: Result, origin: str, warn_unused: bool) -> Applied:
 
 
 def _leave(result: Result, origin: str) -> Applied:
-    """Change no call. The framework still finds DeepEP as it does with winners, and may adopt `setup`'s buffer."""
+    """Change no call. The framework still finds DeepEP as it does with winners, and `setup`'s buffer makes way."""
     policy, patch, transport = OwnSettings(), None, result.transport
     with contextlib.suppress(RunError):  # whether it needs DeepEP is the framework's affair
         if not transport.plain and (installed := find_deep_ep(result.backend)).release in transport.releases:

@@ -3,13 +3,15 @@
 Frameworks import them whether they use them or not, so only a call of what builds their buffers counts.
 """
 
+import contextlib
 import functools
 import importlib.util
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from epautotune.transports.wrapping import Function, wrapped
 
 LOW_LATENCY = "DeepEP's low-latency mode"
 BUILDERS = {  # by module: the transport, and the function that builds its buffers
@@ -32,17 +34,12 @@ def _is_installed(package: str, *path: str) -> bool:
 def notice_calls(module: ModuleType, path: str, notice: Callable[[], object]) -> Callable[[], object]:
     """Have `notice` called before the function at a dotted path, if this version has it. Return the undo."""
     *parents, name = path.split(".")
-    try:
-        owner = functools.reduce(getattr, parents, module)
-        original = inspect.getattr_static(owner, name)
-        function = getattr(original, "__func__", original)
 
-        @functools.wraps(function)
-        def noticed(*args: Any, **kwargs: Any) -> Any:
-            notice()
-            return function(*args, **kwargs)
+    def noticed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        notice()
+        return function(*args, **kwargs)
 
-        setattr(owner, name, type(original)(noticed) if isinstance(original, classmethod | staticmethod) else noticed)
-    except (AttributeError, TypeError):  # a compiled class cannot be changed
-        return lambda: None
-    return functools.partial(setattr, owner, name, original)
+    undo = contextlib.ExitStack()
+    with contextlib.suppress(AttributeError, TypeError):  # a compiled class cannot be changed
+        undo.enter_context(wrapped(functools.reduce(getattr, parents, module), name, noticed))
+    return undo.close

@@ -30,7 +30,7 @@ def v1_trainer(result, style):
         "own config": lambda: glue.V1(deep_ep.Config(*OWN_CONFIG), hidden=256 if "workload" in result else 512),
         "fixed bytes": lambda: glue.V1(buffer=deep_ep.Buffer(dist.group.WORLD, num_nvl_bytes=128, num_qps_per_rank=1)),
     }[style]()
-    for num_sms in (20, 48, 2):
+    for num_sms in (20, 24, 2):
         deep_ep.Buffer.set_num_sms(num_sms)
         framework.step()
 
@@ -59,10 +59,32 @@ def test_v2_calls_use_the_winners(ranks, tmp_path, release, ranks_per_host, opti
     assert (played.said("took effect on 2 ranks"), played.said("never took effect")) == (1, 0)
 
 
+def formula_left_to_deep_ep():
+    with mock.patch.object(glue.V2, "_sms", return_value=0):
+        v2_trainer(V2, {})
+
+
 @own_double_only
 def test_v2_needs_no_working_formula(ranks, tmp_path):
-    played = play(ranks(2), tmp_path, v2_trainer, V2, {}, release="2.1", ranks_per_host=1, formula="fail")
+    played = play(ranks(2), tmp_path, formula_left_to_deep_ep, release="2.1", ranks_per_host=1, formula="fail")
     assert_winners(played.calls, V2, 2)
+
+
+def outgrown_in_flight():
+    import deep_ep
+
+    hint = deep_ep.Buffer.get_dispatch_config(2).get_nvl_buffer_size_hint(512, 2)
+    apply(V1)
+    assert deep_ep.Buffer.get_dispatch_config(2).get_nvl_buffer_size_hint(512, 2) == hint
+    framework = glue.V1().forward()
+    deep_ep.Buffer.set_num_sms(48)
+    framework.backward()
+
+
+def test_the_getters_tell_the_truth_and_a_replaced_buffer_serves_the_old_handles(ranks, tmp_path):
+    played = play(ranks(2), tmp_path, outgrown_in_flight)
+    assert_winners(played.calls, V1, 2)
+    assert len(played.log.events("buffer", rank=0)) == 2
 
 
 def copied_handle():
@@ -249,10 +271,10 @@ def hook_then_framework(path):
     result = epautotune.setup(config, dist.group.WORLD)
     epautotune.dispatch(*glue.routing(256)[:3])
     epautotune.apply(result)
-    glue.V1(allow_mnnvl=True).step()
+    glue.V1().step()
 
 
-def test_the_hook_ignores_the_patch_and_gives_way_to_a_buffer_of_another_kind(ranks, tmp_path):
+def test_the_hook_ignores_the_patch_and_gives_way_to_the_frameworks_buffer(ranks, tmp_path):
     played = play(ranks(2), tmp_path, hook_then_framework, str(write(tmp_path, V1)))
     assert set(played.sms()) == {32}
     lives = played.log.events("buffer", "destroy", rank=0)

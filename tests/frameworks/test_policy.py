@@ -28,7 +28,7 @@ RELEASES = pytest.mark.parametrize(
 def patched(backend, reserved=3):
     """Yield the policy, and a function that makes it answer one of `CHOICES`, or None."""
     pairs = [Result.model_validate(result).pair for result in CHOICES[backend]]
-    policy, transport = mock.Mock(PatchPolicy, watches=False), transport_named(backend)
+    policy, transport = mock.Mock(PatchPolicy), transport_named(backend)
     policy.room_for.return_value = pairs[:reserved]
     policy.give_up_backend.return_value = None
 
@@ -77,16 +77,10 @@ def test_a_backward_pass_keeps_the_settings_of_its_forward_pass(ranks, tmp_path,
 
 
 def own_after_a_switch(backend):
-    import deep_ep
-
     with patched(backend, reserved=1) as (policy, choose):
         choose(None)
         framework = framework_for(backend).step()
         choose(0)
-        if backend == "deepep-v1":
-            deep_ep.Buffer.set_num_sms(48)  # which the Buffer has no room for
-        else:
-            framework.num_sms = framework.buffer.get_theoretical_num_sms(4, 2)
         framework.step()
         for index in (None, 1, 1):
             choose(index)

@@ -8,6 +8,7 @@ import pynvml
 import pytest
 import torch.distributed as dist
 
+import epautotune
 from epautotune.cluster.placement import nvlink_domain
 from epautotune.errors import InputError
 from epautotune.space.target import Placement
@@ -68,16 +69,16 @@ def on_trays(function, *args, **keywords):
         return function(*args, **keywords)
 
 
-def set_up_and_adopt(keyword):
+def set_up_and_dispatch():
     on_trays(scenes.setup)
-    glue.V1(**{keyword: True}).step()
+    epautotune.dispatch(*glue.routing(256)[:3])
 
 
 @pytest.mark.parametrize("release", KEYWORDS)
-def test_setup_finds_that_it_needs_fabric_memory_and_the_framework_adopts_its_buffer(ranks, tmp_path, release):
-    played = scenes.play(ranks(2), tmp_path, set_up_and_adopt, KEYWORDS[release], release=release, ranks_per_host=1)
+def test_setup_finds_that_it_needs_fabric_memory(ranks, tmp_path, release):
+    played = scenes.play(ranks(2), tmp_path, set_up_and_dispatch, release=release, ranks_per_host=1)
     assert [buffer["use_fabric"] for buffer in played.log.events("buffer", rank=0)] == [True]
-    assert len(played.sms()) == 4
+    assert len(played.sms()) == 1
 
 
 def steps(**options):

@@ -146,16 +146,16 @@ def test_a_given_result_for_other_modes_is_refused_unless_neither_side_names_any
             warnings(result, **deepep)
 
 
-def adopting(path, modes):
+def after_setup(path, modes):
     epautotune.apply(scenes.setup(backend="deepep-v2", result=path, **MODES | SGLANG))
     glue.V2(6, **modes).step()
 
 
-@pytest.mark.parametrize(("modes", "num_sms", "buffers"), [(SGLANG, 32, 1), (VLLM, 6, 2)])
-def test_only_a_buffer_in_the_same_modes_is_adopted(ranks, tmp_path, modes, num_sms, buffers):
+@pytest.mark.parametrize(("modes", "num_sms"), [(SGLANG, 32), (VLLM, 6)])
+def test_only_a_buffer_in_the_same_modes_gets_the_winners(ranks, tmp_path, modes, num_sms):
     path = str(write(tmp_path, V2 | {"options": MODES | SGLANG}))
-    played = play(ranks(2), tmp_path, adopting, path, modes, release="2.5", ranks_per_host=1)
-    assert (played.sms(), len(played.log.events("buffer", rank=0))) == ([num_sms] * 4, buffers)
+    played = play(ranks(2), tmp_path, after_setup, path, modes, release="2.5", ranks_per_host=1)
+    assert played.sms() == [num_sms] * 4
 
 
 def switched_on(cache):

@@ -11,17 +11,16 @@ from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
 from epautotune.transports.deepep_v1.spec import config_keywords
 from epautotune.transports.deepep_v1.tables import size_of
 from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, pending
-from epautotune.transports.unpatched import unpatched
+from epautotune.transports.wrapping import pristine
 
 
 class DeepEPV1(DeepEPBackend):
     def build(self) -> None:
         if self.buffer is None:
-            if self.target.options[FABRIC]:
-                self.options = {fabric_keyword(self.installed) or FABRIC: True}
+            fabric = {fabric_keyword(self.installed) or FABRIC: True} if self.target.options[FABRIC] else {}
             # Keywords, since releases differ in the order. A destructor would run its collective whenever it liked.
-            self.buffer = unpatched(self.installed.module.Buffer)(
-                self.group, *self.size[:2], num_qps_per_rank=self.size.num_qps, explicitly_destroy=True, **self.options
+            self.buffer = pristine(self.installed.module.Buffer)(
+                self.group, *self.size[:2], num_qps_per_rank=self.size.num_qps, explicitly_destroy=True, **fabric
             )
 
     def _config(self, setting: Setting) -> Any:

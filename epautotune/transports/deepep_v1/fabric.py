@@ -5,6 +5,7 @@ import inspect
 from epautotune.errors import InputError
 from epautotune.space.target import NVLINK_DOMAIN, Placement
 from epautotune.transports.installed import Installed
+from epautotune.transports.wrapping import pristine
 
 FABRIC = "use_fabric"
 _OTHERWISE = 'or set [deepep] backend = "deepep-v2" or "torch".'
@@ -14,7 +15,7 @@ _ONE_HOST = f"Make expert parallelism the innermost dimension on nodes of {NVLIN
 
 def fabric_keyword(installed: Installed) -> str | None:
     """Name the argument of `Buffer` that turns fabric memory on. Before 2.0, `allow_mnnvl` only concerns NVSHMEM."""
-    if FABRIC in inspect.signature(installed.module.Buffer.__init__).parameters:
+    if FABRIC in inspect.signature(pristine(installed.module.Buffer).__init__).parameters:
         return FABRIC
     return "allow_mnnvl" if installed.release == "2.1" else None
 

@@ -1,6 +1,7 @@
 """DeepEP V1's knobs, defaults, axes and exported forms."""
 
 import functools
+import inspect
 import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,7 +24,7 @@ from epautotune.transports.deepep_v1.tables import (
     size_of,
 )
 from epautotune.transports.installed import Installed
-from epautotune.transports.unpatched import unpatched
+from epautotune.transports.wrapping import pristine
 
 if TYPE_CHECKING:
     from epautotune.config.schema import DeepEP
@@ -105,15 +106,16 @@ class DeepEPV1Transport(Transport):
                 "this rank sees one GPU, but DeepEP V1 maps the memory of its peers' GPUs. If its Buffer cannot be "
                 "built, let every rank see all GPUs of its node: with srun, use --gpus-per-node and not --gpus-per-task"
             )
-        buffer, num_ranks = unpatched(installed.module.Buffer), target.workload.num_ranks
+        buffer, num_ranks = pristine(installed.module.Buffer), target.workload.num_ranks
         try:
-            hint = buffer.get_dispatch_config(num_ranks).get_nvl_buffer_size_hint
+            config = buffer.get_dispatch_config(num_ranks)
         except AssertionError:
             raise InputError(
                 f"the installed deep_ep has no default settings for {num_ranks} ranks. "
                 "Upgrade it, or change [parallelism] expert_parallel_degree."
             ) from None
-        queues = max(buffer.num_sms // 2, 1) * min(num_ranks, NVLINK_DOMAIN)
+        hint = functools.partial(inspect.unwrap(type(config).get_nvl_buffer_size_hint), config)
+        queues = max(installed.module.Buffer.num_sms // 2, 1) * min(num_ranks, NVLINK_DOMAIN)
         slots, rest = divmod(hint(2048, num_ranks) - hint(1024, num_ranks), 1024 * queues)
         return {"fabric": int(bool(fabric_keyword(installed))), **({} if rest else {"nvl_buffer": slots})}
 

@@ -15,7 +15,7 @@ from epautotune.space.target import Target
 from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, HYBRID, OVERLAP, REDUCTION, modes_to_build
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, pending
-from epautotune.transports.unpatched import unpatched
+from epautotune.transports.wrapping import pristine
 
 
 def _largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
@@ -47,9 +47,9 @@ class DeepEPV2(DeepEPBackend):
         super().__init__(target, group, device, size)
         buffer_class = self.installed.v2_class
         assert buffer_class is not None
-        self.options = modes_to_build(target)
-        arguments = _shape(target, group, device) | self.options
-        self.buffer = unpatched(buffer_class)(
+        self._modes = modes_to_build(target)
+        arguments = _shape(target, group, device) | self._modes
+        self.buffer = pristine(buffer_class)(
             group, **arguments, num_allocated_qps=size.num_qps, explicitly_destroy=True
         )
         self.automatic_qps = self.buffer.num_allocated_qps
@@ -79,7 +79,7 @@ class DeepEPV2(DeepEPBackend):
                 logger.warning("DeepEP's formula for num_sms failed (%r); the default is %d", error, num_sms)
             return 0
         finally:
-            self.buffer.prefer_overlap_with_compute = self.options[OVERLAP]
+            self.buffer.prefer_overlap_with_compute = self._modes[OVERLAP]
 
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False

@@ -24,7 +24,7 @@ from epautotune.transports.protocol import (
     Route,
     synchronize,
 )
-from epautotune.transports.unpatched import unpatched
+from epautotune.transports.wrapping import pristine
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
                 )
         check_shape(target)
         work, self._settings = target.workload, {}
-        self.buffer = _steered(unpatched(self.installed.module.HybridEPBuffer), self._settings)(
+        self.buffer = _steered(pristine(self.installed.module.HybridEPBuffer), self._settings)(
             group,
             hidden_dim=work.hidden,
             max_num_of_tokens_per_rank=self._largest(capacity(target)),

@@ -1,30 +1,21 @@
 """The patch for Hybrid-EP's `HybridEPBuffer`, whose calls take no settings: a fresh dispatch puts them in its handle.
 
 A changed chunk reallocates the buffer on all ranks, which frees the memory that a captured CUDA graph points to. So
-the chunks change rarely, and never after a capture.
+the chunks change rarely, and never after a capture. It grows by itself, so its constructor needs no change.
 """
 
-import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from epautotune.errors import InputError
 from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting
 from epautotune.space.target import Gpu, Target, Workload
 from epautotune.transports.hybrid_ep.spec import age_problem, fit_capacity
 from epautotune.transports.installed import Installed
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, intercepted, is_capturing, parameters
-from epautotune.transports.protocol import DeepEPBackend
-from epautotune.transports.unpatched import ORIGINAL
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, is_capturing
 
-_METHODS: dict[str, Op] = {
-    "dispatch_with_permute": "dispatch",
-    "combine_with_unpermute": "combine",
-    "dispatch": "dispatch",
-    "combine": "combine",
-}
 _FUSE = {"dispatch": "fuse_permute_dispatch", "combine": "fuse_unpermute_combine"}
 _SMS = ("num_of_blocks_dispatch_api", "num_of_blocks_combine_api")
 _CHUNKS = ("num_of_tokens_per_chunk_dispatch_api", "num_of_tokens_per_chunk_combine_api")
@@ -43,7 +34,12 @@ class _History:
 
 
 class PatchHybridEP(Patch):
-    negotiable = ()
+    methods: ClassVar[dict[str, Op]] = {
+        "dispatch_with_permute": "dispatch",
+        "combine_with_unpermute": "combine",
+        "dispatch": "dispatch",
+        "combine": "combine",
+    }
     rows = "hidden"
 
     def __init__(self, *args: Any) -> None:
@@ -54,14 +50,10 @@ class PatchHybridEP(Patch):
     def buffer_class(installed: Installed) -> Any:
         return getattr(installed.module, "HybridEPBuffer", None)
 
-    def replacements(self) -> Iterator[Any]:
-        for name, op in _METHODS.items():
-            yield intercepted(self.kind, name, functools.partial(self._call, op))
-        yield from self._constructors()
-
-    def keep_after_removal(self, buffer: Any) -> None:
-        for name, op in _METHODS.items():
-            setattr(buffer, name, _without_a_patch(buffer, name, op))
+    def call_on_own_settings(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
+        if call.get("handle") is None:
+            return _dispatch(buffer, call, proceed, None)
+        return _follow(op, buffer, call, proceed)
 
     def _call(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
         if not hasattr(buffer, "configurer"):
@@ -97,12 +89,6 @@ class PatchHybridEP(Patch):
             most = tuple(max(setting.num_sms for setting in settings) for settings in zip(*pairs, strict=True))
             _configuring(buffer, _chunks(pairs[0]), most)()
 
-    def can_grow(self, num_ranks: int, leaving: Any = None) -> bool:
-        return False  # it grows by itself at a fresh dispatch, when the ranks have agreed
-
-    def adoption_problem(self, own: DeepEPBackend, asked: Call, pairs: Sequence[Pair]) -> str | None:
-        return "a HybridEPBuffer is never handed over"
-
     def room(self, buffer: Any) -> BufferSize:
         return BufferSize(2**63 - 1, 2**63 - 1, INT_MAX)
 
@@ -126,9 +112,6 @@ class PatchHybridEP(Patch):
             return {}
         own = zip(OPS, _read(buffer.configurer.buffer_config, _SMS), _own_chunks(buffer), strict=True)
         return {op: self.transport.setting(op, num_sms=num_sms, chunk=chunk) for op, num_sms, chunk in own}
-
-    def own_sms(self, buffer: Any, call: Call) -> int:
-        return max(_read(buffer.configurer.buffer_config, _SMS))
 
     def default(self, buffer: Any, call: Dispatch) -> Pair:
         work = Workload(call.hidden, call.num_experts, call.top_k, call.num_tokens, buffer.group_size)
@@ -209,25 +192,6 @@ def _unfuse(op: Op, call: Call) -> None:
     """Keep a call legal on chunks that may be unequal. Its outputs are the same."""
     if call.get(_FUSE[op]):
         call[_FUSE[op]] = False
-
-
-def _without_a_patch(buffer: Any, name: str, op: Op) -> Callable[..., Any]:
-    """Return what stays on a buffer once the class is restored, for its handles in flight and its captured graphs."""
-    # Weak, as a cycle would leave the buffer's destructor to the garbage collector.
-    reference, names = weakref.ref(buffer), parameters(getattr(type(buffer), name))
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        call, this = dict(zip(names, args, strict=False), **kwargs), reference()
-        original = getattr(type(this), name)
-
-        def proceed() -> Any:
-            return original(this, *args[len(names) :], **call)
-
-        if hasattr(original, ORIGINAL):  # a later patch has taken over
-            return proceed()
-        return _dispatch(this, call, proceed, None) if call.get("handle") is None else _follow(op, this, call, proceed)
-
-    return method
 
 
 PATCH = PatchHybridEP

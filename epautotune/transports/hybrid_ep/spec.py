@@ -20,6 +20,7 @@ from epautotune.transports.deepep_limits import (
     sm_counts,
 )
 from epautotune.transports.installed import Installed
+from epautotune.transports.wrapping import pristine
 
 if TYPE_CHECKING:
     from epautotune.config.schema import DeepEP
@@ -241,7 +242,8 @@ class HybridEPTransport(Transport):
 
 def age_problem(installed: Installed) -> str | None:
     """Say if the build has no `configurer`, which came with the fused calls."""
-    if "fuse_permute_dispatch" in inspect.signature(installed.module.HybridEPBuffer.dispatch_with_permute).parameters:
+    kind = pristine(installed.module.HybridEPBuffer)
+    if "fuse_permute_dispatch" in inspect.signature(kind.dispatch_with_permute).parameters:
         return None
     return "this Hybrid-EP is from before 31 March 2026 (a0d27f1), and cannot change its settings on a live buffer"
 
