@@ -1,7 +1,6 @@
 """`epautotune bench`: the winners against the baseline, the default and plain all-to-all, over token counts."""
 
 import argparse
-import datetime
 import functools
 import math
 import os
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import check_outputs, on_ranks
-from epautotune.config.schema import Config, is_disabled, tokens_per_call
-from epautotune.errors import InputError, RunError
+from epautotune.config.schema import Config
+from epautotune.errors import EpautotuneError, InputError, RunError
 from epautotune.files import write_atomically
 from epautotune.log import logger
 from epautotune.space.target import MAX_TOKENS
@@ -54,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens",
         type=_token_list,
+        default=[],
         metavar="N,N,...",
         help="token counts beside the config's (default: from a sixteenth of it to twice it)",
     )
@@ -74,46 +74,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
-    from epautotune import hook
-    from epautotune.bench.runner import Bench, reported_as
-    from epautotune.bench.statistics import estimate_of, token_counts
-    from epautotune.bench.withdrawal import open_guard
+    from epautotune.bench import runner
     from epautotune.doctor.devices import read_devices
-    from epautotune.results.benchmark import Benchmark
-    from epautotune.results.format import FORMAT
+    from epautotune.workers.worker import failure_of
 
     check_outputs(args.output, args.html)
-    num_tokens = config.deepep.num_tokens or tokens_per_call(config)
-    counts = sorted({num_tokens, *(args.tokens or token_counts(num_tokens))})
     rounds = args.rounds or max(config.deepep.autotune_repeat, MIN_ROUNDS)
     config = config.with_deepep(autotune=True, result=args.result or config.deepep.result)
-    with reported_as("the benchmark", job.rank, _REMEDY):
-        result = hook.start(config, compares=True, capacity=max(counts[-1], config.deepep.max_tokens or 0))
-        if is_disabled():
-            raise RunError("EPAUTOTUNE_DISABLE is set, so there is no winner to time. Unset it for this command.")
-        if result.source == "default":
-            raise RunError(" ".join(["tuning gave no winner to time.", *result.notes]))
-        with open_guard(config) as guard:
-            bench, benchmark = Bench(config, guard, args.layer), None
-            if measured := bench.sweep(counts, rounds):
-                point, ranks = measured[counts.index(num_tokens)]
-                benchmark = Benchmark(
-                    format=FORMAT,
-                    kind="benchmark",
-                    created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-                    result=bench.in_this_job(result),
-                    num_tokens=num_tokens,
-                    rounds=rounds,
-                    points=[point for point, _ in measured],
-                    estimate=estimate_of(config, result, point, job.world_size),
-                    links=read_devices().links() if job.device.type == "cuda" else None,
-                    ranks=ranks,
-                )
-            if guard.channel.broadcast(benchmark and benchmark.refutes_winners):
-                guard.withdraw(f"its winners are slower than the baseline at {num_tokens} tokens")
+    try:
+        benchmark = runner.benchmark(config, args.tokens, rounds, args.layer)
+    except EpautotuneError:
+        raise
+    except (RuntimeError, MemoryError, AssertionError) as error:  # a trap, a timeout or a lost peer is no bug to trace
+        raise RunError(f"the benchmark failed on rank {job.rank} ({failure_of(error).cause}). {_REMEDY}") from None
     if benchmark is None:
         return 0
-    _deliver(benchmark, args.output, args.html)
+    links = read_devices().links() if job.device.type == "cuda" else None
+    _deliver(benchmark.model_copy(update={"links": links}), args.output, args.html)
     assert benchmark.gain is not None
     if args.fail_below is not None and benchmark.gain.value < args.fail_below:
         gain, least = 100 * benchmark.gain.value, 100 * args.fail_below

@@ -17,9 +17,7 @@ from epautotune.cluster.placement import node_name
 from epautotune.cluster.processes import PARENT_VARIABLE
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
-from epautotune.doctor.check_devices import check_gpus, check_nvlink, check_rdma
-from epautotune.doctor.check_software import check_software
-from epautotune.doctor.check_variables import check_variables
+from epautotune.doctor.checks import check_node
 from epautotune.doctor.devices import read_devices
 from epautotune.doctor.software import read_software
 from epautotune.errors import InputError
@@ -49,24 +47,13 @@ def run(args: argparse.Namespace) -> int:
     code = 0
     # Once a node, and before the ranks meet, since that may be what fails. Ranks started here leave it to their parent.
     if place is None or (place.local_rank == 0 and PARENT_VARIABLE not in os.environ):
-        findings = _node_findings(backend)
+        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        memlock_bytes = None if limit == resource.RLIM_INFINITY else limit
+        findings = check_node(read_devices(), read_software(backend), os.environ, memlock_bytes)
         if place and place.rank:
             findings = [finding for finding in findings if finding.level != "ok"]
-        host = node_name()
-        code = _show(f"Node {host}" if findings else f"Node {host}: all is well", findings)
+        code = _show(f"Node {node_name()}" + ("" if findings else ": all is well"), findings)
     return code if args.config is None else on_ranks(args, _check_job, use_gpu=False) or code
-
-
-def _node_findings(backend: str) -> list[Finding]:
-    devices, software = read_devices(), read_software(backend)
-    memlock_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return [
-        *check_gpus(devices, software.visible_gpus),
-        *check_nvlink(devices),
-        *check_rdma(devices, None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes, os.environ),
-        *check_software(software, devices),
-        *check_variables(os.environ, devices),
-    ]
 
 
 def _check_job(config: Config, job: "Job") -> int:

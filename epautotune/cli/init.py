@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from epautotune.cli.shipped import shipped
@@ -11,11 +10,14 @@ from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
 
 _DEFAULT_NAME = "train.toml"
+_EXAMPLES = (".toml", ".sbatch", ".sh")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("path", metavar="PATH", nargs="?", help=f"the file or folder to write (default: {_DEFAULT_NAME})")
+    what.add_argument(
+        "path", metavar="PATH", nargs="?", default=".", help=f"the file to write, or a folder for {_DEFAULT_NAME}"
+    )
     what.add_argument("--examples", metavar="DIR", help="copy the shipped configs/ and slurm/ folders into DIR")
     parser.add_argument("--force", action="store_true", help="overwrite files that exist")
 
@@ -23,17 +25,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.examples is not None:
         folder = Path(os.path.expanduser(args.examples))
-        files = {folder / kind / name: data for kind in ("configs", "slurm") for name, data in _shipped(kind)}
+        sources = [path for kind in ("configs", "slurm") for path in sorted(shipped(kind).iterdir())]
+        files = {folder / path.parent.name / path.name: path for path in sources if path.suffix in _EXAMPLES}
         first = folder / "configs" / "cpu_demo.toml"
     else:
-        first = _starter_path(args.path or _DEFAULT_NAME)
-        files = {first: dict(_shipped("configs"))["starter.toml"]}
+        first = Path(os.path.expanduser(args.path))
+        if args.path.endswith("/") or os.path.isdir(first):
+            first /= _DEFAULT_NAME
+        if first.suffix.lower() in (".yaml", ".yml", ".json"):
+            raise InputError(f"{first}: the starter is TOML. Give a name that ends in .toml.")
+        files = {first: shipped("configs") / "starter.toml"}
     for path in files:  # all are checked first, so that a refusal leaves nothing half copied
         check_writable(path)
         if os.path.isfile(path) and not args.force:
             raise InputError(f"{path}: exists already. Choose another path, or overwrite it with --force.")
-    for path, data in files.items():
+    for path, source in files.items():
         try:
+            data = source.read_bytes()
             write_atomically(path, data)
             if data.startswith(b"#!"):
                 mode = path.stat().st_mode
@@ -43,18 +51,3 @@ def run(args: argparse.Namespace) -> int:
         logger.info("wrote %s", path)
     logger.info("next: epautotune plan %s", first)
     return 0
-
-
-def _starter_path(text: str) -> Path:
-    path = Path(os.path.expanduser(text))
-    if text.endswith("/") or os.path.isdir(path):
-        return path / _DEFAULT_NAME
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        raise InputError(f"{path}: the starter is TOML. Give a name that ends in .toml.")
-    return path
-
-
-def _shipped(kind: str) -> Iterator[tuple[str, bytes]]:
-    for entry in sorted(shipped(kind).iterdir()):
-        if entry.name.endswith((".toml", ".sbatch", ".sh")):
-            yield entry.name, entry.read_bytes()

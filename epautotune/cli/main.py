@@ -38,21 +38,14 @@ _GROUPS = {
     },
 }
 COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
-_MODULES = {"import": "import_log"}  # where the command's name is not the module's
-
-
-def _list_commands() -> str:
-    return "\n\n".join(
-        "\n".join([f"{heading}:", *(f"  {name:<8}{summary}" for name, summary in group.items())])
-        for heading, group in _GROUPS.items()
-    )
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    lines = ["Tunes DeepEP's dispatch and combine."]
+    for heading, group in _GROUPS.items():
+        lines += ["", f"{heading}:", *(f"  {name:<8}{summary}" for name, summary in group.items())]
     parser = argparse.ArgumentParser(
-        prog="epautotune",
-        description=f"Tunes DeepEP's dispatch and combine.\n\n{_list_commands()}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        prog="epautotune", description="\n".join(lines), formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--version", action="version", version=f"epautotune {__version__}")
     commands = parser.add_subparsers(
@@ -61,21 +54,18 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.")
         if argv and argv[0] == name:  # only the chosen module is imported, which keeps start-up short
-            module = importlib.import_module(f"epautotune.cli.{_MODULES.get(name, name)}")
+            module = importlib.import_module(f"epautotune.cli.{'import_log' if name == 'import' else name}")
             module.add_arguments(command)
             command.set_defaults(run_command=module.run, argv=list(argv))
     return parser.parse_args(argv)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, instead: Callable[[argparse.Namespace], int] | None = None) -> int:
+    """Run a command, or give its arguments to `instead`, and return the exit code."""
     args = parse(sys.argv[1:] if argv is None else argv)
-    return exit_code_of(args.run_command, args)
-
-
-def exit_code_of(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     ensure_visible()
     try:
-        code = run(args)
+        code = (instead or args.run_command)(args)
         sys.stdout.flush()
     except EpautotuneError as error:
         logger.error("%s", error)

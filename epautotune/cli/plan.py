@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -49,18 +50,20 @@ def run(args: argparse.Namespace) -> int:
     target = with_baseline(_target(args, config, assumed), config)
     if advice := how_to_state(config, not (args.ranks or config.parallelism.expert_parallel_degree)):
         assumed.append(advice)
-    _check_files(config, target)
+    start_up, steps = _start(config, target)
     space = build_space(target, config)
     for warning in remarks(config) + target.transport.remarks(target, config.deepep):
         logger.warning("%s: %s", config.origin, warning)
-    plan = _describe(config, target, space, assumed)
+    plan: dict[str, Any] = {"config": config.origin, "assumed": assumed, "start_up": start_up, "steps": steps}
+    plan |= _describe(config, target, space)
     if args.json:
         plan["candidates"] = {op: [_knobs(setting) for setting in space.candidates[op]] for op in OPS}
         # A line for each key: json's own indenting is several times slower on a large grid.
         print("{\n" + ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in plan.items()) + "\n}")
-    else:
-        for label, text in _rows(plan, target, space):
-            first = f"{label:<10}"
+        return 0
+    for label, lines in _sections(plan, target, space).items():
+        for index, text in enumerate(filter(None, lines)):
+            first = f"{'' if index else label:<10}"
             print(textwrap.fill(text, 116, initial_indent=first, subsequent_indent=" " * 12, break_on_hyphens=False))
     return 0
 
@@ -80,21 +83,29 @@ def _target(args: argparse.Namespace, config: Config, assumed: list[str]) -> Tar
     if release and not args.release:
         assumed.append(f"{RELEASE_NAMES.get(release, release)} as DeepEP's release (--release)")
     gpu = _gpu(args.gpu, args.sms, [] if transport.plain else assumed)
-    per_node, nodes = _nodes(gpu, ranks, args.ranks_per_node)
+    model = model_named(gpu.name) or MODELS["B200"]
+    per_node = min(args.ranks_per_node or model.per_host, ranks)
+    nodes = math.ceil(ranks / per_node)
+    if not args.ranks_per_node and model.linked > model.per_host:  # the hosts of an NVLink domain count as one node
+        nodes = next(count for count in itertools.count(math.ceil(ranks / model.linked)) if ranks % count == 0)
     if not args.ranks_per_node and not transport.plain:
         domain = f", in NVLink domains of {ranks // nodes}" if ranks // nodes > per_node else ""
         assumed.append(f"{per_node} ranks a node{domain} (--ranks-per-node)")
     target = target_of(config, transport, release, gpu, ranks, nodes)
-    _check_runs(target, config)
+    check_shape(Target(PLAIN, "", gpu, target.workload), config.origin)
+    try:
+        check_shape(target, config.origin)
+    except InputError as error:
+        hint = "The torch back end, which `auto` picks on CPUs, can run this: plan for it with --backend torch."
+        raise InputError(f"{error} {hint}") from None
     placement = Placement(range(ranks), [f"node{rank // per_node}" for rank in range(ranks)])
     try:
         options = transport.options_on(placement, release, transport.stated_options(config.deepep), {})
     except InputError as error:
         raise InputError(f"{gpu.name} with --ranks-per-node {per_node}: {error}") from None
-    target = replace(target, options={**target.options, **options})
     if ranks % per_node and not transport.plain:
         raise InputError(f"{ranks} ranks do not fill nodes of {per_node}. Give a --ranks-per-node that divides them.")
-    return target
+    return replace(target, options={**target.options, **options})
 
 
 def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
@@ -116,26 +127,43 @@ def _gpu(name: str | None, num_sms: int | None, assumed: list[str]) -> Gpu:
     return Gpu(name, num_sms)
 
 
-def _nodes(gpu: Gpu, ranks: int, stated: int | None) -> tuple[int, int]:
-    """Return the group's ranks on each host, and its nodes. The hosts of one NVLink domain count as one node."""
-    model = model_named(gpu.name) or MODELS["B200"]
-    per_host = min(stated or model.per_host, ranks)
-    if stated or model.linked <= model.per_host:
-        return per_host, -(-ranks // per_host)
-    return per_host, next(count for count in range(-(-ranks // model.linked), ranks + 1) if ranks % count == 0)
+def _start(config: Config, target: Target) -> tuple[str, str | None]:
+    """Say what the job's start does and what then follows in its steps. Refuse the files that it would refuse."""
+    deepep, search = config.deepep, config.deepep.search
+    if search.routing not in ROUTINGS:
+        from epautotune.measure.recorded import Recording  # numpy, which other plans need not wait for
+
+        try:
+            Recording.load(search.routing).routing(target.workload, 0, search.routing)
+        except InputError as error:
+            if deepep.autotune and not deepep.result and not is_disabled():
+                raise
+            logger.warning("the start does not tune, but `epautotune tune` would fail: %s", error)
+    if is_disabled():
+        return f"EPAUTOTUNE_DISABLE is set, so it uses {target.untuned(deepep)}", None
+    if deepep.result:
+        try:
+            for warning in check_given(load_result(deepep.result), target, deepep):
+                logger.warning("%s", warning)
+        except InputError as error:
+            raise InputError(f"{config.origin}: [deepep] result would fail on this target: {error}") from None
+        return f"uses {deepep.result}", None
+    if not deepep.autotune:
+        return f"autotune is off, so it uses {target.untuned(deepep)}", None
+    tunes = "uses the cache, or else " * deepep.cache + f"tunes with the {search.strategy} strategy"
+    finalists = "a few finalists" + (f" of up to {search.max_sms} SMs" if search.max_sms else "")
+    turns = f"the baseline and {finalists} then take turns in at most {search.max_steps} of the job's steps"
+    return tunes, f"{turns}, and the step time decides" if search.objective == "step" else None
 
 
-def _check_runs(target: Target, config: Config) -> None:
-    """Refuse a shape, and say so if the torch back end would take it."""
-    check_shape(Target(PLAIN, "", target.gpu, target.workload), config.origin)
-    try:
-        check_shape(target, config.origin)
-    except InputError as error:
-        hint = "The torch back end, which `auto` picks on CPUs, can run this: plan for it with --backend torch."
-        raise InputError(f"{error} {hint}") from None
-
-
-def _describe(config: Config, target: Target, space: Space, assumed: list[str]) -> dict[str, Any]:
+def _describe(config: Config, target: Target, space: Space) -> dict[str, Any]:
+    # The settings that a search times at most, and the kernels that each rank compiles for them.
+    problem = Problem.of(space, target, config.deepep)
+    trials = {op: len(space.candidates[op]) for op in OPS}
+    counts = {op: len({setting.num_sms for setting in space.candidates[op]}) for op in OPS}
+    if problem.costly:
+        trials, counts = most_trials(problem), {op: most_counts(problem, op) for op in OPS}
+    compiles = sum(target.transport.kernels(target, op).total(trials[op], counts[op]) for op in OPS)
     excluded = [
         {"op": op, "reason": reason, "count": len(settings), "values": _values(settings, list(space.axes[op]))}
         for reason, dropped in space.excluded.items()
@@ -143,23 +171,20 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
         if (settings := [setting for setting in dropped if setting.op == op])
     ]
     return {
-        "config": config.origin,
-        "assumed": assumed,
         "backend": target.transport.name,
         "release": target.release or None,
         "gpu": {"name": target.gpu.name, "num_sms": target.gpu.num_sms},
         "num_nodes": target.num_nodes,
         "workload": asdict(target.workload),
         "options": dict(target.options),
-        "start_up": _start_up(config, target),
-        "steps": _steps(config),
         "default": {setting.op: _knobs(setting) for setting in space.default},
         "baseline": {s.op: _knobs(s) for s in space.baseline} if space.baseline != space.default else None,
         "axes": space.axes,
         "num_candidates": {op: len(space.candidates[op]) for op in OPS},
         "num_sms": sorted({setting.num_sms for op in OPS for setting in space.candidates[op]}),
         "max_sms": space.max_sms,
-        **_cost(config, target, space),
+        "trials": sum(trials.values()) if compiles else None,
+        "compiles": compiles,
         "buffer_bytes": space.size.total_bytes or None,
         **dict.fromkeys(("buffer", "token_capacity", "num_allocated_qps")),
         **target.transport.describe_buffer(target, space.size, space.default)[1],
@@ -167,64 +192,9 @@ def _describe(config: Config, target: Target, space: Space, assumed: list[str]) 
     }
 
 
-def _cost(config: Config, target: Target, space: Space) -> dict[str, int | None]:
-    """Count the settings that a search times at most, and the kernels that each rank compiles for them."""
-    problem = Problem.of(space, target, config.deepep)
-    trials = {op: len(space.candidates[op]) for op in OPS}
-    counts = {op: len({setting.num_sms for setting in space.candidates[op]}) for op in OPS}
-    if problem.costly:
-        trials, counts = most_trials(problem), {op: most_counts(problem, op) for op in OPS}
-    compiles = sum(target.transport.kernels(target, op).total(trials[op], counts[op]) for op in OPS)
-    return {"trials": sum(trials.values()) if compiles else None, "compiles": compiles}
-
-
-def _check_files(config: Config, target: Target) -> None:
-    """Refuse a result or a recording that the start would refuse."""
-    deepep, routing = config.deepep, config.deepep.search.routing
-    if deepep.result and not is_disabled():
-        try:
-            warnings = check_given(load_result(deepep.result), target, deepep)
-        except InputError as error:
-            raise InputError(f"{config.origin}: [deepep] result would fail on this target: {error}") from None
-        for warning in warnings:
-            logger.warning("%s", warning)
-    if routing not in ROUTINGS:
-        from epautotune.measure.recorded import Recording  # numpy, which other plans need not wait for
-
-        try:
-            Recording.load(routing).routing(target.workload, 0, routing)
-        except InputError as error:
-            if deepep.autotune and not deepep.result and not is_disabled():
-                raise
-            logger.warning("the start does not tune, but `epautotune tune` would fail: %s", error)
-
-
-def _start_up(config: Config, target: Target) -> str:
-    deepep = config.deepep
-    if is_disabled():
-        return f"EPAUTOTUNE_DISABLE is set, so it uses {target.untuned(deepep)}"
-    if deepep.result:
-        return f"uses {deepep.result}"
-    if deepep.autotune:
-        cached = "uses the cache, or else " if deepep.cache else ""
-        return f"{cached}tunes with the {deepep.search.strategy} strategy"
-    return f"autotune is off, so it uses {target.untuned(config.deepep)}"
-
-
-def _steps(config: Config) -> str | None:
-    deepep, search = config.deepep, config.deepep.search
-    if search.objective != "step" or is_disabled() or deepep.result or not deepep.autotune:
-        return None
-    within = f" of up to {search.max_sms} SMs" if search.max_sms else ""
-    return (
-        f"the baseline and a few finalists{within} then take turns in at most {search.max_steps} of the job's steps, "
-        "and the step time decides"
-    )
-
-
 def _knobs(setting: Setting) -> dict[str, int]:
     """List the knobs but those at 0, which the back end lacks or chooses itself."""
-    return {name: value for name, value in (("num_sms", setting.num_sms), *setting.swept, *setting.pinned) if value}
+    return {name: value for name, value in setting.knobs.items() if value}
 
 
 def _values(settings: Sequence[Setting], axes: Sequence[str]) -> dict[str, list[int]]:
@@ -243,49 +213,46 @@ def _listed(axes: dict[str, list[int]]) -> Iterator[str]:
             yield f"{axis} {' '.join(map(str, values))}"
 
 
-def _block(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
-    return (("" if index else label, line) for index, line in enumerate(lines))
-
-
-def _rows(plan: dict[str, Any], target: Target, space: Space) -> Iterator[tuple[str, str]]:
-    work, gpu, release = plan["workload"], plan["gpu"], plan["release"]
-    where = f"{counted(work['num_ranks'], 'rank')} on {counted(plan['num_nodes'], 'node')}"
-    machine = f" ({RELEASE_NAMES.get(release, release)}), {gpu['name']} with {gpu['num_sms']} SMs" if release else ""
-    yield "Target", f"{plan['backend']}{machine}, {where}"
-    yield from _block("Assumed", plan["assumed"])
-    limited = work["num_limited_groups"] < work["num_expert_groups"]
-    groups = f" from {work['num_limited_groups']} of {work['num_expert_groups']} groups" if limited else ""
-    shape = f"hidden {work['hidden']}, {work['num_experts']} experts, top-{work['top_k']}{groups}"
-    payload = f"{work['dtype']}{' with FP8 dispatch' if work['fp8'] else ''}"
-    yield "Workload", f"{shape}, {work['num_tokens']} tokens a rank and call, {payload}, {work['mode']}"
-    if unusual := target.transport.unusual_options(target.options):
-        yield "Options", spelt(unusual)
-    yield "Start-up", plan["start_up"]
-    if plan["steps"]:
-        yield "Steps", plan["steps"]
-    formula = " (DeepEP works out its own SM count on the machine)" if target.transport.default_is_formula else ""
-    yield "Default", f"{space.default}{formula}"
-    if plan["baseline"]:
-        yield "Baseline", f"{space.baseline} (a winner must beat this)"
+def _sections(plan: dict[str, Any], target: Target, space: Space) -> dict[str, list[str]]:
+    """Return the lines under each label of the text. Empty ones are not printed."""
+    work, gpu, release, transport = target.workload, target.gpu, target.release, target.transport
+    where = f"{counted(work.num_ranks, 'rank')} on {counted(target.num_nodes, 'node')}"
+    machine = f" ({RELEASE_NAMES.get(release, release)}), {gpu.name} with {gpu.num_sms} SMs" if release else ""
+    limited = work.num_limited_groups < work.num_expert_groups
+    groups = f" from {work.num_limited_groups} of {work.num_expert_groups} groups" if limited else ""
+    shape = f"hidden {work.hidden}, {work.num_experts} experts, top-{work.top_k}{groups}"
+    payload = f"{work.dtype}{' with FP8 dispatch' if work.fp8 else ''}"
+    formula = " (DeepEP works out its own SM count on the machine)" if transport.default_is_formula else ""
+    unusual = transport.unusual_options(target.options)
+    sections = {
+        "Target": [f"{transport.name}{machine}, {where}"],
+        "Assumed": plan["assumed"],
+        "Workload": [f"{shape}, {work.num_tokens} tokens a rank and call, {payload}, {work.mode}"],
+        "Options": [spelt(unusual)] if unusual else [],
+        "Start-up": [plan["start_up"]],
+        "Steps": [plan["steps"]],
+        "Default": [f"{space.default}{formula}"],
+        "Baseline": [f"{space.baseline} (a winner must beat this)"] if plan["baseline"] else [],
+    }
     for op in OPS:
         values = _listed(_values(space.candidates[op], list(space.axes[op])))
-        yield from _block(op.capitalize(), [counted(plan["num_candidates"][op], "candidate"), *values])
-    if plan["max_sms"] and plan["max_sms"] < plan["num_sms"][-1]:
+        sections[op.capitalize()] = [counted(len(space.candidates[op]), "candidate"), *values]
+    if space.max_sms and space.max_sms < plan["num_sms"][-1]:
         capped = "the transfer pick" if plan["steps"] else "a winner"
-        yield "SM cap", f"{capped} may use up to {plan['max_sms']} SMs ([deepep.search] max_sms)"
-    if plan["compiles"]:
-        yield "Cost", f"up to {plan['trials']} trials and {plan['compiles']} compiles on each rank, unless some fail"
-    yield from _exclusion_rows(plan["excluded"], space)
-    yield from _block("Buffer", target.transport.describe_buffer(target, space.size, space.default)[0])
+        sections["SM cap"] = [f"{capped} may use up to {space.max_sms} SMs ([deepep.search] max_sms)"]
+    if compiles := plan["compiles"]:
+        sections["Cost"] = [f"up to {plan['trials']} trials and {compiles} compiles on each rank, unless some fail"]
+    sections["Excluded"] = list(_exclusions(plan["excluded"], space))
+    return sections | {"Buffer": transport.describe_buffer(target, space.size, space.default)[0]}
 
 
-def _exclusion_rows(excluded: list[dict[str, Any]], space: Space) -> Iterator[tuple[str, str]]:
-    yield "Excluded", f"{sum(entry['count'] for entry in excluded):,}" if excluded else "none"
+def _exclusions(excluded: list[dict[str, Any]], space: Space) -> Iterator[str]:
+    yield f"{sum(entry['count'] for entry in excluded):,}" if excluded else "none"
     largest = sorted(excluded, key=lambda entry: -entry["count"])
     for entry in largest[:_MOST_VALUES_SHOWN]:
         swept = space.axes[entry["op"]]
         telling = {axis: values for axis, values in entry["values"].items() if len(values) < len(swept[axis])}
         which = f" ({', '.join(_listed(telling))})" if telling else ""
-        yield "", f"{entry['count']:,} {entry['op']}{which}: {entry['reason']}"
+        yield f"{entry['count']:,} {entry['op']}{which}: {entry['reason']}"
     if rest := largest[_MOST_VALUES_SHOWN:]:
-        yield "", f"and {sum(entry['count'] for entry in rest):,} for other reasons, which --json lists"
+        yield f"and {sum(entry['count'] for entry in rest):,} for other reasons, which --json lists"

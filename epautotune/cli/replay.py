@@ -20,13 +20,10 @@ _MOST_SM_COUNTS = 32  # 100 steps cannot compare more
 _SEARCH_DEFAULTS = {"strategy": "adaptive", "noise": NOISE, "sm_tolerance": 0.0, "compiles": False}
 
 
-def _share(text: str) -> float:
-    try:
-        if 0 <= float(text) < 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a share from 0 to below 1, such as 0.03")
+def share(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share from 0 to below 1, such as 0.03")
+    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strategy", choices=list(STRATEGIES), help="(default: %(default)s)")
     parser.add_argument("--runs", type=positive, default=1, help="searches, each with fresh noise (default: 1)")
     parser.add_argument("--seed", type=int, default=0, help="of the first run; each later run adds 1 (default: 0)")
-    parser.add_argument("--noise", type=_share, help="of one call (default: %(default)s)")
+    parser.add_argument("--noise", type=share, help="of one call (default: %(default)s)")
     parser.add_argument("--max-sms", type=positive, help="pick under this cap (default: none)")
-    parser.add_argument("--sm-tolerance", type=_share, help="the time that fewer SMs may cost (default: 0)")
+    parser.add_argument("--sm-tolerance", type=share, help="the time that fewer SMs may cost (default: 0)")
     parser.add_argument("--compiles", action="store_true", help="search as where each new setting costs a compile")
     parser.add_argument("--json", action="store_true", help="print JSON, with every run")
-    parser.add_argument(
-        "--step-times", metavar="TRACE.csv", help="replay the step comparison on these; SWEEP.csv then has whole steps"
-    )
+    parser.add_argument("--step-times", metavar="TRACE.csv", help="compare steps on these; SWEEP.csv has whole steps")
     parser.add_argument("--baseline-sms", type=positive, help="the job's own SM count, with --step-times")
     parser.set_defaults(**_SEARCH_DEFAULTS)
 
@@ -124,23 +119,20 @@ def _replay_steps(args: argparse.Namespace) -> int:
         raise InputError(f"{args.step_times}: {error}") from None
     scores = [score([(curve, entry)], args.baseline_sms) for entry in runs]
     total = score([(curve, entry) for entry in runs], args.baseline_sms)
+    gains = {num_sms: 1 - time_us / curve[args.baseline_sms] for num_sms, time_us in curve.items()}
     best = min(curve, key=curve.__getitem__)
-
-    def describe(num_sms: int) -> dict[str, Any]:
-        return {"num_sms": num_sms, "gain": 1 - curve[num_sms] / curve[args.baseline_sms]}
-
     if args.json:
         entries = [
             {"seed": seed, "regret": own.mean_regret, "steps": own.most_steps, "lost": own.mean_lost, **entry._asdict()}
             for seed, entry, own in zip(seeds, runs, scores, strict=True)
         ]
-        summary = {"points": len(curve), "baseline_sms": args.baseline_sms, **total._asdict(), "best": describe(best)}
-        print(json.dumps({**summary, "runs": entries}, indent=2))
+        summary = {"points": len(curve), "baseline_sms": args.baseline_sms, **total._asdict()}
+        print(json.dumps({**summary, "best": {"num_sms": best, "gain": gains[best]}, "runs": entries}, indent=2))
         return 0
     print(f"{len(curve)} SM counts against a baseline of {args.baseline_sms}, replayed on recorded step times")
-    print(f"best    {best} SMs, gain {describe(best)['gain']:.2%}")
+    print(f"best    {best} SMs, gain {gains[best]:.2%}")
     for num_sms, count in Counter(entry.num_sms for entry in runs).most_common(_PICKS_SHOWN):
-        print(f"picked  {num_sms} SMs in {count} of {args.runs} runs, gain {describe(num_sms)['gain']:.2%}")
+        print(f"picked  {num_sms} SMs in {count} of {args.runs} runs, gain {gains[num_sms]:.2%}")
     print(f"mean    regret {total.mean_regret:.2%} after {total.mean_steps:.0f} steps, {total.mean_lost:.1f} lost")
     print(f"worse   more than {WORSE:.1%} slower than the baseline in {total.worse:.0%} of runs")
     print(f"covered the reported interval held the true gain in {total.covered:.0%} of runs")

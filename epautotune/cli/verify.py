@@ -12,7 +12,6 @@ from epautotune.training.settings import trainable
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
-    from epautotune.training.verify import Check
 
 _LARGEST_SCALE = 2**64
 
@@ -35,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
 def _verify(args: argparse.Namespace, config: Config, job: "Job") -> int:
     from epautotune.cluster.channel import open_channel
     from epautotune.hook import start
-    from epautotune.training.memory import check_verify_fits, explaining_exhaustion
+    from epautotune.training.decoder import parameter_dtype
+    from epautotune.training.memory import check_fits, explaining_exhaustion
     from epautotune.training.text import Text
     from epautotune.training.verify import verify
     from epautotune.training.wrapping import check_compile
@@ -45,29 +45,17 @@ def _verify(args: argparse.Namespace, config: Config, job: "Job") -> int:
         check_compile(config)
         model = config.model.model_copy(update={"n_layers": min(args.layers, config.model.n_layers)})
         shallow = config.model_copy(update={"model": model})
-        check_verify_fits(shallow, job.device)
+        # The reference holds every expert and its gradient on every rank.
+        check_fits(shallow, job.device, 2 * parameter_dtype(config, job.device).itemsize)
         tokens = Text(config).batch(1, job.rank, job.world_size)
         channel.barrier()
     start(config, compares=True)
     with explaining_exhaustion():
         for check in verify(shallow, tokens.to(job.device), args.loss_scale):
             if job.rank == 0:
-                print(_line(check), flush=True)
+                print(f"{'DIFFERS' if check.failure else 'ok':<9}{check}", flush=True)
             if check.failure:
-                raise RunError(_finding(check))
+                raise RunError(str(check))
     if job.rank == 0 and not config.compile.enable:
         print("skipped  compiled against eager: [compile] enable is off")
     return 0
-
-
-def _line(check: "Check") -> str:
-    if check.failure:
-        return f"DIFFERS  {_finding(check)}"
-    worst = max(check.differences, key=lambda difference: difference.error / difference.bound)
-    found = f"largest error {worst.error:.2g} in {worst.name} (the bound is {worst.bound:g})"
-    return f"ok       {check.switch}, loss scale {check.loss_scale:g}: {found if worst.error else 'identical'}"
-
-
-def _finding(check: "Check") -> str:
-    forward = " The loss differs too, so the cause lies in the forward pass." if check.differences[-1].too_large else ""
-    return f"{check.switch}, loss scale {check.loss_scale:g}: {check.failure}.{forward} {check.advice}"

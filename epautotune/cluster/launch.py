@@ -125,14 +125,11 @@ def launch_local(argv: Sequence[str], nproc: int) -> int:
 
 
 def _watch(ranks: Sequence["subprocess.Popen[bytes]"]) -> int:
-    while True:
-        codes = [process.poll() for process in ranks]
-        if failed := [(code, rank) for rank, code in enumerate(codes) if code]:
-            break
+    while not any(codes := [process.poll() for process in ranks]):
         if None not in codes:
             return 0
         time.sleep(0.05)
-    code, rank = min(failed)
+    code, rank = min((code, rank) for rank, code in enumerate(codes) if code)
     if code < 0:
         logger.error("rank %d %s, so the other ranks are stopped.", rank, describe_exit(code))
         return 1

@@ -95,22 +95,16 @@ def _ask_nvml(answers: dict[str, Any]) -> None:
         answers["nvml_failure"] = "" if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
 
 
-def _installed_gpus(root: Path) -> int:
-    kinds = [
-        (read_attribute(pci / "vendor"), read_attribute(pci / "class")) for pci in root.glob("sys/bus/pci/devices/*")
-    ]
-    return kinds.count(("0x10de", "0x030200"))  # NVIDIA's 3D controllers
-
-
 def read_devices(root: Path = Path("/")) -> Devices:
     answers: dict[str, Any] = {}
     asking = threading.Thread(target=_ask_nvml, args=[answers], daemon=True)  # a wedged driver never answers
     asking.start()
     asking.join(NVML_TIMEOUT_S)
-    ports = read_ports(root)
+    ports, on_bus = read_ports(root), root.glob("sys/bus/pci/devices/*")
+    kinds = [(read_attribute(pci / "vendor"), read_attribute(pci / "class")) for pci in on_bus]
     return Devices(
         **({"nvml_failure": f"no answer in {NVML_TIMEOUT_S} s"} if asking.is_alive() else answers),
-        installed_gpus=_installed_gpus(root),
+        installed_gpus=kinds.count(("0x10de", "0x030200")),  # NVIDIA's 3D controllers
         ports=[port for port in ports if not port.manages_nvswitch],
         switch_ports=[port for port in ports if port.manages_nvswitch],
         interfaces=sorted(path.name for path in root.glob("sys/class/net/*")),

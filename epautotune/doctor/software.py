@@ -56,7 +56,7 @@ def _tell(**facts: Any) -> None:
     print(f"\n{_MARK}{json.dumps(facts)}", flush=True)
 
 
-def _tell_torch() -> None:
+def _inspect(backend: str) -> None:
     import torch
 
     _tell(torch=torch.__version__, cuda=torch.version.cuda or "")
@@ -64,13 +64,11 @@ def _tell_torch() -> None:
         _tell(visible_gpus=torch.cuda.device_count())
         _tell(nccl=".".join(map(str, torch.cuda.nccl.version()[:3])))
         _tell(capability=list(torch.cuda.get_device_capability(0)))
-
-
-def _tell_deep_ep() -> None:
+    _tell(untuned=installed_untuned())
     # torch reports the NCCL that it was compiled against, and DeepEP often runs on a newer one.
     if nccl := library_version("libnccl", "nvidia-nccl"):
         _tell(nccl=nccl)
-    installed = find_deep_ep(sys.argv[1])
+    installed = find_deep_ep(backend)
     facts = {name: checks.inspect(installed) for name, checks in CHECKS.items()}
     _tell(release=installed.release, build=installed.build, location=str(Path(installed.module.__file__ or "").parent))
     _tell(low_latency=installed.has_low_latency)
@@ -79,11 +77,8 @@ def _tell_deep_ep() -> None:
 
 if __name__ == "__main__":
     try:
-        _tell_torch()
-        _tell(untuned=installed_untuned())
-        _tell_deep_ep()
+        _inspect(sys.argv[1])
+        _tell(failure="")
     except Exception as error:
         cause = error.__cause__ or error
         _tell(failure=f"{type(cause).__name__}: {cause}")
-    else:
-        _tell(failure="")

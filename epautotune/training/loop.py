@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, and plain data parallelism for it."""
 
 import math
 import time
@@ -7,18 +7,59 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.moe.shares import Share, current_share
-from epautotune.training.decoder import is_expert
-from epautotune.training.replicated import Replicated
+from epautotune.training.decoder import Decoder, is_expert, parameter_dtype
 from epautotune.training.settings import learning_rate, shard_degree
 from epautotune.training.text import Text
 from epautotune.training.wrapping import units_of, wrapped
 from epautotune.transports.protocol import synchronize
+
+
+class Replicated:
+    """Every rank holds all dense parameters, and each expert-parallel group all experts.
+
+    As under FSDP, the model computes in its own dtype, and gradients are summed and applied in FP32.
+    """
+
+    def __init__(self, config: Config, device: torch.device, group_size: int) -> None:
+        self._world_size = dist.get_world_size()
+        self.dense_copies, self.expert_copies = self._world_size, self._world_size // group_size
+        self._expert_peers = None
+        if self.expert_copies > 1:
+            peers = [list(range(first, self._world_size, group_size)) for first in range(group_size)]
+            self._expert_peers, _ = dist.new_subgroups_by_enumeration(peers)
+        with device:
+            self.model = Decoder(config)
+        self.parameters = {name: nn.Parameter(weight.detach()) for name, weight in self.model.named_parameters()}
+        self._working = dict(self.model.to(parameter_dtype(config, device)).named_parameters())
+
+    def backward(self, tokens: Tensor) -> Tensor:
+        with torch.no_grad():
+            for name, weight in self._working.items():
+                if weight.dtype != torch.float32:  # otherwise the two share their memory
+                    weight.copy_(self.parameters[name])
+        loss = self.model(tokens)
+        loss.backward()
+        self._reduce([name for name in self._working if not is_expert(name)], None, self.dense_copies)
+        self._reduce([name for name in self._working if is_expert(name)], self._expert_peers, self.expert_copies)
+        self.model.zero_grad()
+        return loss.detach()
+
+    def _reduce(self, names: list[str], group: dist.ProcessGroup | None, copies: int) -> None:
+        grads = [grad.flatten() for name in names if (grad := self._working[name].grad) is not None]
+        flat = torch.cat(grads).float()
+        if copies > 1:
+            dist.all_reduce(flat, group=group)
+        # Experts too: theirs already holds the sum over their group, so `copies` would leave it too large.
+        flat /= self._world_size
+        for name, grad in zip(names, flat.split([len(grad) for grad in grads]), strict=True):
+            self.parameters[name].grad = grad.view_as(self.parameters[name])
+
 
 if TYPE_CHECKING:
     from epautotune.training.saves import Saves
@@ -36,7 +77,10 @@ def train(config: Config, text: Text, device: torch.device, saves: "Saves | None
     """Train, from the last of `saves` if there is one. Collective, after `setup()`. All ranks yield the same losses."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(config.training.seed)
-    parallel = _parallelize(config, device)
+    size, degree = group_size(config, world_size), shard_degree(config, world_size)
+    if degree:
+        from epautotune.training.sharded import Sharded  # slow to import
+    parallel = Sharded(config, device, size, degree) if degree else Replicated(config, device, size)
     model, parameters = parallel.model, parallel.parameters
     # Two groups, since one fused call cannot span the two meshes of FSDP.
     groups = [{"params": [p for name, p in parameters.items() if is_expert(name) == kind]} for kind in (False, True)]
@@ -78,19 +122,10 @@ def _state(parallel: "Replicated | Sharded", optimizer: torch.optim.Optimizer) -
     return {"model": weights, "optimizer": moments}
 
 
-def _parallelize(config: Config, device: torch.device) -> "Replicated | Sharded":
-    world_size = dist.get_world_size()
-    size, degree = group_size(config, world_size), shard_degree(config, world_size)
-    if degree is None:
-        return Replicated(config, device, size)
-    from epautotune.training.sharded import Sharded  # slow to import
-
-    return Sharded(config, device, size, degree)
-
-
 def _clip(parallel: "Replicated | Sharded", local_loss: Tensor, max_norm: float, step: int) -> tuple[float, float]:
     """Clips by the global norm, and returns the job's loss and that norm. On a non-finite gradient every rank stops."""
-    grads = {name: _local(parameter.grad) for name, parameter in parallel.parameters.items()}
+    grads: dict[str, Any] = {name: parameter.grad for name, parameter in parallel.parameters.items()}
+    grads = {name: grad.to_local() if hasattr(grad, "to_local") else grad for name, grad in grads.items()}
     norms = torch.stack([local_loss, *(torch.linalg.vector_norm(grad) for grad in grads.values())]).double()
     norms[1:].square_()
     dist.all_reduce(norms)
@@ -111,8 +146,3 @@ def _clip(parallel: "Replicated | Sharded", local_loss: Tensor, max_norm: float,
     if norm > max_norm:
         torch._foreach_mul_(list(grads.values()), max_norm / norm)
     return loss, norm
-
-
-def _local(grad: Tensor | None) -> Tensor:
-    assert grad is not None
-    return grad.to_local() if hasattr(grad, "to_local") else grad

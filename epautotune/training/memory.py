@@ -9,7 +9,6 @@ from epautotune.cluster.hardware import total_bytes
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
-from epautotune.training.decoder import parameter_dtype
 from epautotune.training.settings import expert_shard_degree, shard_degree
 
 _GB = 2**30
@@ -20,15 +19,10 @@ _REMEDY = "Lower [model] n_layers or moe_inter_dim, which do not change the traf
 def check_train_fits(config: Config, device: torch.device, world_size: int) -> None:
     size = group_size(config, world_size)
     shards = size * expert_shard_degree(shard_degree(config, world_size) or 1, size)
-    _check(config, device, _TRAINED_BYTES / shards)
+    check_fits(config, device, _TRAINED_BYTES / shards)
 
 
-def check_verify_fits(config: Config, device: torch.device) -> None:
-    """The reference holds every expert and its gradient on every rank."""
-    _check(config, device, 2 * parameter_dtype(config, device).itemsize)
-
-
-def _check(config: Config, device: torch.device, bytes_per_weight: float) -> None:
+def check_fits(config: Config, device: torch.device, bytes_per_weight: float) -> None:
     model = config.model
     needed = bytes_per_weight * model.n_layers * model.num_experts * 3 * model.dim * model.expert_width
     if needed > (total := total_bytes(device)):

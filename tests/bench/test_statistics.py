@@ -1,6 +1,6 @@
 import pytest
 
-from epautotune.bench.statistics import estimate_of, point_of, token_counts
+from epautotune.bench.runner import estimate_of, point_of, token_counts
 from epautotune.config.load import load_config
 from epautotune.results.benchmark import CALLS
 from epautotune.results.format import Traffic

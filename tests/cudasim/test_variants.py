@@ -98,7 +98,7 @@ def test_ranks_that_see_only_their_own_gpu_are_warned(job):
 def gpus_as_seen_before_a_launch():
     from epautotune.cli import preflight, ranks
 
-    return ranks._gpu_count(), preflight._gpu_name()
+    return ranks._gpu_count(), preflight.first_gpu()[0]
 
 
 def test_the_launcher_counts_and_names_the_gpus(job):

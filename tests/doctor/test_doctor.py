@@ -6,9 +6,7 @@ import threading
 import pynvml
 import pytest
 
-from epautotune.doctor.check_devices import check_gpus, check_nvlink, check_rdma
-from epautotune.doctor.check_software import check_software
-from epautotune.doctor.check_variables import check_variables
+from epautotune.doctor.checks import check_node
 from epautotune.doctor.devices import Devices, read_devices
 from epautotune.doctor.round_trip import RankInfo, check_placement
 from epautotune.doctor.software import Software, read_software
@@ -58,13 +56,7 @@ def raising(code):
 
 
 def complaints(devices, software=HEALTHY, env=None, memlock_bytes=None):
-    findings = [
-        *check_gpus(devices, software.visible_gpus),
-        *check_nvlink(devices),
-        *check_rdma(devices, memlock_bytes),
-        *check_software(software, devices),
-        *check_variables(env or {}, devices),
-    ]
+    findings = check_node(devices, software, env or {}, memlock_bytes)
     assert all(finding.remedy for finding in findings if finding.level != "ok")
     return [f"{one.level} {one.topic}: {one.text} {one.remedy}" for one in findings if one.level != "ok"]
 

@@ -6,8 +6,7 @@ import itertools
 import pytest
 
 from epautotune.cluster.placement import rdma_gbps
-from epautotune.doctor.check_devices import check_rdma
-from epautotune.doctor.check_variables import check_variables
+from epautotune.doctor.checks import check_rdma, check_variables
 from epautotune.doctor.devices import GpuState, read_devices
 
 BRIDGE_MARKS = [

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import epautotune
-from epautotune.doctor.check_software import check_software
+from epautotune.doctor.checks import check_software
 from epautotune.doctor.devices import Devices
 from epautotune.doctor.software import Software
 from epautotune.transports.untuned import installed_untuned
