@@ -70,6 +70,17 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
     )
 
 
+def at_own_sms(target: Target, config: Config, space: Space) -> list[Setting]:
+    """List the candidates' other knobs at the baseline's SM counts, which the grid may lack, unless the user's does."""
+    listed, settings = config.deepep.search.num_sms, set(space.baseline)
+    for own in space.baseline:
+        if not listed or own.num_sms in listed:
+            moved = {setting._replace(num_sms=own.num_sms) for setting in space.candidates[own.op]}
+            legal = (setting for setting in moved if not why_illegal(target, setting))
+            settings.update(s for s in legal if space.size.covering(target.size([s])) == space.size)
+    return sorted(settings)
+
+
 def _legal(
     target: Target, config: Config, start: Setting, axes: Axes, excluded: dict[str, list[Setting]]
 ) -> list[Setting]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from epautotune.search.finalists import FEWER
 from epautotune.search.lattice import Lattice
 from epautotune.search.pick import curve_of, pick_of, pick_point
 from epautotune.search.problem import CurvePoint, OutOfTime, Problem, Timer
@@ -24,24 +23,27 @@ _FAR_BEHIND = math.log(1.15)  # nothing is expected between two counts that are 
 
 
 def most_trials(problem: Problem) -> dict[Op, int]:
-    """Return how many settings of each op are timed at most, unless some fail."""
-    trials = {}
-    for op in problem.candidates:
-        useful = _useful(problem, op)
-        lengths = [len(set(values)) for values in zip(*(s.axes.values() for s in useful), strict=True)]
-        usual = _SM_COUNTS + sum(max(_PER_KNOB - problem.dear_counts, length) for length in lengths[1:] if length > 1)
-        trials[op] = min(len(useful), max(usual, sum(lengths) * problem.listed))
-    return trials
+    """Return how many settings of each op a tune times at most, unless some fail."""
+    return {
+        op: min(_limits(problem, op)[0] + problem.finalist_trials(op)[0], len(candidates))
+        for op, candidates in problem.candidates.items()
+    }
 
 
 def most_counts(problem: Problem, op: Op) -> int:
     """Return how many SM counts are among them at most."""
-    counts = len({setting.num_sms for setting in _useful(problem, op)})
-    return min(counts, _SM_COUNTS if problem.dear_counts and not problem.listed else most_trials(problem)[op])
+    counts = len({setting.num_sms for setting in problem.candidates[op]})
+    return min(_limits(problem, op)[1] + problem.finalist_trials(op)[1], counts)
 
 
-def _useful(problem: Problem, op: Op) -> list[Setting]:
-    return [s for s in problem.candidates[op] if problem.reaches(s.num_sms) or s == problem.default.get(op)]
+def _limits(problem: Problem, op: Op) -> tuple[int, int]:
+    """Return how many settings, and how many SM counts, the search itself may try."""
+    useful = [s for s in problem.candidates[op] if problem.allows(s.num_sms) or s == problem.default.get(op)]
+    lengths = [len(set(values)) for values in zip(*(s.axes.values() for s in useful), strict=True)]
+    usual = _SM_COUNTS + sum(max(_PER_KNOB - problem.dear_counts, length) for length in lengths[1:] if length > 1)
+    trials = min(len(useful), max(usual, sum(lengths) * problem.listed))
+    counts = len({setting.num_sms for setting in useful})
+    return trials, min(counts, _SM_COUNTS if problem.dear_counts and not problem.listed else trials)
 
 
 class Frugal:
@@ -74,10 +76,9 @@ class _Walk:
         self.lattices = {op: Lattice(candidates) for op, candidates in problem.candidates.items()}
         self.race = Race(problem, self._store, self.lattices)
         counts = set.intersection(*(set(lattice.at) for lattice in self.lattices.values()))
-        self._counts = sorted(filter(problem.reaches, counts))
-        self._allowed = list(filter(problem.allows, self._counts))
-        self._most = most_trials(problem)
-        self._most_counts = min(most_counts(problem, op) for op in self.lattices)
+        self._allowed = sorted(filter(problem.allows, counts))
+        self._most = {op: _limits(problem, op)[0] for op in self.lattices}
+        self._most_counts = min(_limits(problem, op)[1] for op in self.lattices)
         self._leaders = dict(problem.default)  # whose other knobs are carried to each new SM count
         self._discounts: dict[Setting, float] = {}  # what better knobs, found later, are expected to do to a time
 
@@ -128,15 +129,12 @@ class _Walk:
         if not self._leaders:
             middle = self._allowed[(len(self._allowed) - 1) // 2]
             self._leaders = {op: lattice.middle(middle) for op, lattice in self.lattices.items()}
-        start = max(setting.num_sms for setting in self._leaders.values())
         yield list(self._leaders.values())
         yield self._carried(self._allowed[-1])
         yield from self._other_knobs()
-        yield from map(self._carried, self._flanks(start))
         yield from self._other_counts(min(self._most_counts, math.inf if self._problem.listed else _SM_COUNTS + 1))
         yield from self._other_knobs()
         yield from self._other_counts(math.inf)
-        yield from map(self._carried, self._beyond_cap())
 
     def _carried(self, num_sms: int) -> list[Setting]:
         nearest = (self.lattices[op].nearest(s, num_sms, self._store.failed) for op, s in self._leaders.items())
@@ -147,19 +145,6 @@ class _Walk:
         """Return the log time at each SM count that was tried, as expected with the best knobs so far."""
         times_us = {s: time_us * self._discounts.get(s, 1) for s, time_us in self.race.times_us().items()}
         return {point.num_sms: math.log(point.time_us) for point in curve_of(self._problem, times_us)}
-
-    def _flanks(self, start: int) -> Iterator[int]:
-        """Name an SM count on each side of the baseline, where finalists are needed."""
-        if not self._problem.finalist_sms:
-            return
-        fewer = sorted((n for n in self._counts if n < start), key=lambda n: abs(math.log(n / start / FEWER)))
-        more = sorted((n for n in self._counts if n > start), key=lambda n: (n not in self._shape(), n))
-        for side in (fewer, more):
-            for num_sms in side:
-                if num_sms not in self._shape():
-                    yield num_sms
-                if num_sms in self._shape():
-                    break
 
     def _other_knobs(self) -> Iterator[list[Setting]]:
         """Try every value of each other knob at the SM count that leads."""
@@ -249,11 +234,3 @@ class _Walk:
         if fewer and len(more) > 1 and all(abs(shape[n] - high) <= _LEVEL for n in more):
             expected = min(expected, max(high, low - back))  # a plateau may begin as early as the SMs allow
         return (goal - _HOPE - expected) / math.sqrt(back * ahead / (back + ahead))
-
-    def _beyond_cap(self) -> Iterator[int]:
-        """Name the counts that only finalists may use, while more SMs still make transfers faster."""
-        for num_sms in self._counts[len(self._allowed) :]:
-            curve = curve_of(self._problem, self.race.times_us())
-            rising = curve and pick_point(curve, None, self._problem.tolerance) == curve[-1]
-            if rising and self._may_visit(num_sms, self._shape()):
-                yield num_sms

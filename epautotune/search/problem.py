@@ -1,6 +1,5 @@
 """What a search is given, and what it returns."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
@@ -37,12 +36,11 @@ class Problem:
     shares_sms: bool = True  # otherwise each op gets an SM count of its own
     dear_counts: bool = False  # a new SM count costs more compiles than another new setting
     listed: bool = False  # the user chose the SM counts, so even a costly search tries each
-    finalist_sms: float = 0  # where finalists on both sides of the default are needed, the most that one may use
+    objective: str = "transfer"  # the search ignores it, but the others time their finalists afterwards
 
     @classmethod
     def of(cls, space: "Space", target: "Target", deepep: "DeepEP") -> "Problem":
         search, transport = deepep.search, target.transport
-        caps = {"step": search.max_sms or math.inf, "overlap": space.max_sms or math.inf}
         return cls(
             space.candidates,
             dict(zip(OPS, space.baseline, strict=True)),
@@ -54,7 +52,7 @@ class Problem:
             shares_sms=transport.shares_sms,
             dear_counts=any(transport.kernels(target, op).per_count for op in OPS),
             listed=bool(search.num_sms),
-            finalist_sms=caps.get(search.objective, 0),
+            objective=search.objective,
         )
 
     @property
@@ -62,8 +60,14 @@ class Problem:
         """What fewer SMs may cost against the best time measured. A costly search may have missed a better one."""
         return self.sm_tolerance * 2 / 3 if self.costly else self.sm_tolerance
 
-    def reaches(self, num_sms: int) -> bool:
-        return self.allows(num_sms) or num_sms <= self.finalist_sms
+    def finalist_trials(self, op: Op) -> tuple[int, int]:
+        """Return how many settings of `op`, and how many SM counts, the finalists may add to a costly search."""
+        if self.objective != "step":
+            return (1, 1) if self.objective == "overlap" else (0, 0)  # one below the default's SMs
+        counts = 1 + (not self.allows(self.candidates[op][-1].num_sms))  # and one above the cap
+        # Home has other knobs than the default, and ops with their own counts may lack them at more SMs.
+        knobs = len({setting.swept for setting in self.candidates[op]}) > 1
+        return counts + knobs * (1 if self.shares_sms else 2), counts
 
     def allows(self, num_sms: int) -> bool:
         return self.max_sms is None or num_sms <= self.max_sms

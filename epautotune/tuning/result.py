@@ -20,7 +20,7 @@ def build_result(
     """Describe the settings that the job gets: the winner in `found`, or else its baseline."""
     found, baseline = found or Findings(), target.untuned(config.deepep)
     pair, test = found.winner or baseline, found.confirmation
-    confirmed_us, overlap_us, gain = dict(found.times_us), dict(found.overlap_us), None
+    confirmed_us, overlap_us, gain = found.soaked_us | found.times_us, dict(found.overlap_us), None
     if found.overlap_confirmation and found.overlap_confirmation.rounds:
         overlap_us.setdefault(baseline, sum(found.overlap_confirmation.default_us.values()))
     if found.winner and found.challenger and test and test.rounds:
@@ -60,6 +60,7 @@ def build_result(
         warnings=warnings,
         sm_curve=[timed(pair_of(point), found.times_us) for point in curve],
         finalists=[timed(finalist, confirmed_us) for finalist in found.finalists if found.winner],
+        home=timed(found.home, confirmed_us) if found.winner and found.home else None,
         ranks=ranks,
         trials=sorted(found.trials, key=lambda trial: _order(trial, target)),
         key=key if found.winner else None,

@@ -5,16 +5,18 @@ import dataclasses
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from epautotune.cluster.channel import OutOfStep, Relayed
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Traffic, Trial, Tuning
-from epautotune.search.finalists import choose_finalists, switchable
+from epautotune.search.candidates import at_own_sms
+from epautotune.search.finalists import FEWER, choose_finalists
 from epautotune.search.judge import Confirmation, confirm
-from epautotune.search.pick import conclude
+from epautotune.search.lattice import Lattice
+from epautotune.search.pick import conclude, curve_of, pick_of
 from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
@@ -27,6 +29,7 @@ from epautotune.tuning.timers import Fresh, Replaying
 _RUNNERS_UP = 3  # for each op and SM count, timed again on new hosts
 _OVERLAP_ROUNDS = 5
 _CONFIRM_ROUNDS = 20  # at most; a plain gain takes 4
+_FINALIST_ROUNDS = 100  # kept back for their soak
 _SOAK_ROUNDS, _SOAK_PASSES, _SOAK_S = 4, (2, 10), 1.0  # passes: the fewest, and the most within that time
 
 
@@ -43,6 +46,8 @@ class Findings:
     overlap_confirmation: Confirmation | None = None
     winner: Pair | None = None  # set only after the soak
     finalists: list[Pair] = field(default_factory=list)  # soaked for the job's steps, the baseline first
+    home: Pair | None = None  # the finalist with the baseline's SM counts, confirmed to be faster than it
+    soaked_us: dict[Setting, float] = field(default_factory=dict)
     by_rank_us: list[list[float]] = field(default_factory=list)
     stopped: RunError | None = None  # why the tune did not finish
     final: bool = False  # another start would find nothing better
@@ -58,6 +63,10 @@ def pair_of(point: CurvePoint) -> Pair:
     return Pair(*(point.settings[op] for op in OPS))
 
 
+def _sms(pair: Pair) -> list[int]:
+    return [setting.num_sms for setting in pair]
+
+
 class Tuner:
     def __init__(self, supervisor: Supervisor, config: Config, progress: Progress) -> None:
         self._supervisor, self._pool = supervisor, supervisor.pool
@@ -67,10 +76,10 @@ class Tuner:
             self._pool.budget,
             progress,
         )
-        self._found = Findings()
+        self._config, self._found = config, Findings()
 
     def run(self, known: Pair | None = None, finalists: Sequence[Pair] = ()) -> Findings:
-        """Tune. If the `known` winners stand a confirmation, nothing is searched and their `finalists` stay."""
+        """Tune. Nothing is searched if the `known` winners, and the home among their `finalists`, are confirmed."""
         found, supervisor = self._found, self._supervisor
         try:
             self._progress.phase("starting the workers")
@@ -78,13 +87,12 @@ class Tuner:
                 supervisor.prepare()
             found.baseline, found.problem = supervisor.space.baseline, self._problem()
             if known and supervisor.candidates.issuperset(known):
-                self._settle_on(known, finalists)
-                found.winner = known if found.winner == known else None
+                self._reconfirm(known, finalists)
             # Every further turn follows a failure, and those are capped.
             while found.winner is None:
                 self._search()
-                pick = self._pick()
-                self._settle_on(pick, [pair_of(point) for point in self._finalists(found.outcome)])
+                if winner := self._confirmed(self._pick()):
+                    self._soak_all(winner, self._finalists(winner))
             if unjudged := supervisor.unjudged:
                 found.stopped = RunError(
                     f"{len(unjudged)} candidates were not judged ({unjudged[-1]}). The next start goes on with them"
@@ -130,13 +138,14 @@ class Tuner:
     def _out_of_time(self) -> RunError:
         return RunError("budget_s ran out. Raise [deepep.search] budget_s, or start again: it resumes")
 
-    def _reserve(self, rounds: float, restarts: int = 1) -> None:
-        """Keep time for that many rounds of an op and restarts, and for the soak's Buffer: at most half of the rest."""
+    def _reserve(self, rounds: float, restarts: int = 1, counts: int = 0) -> None:
+        """Keep time for rounds of an op, restarts, new SM counts and the soak's Buffer: at most half of the rest."""
         pool = self._pool
         new_workers = restarts + bool(self._supervisor.space.size.rdma_bytes)
         reopen_s = (restarts + 1) * pool.open_s + new_workers * pool.start_s
         # New workers may compile the baseline again, and a winner, which costs no more.
         compile_s = 2 * restarts * pool.compile_s(self._supervisor.space.baseline, anew=True)
+        compile_s += counts * pool.compile_s(self._supervisor.space.baseline.at(0))  # no kernel has 0 SMs yet
         needed_s = 1.5 * (rounds * self._supervisor.round_s + reopen_s) + compile_s + 1
         self._budget.reserve_s = min(needed_s, self._budget.left_s / 2)
 
@@ -148,7 +157,8 @@ class Tuner:
         problem, supervisor.size = self._problem(), space.size
         self._progress.phase("searching", sum(map(len, space.candidates.values())))
         finalists = len({s.num_sms for s in space.candidates["dispatch"]}) * (deepep.search.objective == "overlap")
-        self._reserve(60 + 2 * _OVERLAP_ROUNDS * finalists + 100 * (deepep.search.objective == "step"))
+        rounds = 60 + 2 * _OVERLAP_ROUNDS * finalists + _FINALIST_ROUNDS * (deepep.search.objective == "step")
+        self._reserve(rounds, counts=min(problem.finalist_trials("dispatch")[0], 2))  # home, and fewer SMs
         with self._budget.phase("search"):
             with contextlib.suppress(OutOfTime):  # for the report, as a search need not come by the default
                 wanted = space.default != space.baseline and not problem.costly
@@ -168,31 +178,105 @@ class Tuner:
             outcome = conclude(
                 problem, {s: t for s, t in outcome.times_us.items() if self._is_live(s)}, outcome.finished
             )
-            outcome = self._refine(problem, outcome)
             found.outcome = self._retime(problem, outcome) if self._journal.moved else outcome
 
-    def _finalists(self, outcome: Outcome | None) -> list[CurvePoint]:
-        """Choose the challengers for the job's steps. Only the user's own cap on SMs holds for them."""
-        search, baseline = self._deepep.search, self._supervisor.space.baseline
-        cap = search.max_sms or math.inf
-        if search.objective != "step" or not outcome or not outcome.pick or baseline.num_sms > cap:
-            return []
-        baseline_us = sum(outcome.times_us.get(setting, math.inf) for setting in baseline)
-        alike = switchable(self._problem(), outcome)
-        curve, pick = [point for point in alike.curve if point.num_sms <= cap], alike.pick or outcome.pick
-        return choose_finalists(curve, baseline.num_sms, baseline_us, pick.num_sms, search.sm_tolerance)
+    def _reconfirm(self, known: Pair, finalists: Sequence[Pair]) -> None:
+        baseline = self._supervisor.space.baseline
+        legal = self._supervisor.candidates.union(self._at_own_sms() if finalists else ())
+        finalists = [pair for pair in finalists if pair != baseline and legal.issuperset(pair)]
+        homes = [pair for pair in finalists if _sms(pair) == _sms(baseline)]
+        if self._confirmed(known) == known and all(home == known or self._beats_baseline(home) for home in homes):
+            self._soak_all(known, finalists)
 
-    def _refine(self, problem: Problem, outcome: Outcome) -> Outcome:
-        """Search the chunks at each finalist's SM count, where they were only carried over from the pick's."""
-        carried = problem.shares_sms and not problem.costly and self._deepep.search.strategy != "grid"
-        if not carried or not outcome.finished or not outcome.pick:
-            return outcome
-        times_us = dict(outcome.times_us)
-        for num_sms in sorted({point.num_sms for point in self._finalists(outcome)} - {outcome.pick.num_sms}):
-            there = {op: [s for s in settings if s.num_sms == num_sms] for op, settings in problem.candidates.items()}
-            again = self._search_once(dataclasses.replace(problem, candidates=there, default={}, max_sms=None))
-            times_us |= again.times_us if again.finished else {}
-        return conclude(problem, {s: t for s, t in times_us.items() if self._is_live(s)}, finished=True)
+    def _at_own_sms(self) -> list[Setting]:
+        return at_own_sms(self._pool.target, self._config, self._supervisor.space)
+
+    def _finalists(self, winner: Pair) -> list[Pair]:
+        """Choose what meets the baseline in the job's steps. Only the user's own cap on SMs holds for them."""
+        search, baseline = self._deepep.search, self._supervisor.space.baseline
+        if search.objective != "step" or baseline.num_sms > (search.max_sms or math.inf):
+            return []
+        self._progress.phase("choosing the finalists for the job's steps")
+        self._reserve(_FINALIST_ROUNDS, restarts=0)
+        with self._budget.phase("search"):
+            home = self._home(winner)
+            challengers = [pair for pair in self._challengers(home) if _sms(pair) != _sms(baseline)]
+        return sorted({home, *challengers} - {baseline}, key=lambda pair: (pair.num_sms, pair))
+
+    def _home(self, winner: Pair) -> Pair:
+        """Return the fastest settings at the baseline's SM counts if they are confirmed, or else the baseline."""
+        baseline, pick = self._supervisor.space.baseline, self._found.challenger
+        assert pick is not None
+        if _sms(pick) == _sms(baseline):
+            return winner
+        there = self._at_own_sms()
+        if self._problem().costly:  # only the pick's other knobs are worth their compiles
+            lattices = [Lattice([s for s in there if s.op == op] + [getattr(pick, op)]) for op in OPS]
+            nearest = (
+                lattice.nearest(s, own.num_sms, ()) for lattice, s, own in zip(lattices, pick, baseline, strict=True)
+            )
+            there = list(filter(None, nearest))
+        times_us = self._search_among(there)
+        timed = ([s for s in times_us if s[:2] == own[:2]] for own in baseline)
+        best = Pair(
+            *(min(some, key=times_us.__getitem__, default=own) for some, own in zip(timed, baseline, strict=True))
+        )
+        return best if best != baseline and self._beats_baseline(best) else baseline
+
+    def _challengers(self, home: Pair) -> list[Pair]:
+        """Return settings at other SM counts that can take turns with `home` on a live buffer."""
+        problem, search, pick = self._problem(), self._deepep.search, self._found.challenger
+        assert pick is not None
+
+        def takes_turns(setting: Setting) -> bool:
+            turns = self._pool.target.transport.switches_freely(home, home._replace(**{setting.op: setting}))
+            return turns and setting.num_sms <= (search.max_sms or math.inf)
+
+        def choose(times_us: dict[Setting, float]) -> list[Pair]:
+            alike = {setting: time_us for setting, time_us in times_us.items() if takes_turns(setting)}
+            fastest = pick_of(problem, alike)
+            lead = pick if all(map(takes_turns, pick)) else pair_of(fastest) if fastest else home
+            points = choose_finalists(curve_of(problem, alike), home.num_sms, lead.num_sms, search.sm_tolerance)
+            return [lead, *(pair_of(point) for point in points if point.num_sms != lead.num_sms)]
+
+        times_us = self._flank(home, pick, takes_turns)
+        if not problem.costly:  # the chunks at each count may only have been carried over from the pick's
+            for num_sms in sorted({pair.num_sms for pair in choose(times_us)} - {pick.num_sms, home.num_sms}):
+                there = (setting for setting in sorted(self._supervisor.candidates) if setting.num_sms == num_sms)
+                times_us = self._search_among(filter(takes_turns, there))
+        return choose(times_us)
+
+    def _flank(self, home: Pair, pick: Pair, wanted: Callable[[Setting], bool]) -> dict[Setting, float]:
+        """Time a wanted setting below home's SMs, above them and above the pick's, where the search has left none."""
+        times_us = self._search_among([])
+        for own, picked in zip(home, pick, strict=True):
+            line = [s for s in self._supervisor.space.candidates[own.op] if wanted(s) and self._is_live(s)]
+            fewer = [s for s in line if s.num_sms < own.num_sms]
+            more, beyond = ([s for s in line if s.num_sms > one.num_sms] for one in (own, picked))
+            for side, aim in ((fewer, FEWER * own.num_sms), (more, picked.num_sms), (beyond, picked.num_sms)):
+                if side and times_us.keys().isdisjoint(side):
+                    nearest = min(side, key=lambda s: (abs(math.log(s.num_sms / aim)), s.swept != picked.swept))
+                    times_us = self._search_among([nearest])
+        return times_us
+
+    def _search_among(self, settings: Iterable[Setting]) -> dict[Setting, float]:
+        """Add these settings' times to the outcome, whose pick stays. Return all times of settings that still work."""
+        found, problem, settings = self._found, self._problem(), list(settings)
+        assert found.outcome is not None
+        times_us = dict(found.outcome.times_us)
+        if settings:
+            there = {op: some for op in OPS if (some := [s for s in settings if s.op == op])}
+            timer = (
+                Fresh(self._supervisor) if self._journal.moved else Replaying(self._supervisor, self._progress.timed)
+            )
+            strategy = "grid" if problem.costly else self._deepep.search.strategy
+            again = search(strategy, dataclasses.replace(problem, candidates=there, default={}, max_sms=None), timer)
+            times_us |= again.times_us
+            if not again.finished:
+                found.stopped = self._out_of_time()
+        times_us = {setting: time_us for setting, time_us in times_us.items() if self._supervisor.usable(setting)}
+        found.outcome = dataclasses.replace(found.outcome, times_us=times_us, curve=curve_of(problem, times_us))
+        return times_us
 
     def _search_once(self, problem: Problem) -> Outcome:
         timer = Replaying(self._supervisor, self._progress.timed)
@@ -223,17 +307,14 @@ class Tuner:
             if not outcome.finished:
                 raise OutOfTime
             raise RunError(f"no candidate within max_sms = {space.max_sms} works")
-        if self._deepep.search.objective == "step" and (alike := switchable(self._found.problem, outcome).pick):
-            # Other chunks rule out the comparison in steps, which a gain within the tolerance is not worth.
-            close = alike.time_us <= outcome.pick.time_us * (1 + self._found.problem.tolerance)
-            return pair_of(alike if close else outcome.pick)
         if self._deepep.search.objective != "overlap":
             return pair_of(outcome.pick)
-        finalists = [pair_of(point) for point in outcome.curve if self._found.problem.allows(point.num_sms)]
-        finalists = list(dict.fromkeys([*finalists, pair_of(outcome.pick)]))
         self._progress.phase("timing the finalists beside expert GEMMs")
         self._reserve(60)
         with self._budget.phase("overlap"):
+            problem, pick = self._found.problem, pair_of(outcome.pick)
+            curve = curve_of(problem, self._flank(space.baseline, pick, lambda s: problem.allows(s.num_sms)))
+            finalists = list(dict.fromkeys([*(pair_of(p) for p in curve if problem.allows(p.num_sms)), pick]))
             totals = self._found.overlap_us = self._time_overlapped(finalists)
         return min(totals, key=totals.__getitem__, default=pair_of(outcome.pick))
 
@@ -252,43 +333,59 @@ class Tuner:
             timed.append(Pair(*(min(settings, key=times_us.__getitem__) for settings in zip(*timed, strict=True))))
         return {pair: sum(times_us[setting] for setting in pair) for pair in timed}
 
-    def _settle_on(self, pick: Pair, challengers: Sequence[Pair]) -> None:
-        """Confirm the pick, and soak it and the challengers. Sets the winner, unless it fails on the way."""
+    def _confirmed(self, pick: Pair) -> Pair | None:
+        """Return the pick if it beats the baseline on fresh samples, or else the baseline. None if it fails."""
         found, baseline = self._found, self._supervisor.space.baseline
-        assert found.problem is not None
         if not all(map(self._supervisor.usable, pick)):
-            return
+            return None
         found.challenger, found.confirmation, found.overlap_confirmation = pick, None, None
-        if pick != baseline and found.problem.allows(baseline.num_sms):
-            self._progress.phase("confirming the winner against the baseline")
-            self._reserve(2 * (_SOAK_ROUNDS + 1) * self._pace(pick), restarts=0)
-            with self._budget.phase("confirm"):
-                if self._deepep.search.objective == "overlap":
-                    found.overlap_confirmation = self._confirm(pick, overlap=True)
-                found.confirmation = self._confirm(pick, overlap=False)
-            if found.confirmation is None:
-                return
-            verdict = found.overlap_confirmation or found.confirmation
-            if not verdict.better:
-                if not self._budget.affords(4 * self._supervisor.round_s + self._pool.compile_s(pick)):
-                    found.stopped = self._out_of_time()
-                pick = baseline
+        if pick == baseline or not self._problem().allows(baseline.num_sms):
+            return pick
+        self._progress.phase("confirming the winner against the baseline")
+        self._reserve(2 * (_SOAK_ROUNDS + 1) * self._pace(pick), restarts=0)
+        if self._deepep.search.objective == "overlap":
+            found.overlap_confirmation = self._confirm(pick, overlap=True)
+        found.confirmation = self._confirm(pick, overlap=False)
+        if found.confirmation is None:
+            return None
+        return pick if self._stands(pick, found.overlap_confirmation or found.confirmation) else baseline
+
+    def _beats_baseline(self, pair: Pair) -> bool:
+        verdict = self._confirm(pair, overlap=False)
+        return verdict is not None and self._stands(pair, verdict)
+
+    def _stands(self, pair: Pair, verdict: Confirmation) -> bool:
+        """Tell whether the verdict is a gain. If time was too short to show one, the tune is unfinished."""
+        if not verdict.better and not self._budget.affords(4 * self._supervisor.round_s + self._pool.compile_s(pair)):
+            self._found.stopped = self._out_of_time()
+        return verdict.better
+
+    def _soak_all(self, winner: Pair, challengers: Sequence[Pair]) -> None:
+        """Soak the winner and the finalists on one buffer. Sets the winner, unless it fails."""
+        found, supervisor, transport = self._found, self._supervisor, self._pool.target.transport
+        baseline = supervisor.space.baseline
+        finalists = [baseline, *challengers] if challengers else []
         self._progress.phase("soaking the winner on a Buffer of training's size")
         self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
         with self._budget.phase("soak"):
-            finalists = [p for p in dict.fromkeys([baseline, *challengers, pick]) if all(map(self._is_live, p))]
-            finalists = [p for p in finalists if self._pool.target.transport.switches_freely(baseline, p)]
-            finalists = finalists if challengers and {baseline, pick} <= set(finalists) else []
-            transport = self._pool.target.transport
             if not (transport.forgets_kernels and transport.fixed_bytes):  # the same bytes are not worth the compiles
-                self._supervisor.size = self._pool.target.size([s for pair in (pick, *finalists) for s in pair])
-            self._pool.open(self._supervisor.size)
-            if (by_rank_us := self._soak(pick, _SOAK_PASSES[1])) is None:
+                supervisor.size = self._pool.target.size([s for pair in (winner, *finalists) for s in pair])
+            self._pool.open(supervisor.size)
+            if (by_rank_us := self._soak(winner, _SOAK_PASSES[1])) is None:
                 return
-            found.winner, found.by_rank_us = pick, by_rank_us
-            soaked = [pair for pair in finalists if pair == pick or self._soak(pair, _SOAK_PASSES[0]) is not None]
-            soaked = [pair for pair in soaked if all(map(self._supervisor.usable, pair))]  # blame can come late
-            found.finalists = soaked if {baseline, pick} <= set(soaked) and len(soaked) > 1 else []
+            found.winner, found.by_rank_us = winner, by_rank_us
+            soaked = {winner}
+            try:
+                for pair in sorted(finalists, key=lambda pair: _sms(pair) != _sms(baseline)):  # the others need home
+                    if pair == winner or self._soak(pair, _SOAK_PASSES[0]):
+                        soaked.add(pair)
+            except OutOfTime:
+                found.stopped = self._out_of_time()
+        passed = [pair for pair in finalists if pair in soaked and all(map(supervisor.usable, pair))]  # blame can lag
+        home = next((pair for pair in passed[1:] if _sms(pair) == _sms(baseline)), None)
+        challengers = [pair for pair in passed[1:] if transport.switches_freely(home or baseline, pair)]
+        if challengers and baseline in passed:
+            found.finalists, found.home = [baseline, *challengers], home
 
     def _pace(self, pair: Pair) -> float:
         """Return its time as a share of the baseline's, or 1 where that is unknown."""
@@ -298,7 +395,8 @@ class Tuner:
 
     def _confirm(self, pick: Pair, overlap: bool) -> Confirmation | None:
         winner, baseline = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._supervisor.space.baseline))
-        return confirm(Fresh(self._supervisor, overlap), winner, baseline, _CONFIRM_ROUNDS)
+        with self._budget.phase("confirm"):
+            return confirm(Fresh(self._supervisor, overlap), winner, baseline, _CONFIRM_ROUNDS)
 
     def _soak(self, pair: Pair, most_passes: int) -> list[list[float]] | None:
         """Run all four calls in turn, as training makes them. Return each rank's times, or None if one failed."""
@@ -314,6 +412,7 @@ class Tuner:
                 if samples is None:
                     return None
                 halves.append(samples.by_rank_us)
+                self._found.soaked_us[setting] = estimate(samples.slowest_us)
             rounds = [[round(a + b, 3) for a, b in zip(*rank, strict=True)] for rank in zip(*halves, strict=True)]
             by_rank_us = [old + new for old, new in zip(by_rank_us, rounds, strict=True)] if by_rank_us else rounds
         return by_rank_us

@@ -241,7 +241,7 @@ def test_it_says_what_follows_in_steps_only_if_something_does(plan):
 
 @pytest.mark.parametrize(
     ("backend", "ranks", "cost"),
-    [("deepep-v1", 8, (None, 0)), ("deepep-v2", 8, (10, 18)), ("deepep-v2", 16, (16, 35)), ("hybrid-ep", 8, (18, 37))],
+    [("deepep-v1", 8, (None, 0)), ("deepep-v2", 8, (14, 24)), ("deepep-v2", 16, (22, 48)), ("hybrid-ep", 8, (24, 49))],
 )
 def test_the_trials_and_compiles_are_counted(plan, capsys, backend, ranks, cost):
     args = ["--backend", backend, "--ranks", str(ranks)]

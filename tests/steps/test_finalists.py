@@ -12,18 +12,17 @@ from tests.steps.acted import SEARCH
 from tests.tuning.simulated import Workers, failures, tune
 
 
-def finalists(counts, baseline_sms=20, baseline_us=50, pick_sms=64, level_sms=96):
+def finalists(counts, baseline_sms=20, pick_sms=64, level_sms=96):
     curve = [CurvePoint(num_sms=n, settings={}, time_us=1000 / min(n, level_sms)) for n in counts]
-    return [point.num_sms for point in choose_finalists(curve, baseline_sms, baseline_us, pick_sms, 0.03)]
+    return [point.num_sms for point in choose_finalists(curve, baseline_sms, pick_sms, 0.03)]
 
 
 def test_finalists_lie_on_both_sides_of_the_baseline_and_end_where_transfers_level_off():
     counts = [4, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128]
     assert finalists(counts) == [12, 32, 64, 96]
-    assert finalists(counts, baseline_us=60) == [12, 20, 32, 64, 96]  # better chunks at its own SM count
     assert finalists(counts, pick_sms=12, level_sms=12) == [4, 12, 16, 24]
     assert finalists([32], pick_sms=32) == [32]
-    assert finalists([20], pick_sms=20) == [20]
+    assert finalists([20], pick_sms=20) == []
 
 
 def test_only_a_cap_of_the_users_holds_for_finalists():

@@ -80,7 +80,8 @@ def test_v2_comes_within_3_percent_for_few_compiles(curve, num_ranks, nic, most,
     result = tune(workers, {"objective": objective}, num_ranks, cache=False, **TOKENS)
     assert curve(result.pair.num_sms) <= 1.03 * min(map(curve, (4, 8, 12, 16, 20, 24, 32, 48, 64)))
     assert [setting.num_qps for setting in result.pair] == [17 if num_ranks > 8 else 0] * 2
-    assert workers.compiles <= most and result.tuning.finished
+    finalists = 3 if objective == "step" else 0  # for home, or a count below the job's own
+    assert workers.compiles <= most + finalists and result.tuning.finished
     assert nic == 129 or not any(setting.num_qps == 65 for setting in workers.tried())  # which automatic then means
     if objective == "step":
         assert min(pair.num_sms for pair in result.untried) < 20 < max(pair.num_sms for pair in result.untried)
