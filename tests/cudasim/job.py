@@ -19,7 +19,7 @@ class Job:
         self.folder, self.api, self.backend = folder, api, BACKENDS[api]
         self.config, self.context_log = folder / "config.toml", folder / "contexts.jsonl"
         config = CONFIG.read_text().replace("[deepep]", f'[deepep]\nbackend = "{self.backend}"')
-        self.config.write_text(config.replace("nvl_chunk = [8]", "chunk = [128]") if api == "hybrid" else config)
+        self.config.write_text(config)
         env = sim_env(api, context_log=self.context_log, **simulation) | (env or {})
         self.ranks = SimRanks(2, {**env, "EPAUTOTUNE_CACHE_DIR": str(folder / "cache")}, backend="gloo")
 

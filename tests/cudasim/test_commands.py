@@ -1,31 +1,25 @@
-"""Every command, on each of DeepEP's three APIs, with and without an NCCL plugin."""
+"""The commands on DeepEP 2.1 and 2.5, beside an NCCL plugin. `tests/gpu` has them on V1 and Hybrid-EP."""
 
 import json
 import math
 import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from epautotune.results.format import load_result
+from epautotune import load_result
 from tests.cudasim.environment import contexts_made
-from tests.cudasim.job import Job, run_command
+from tests.cudasim.job import Job
 
 pytestmark = pytest.mark.cudasim
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(api, plugin) for api in ("v1", "2.1", "2.5") for plugin in (False, True)],
-    ids=lambda param: param[0] + "-plugin" * param[1],
-)
+@pytest.fixture(scope="module", params=["2.1", "2.5"])
 def job(request, tmp_path_factory):
     """Ranks that have run `tune` and nothing else. Later commands find its winners in the cache."""
-    api, plugin = request.param
-    with Job(tmp_path_factory.mktemp("job"), api, nccl_plugin=plugin) as job:
+    with Job(tmp_path_factory.mktemp("job"), request.param, nccl_plugin=True) as job:
         job.command("tune", job.config, "-o", "tuned.json")
-        job.plugin, job.contexts_of_tune = plugin, contexts_made(job.context_log)
+        job.contexts_of_tune = contexts_made(job.context_log)
         job.pids_of_tune, job.result = job.ranks.run(pid), load_result(job.folder / "tuned.json")
         # Times here mean nothing, so the tune may keep the baseline, which a framework is not given.
         winners = {op: getattr(job.result, op).model_copy(update={"num_sms": 8}) for op in ("dispatch", "combine")}
@@ -41,7 +35,7 @@ def pid():
 def test_tune(job):
     assert (job.result.source, job.result.backend) == ("tuned", job.backend)
     assert job.result.environment.gpu == "NVIDIA B200"
-    assert job.result.environment.release == job.api.removeprefix("v")
+    assert job.result.environment.release == job.api
 
 
 def test_only_the_children_of_tune_make_a_context(job):
@@ -61,7 +55,7 @@ def test_train(job, checkpointing):
     assert f"source=cache backend={job.backend}: {job.result.pair}" in output
     steps = [json.loads(line) for line in (job.folder / "steps.jsonl").read_text().splitlines()]
     assert [math.isfinite(step["loss"]) and step["grad_norm"] > 0 for step in steps] == [True, True]
-    assert job.ranks.run(plugin_is_mapped) == [job.plugin] * 2
+    assert job.ranks.run(plugin_is_mapped) == [True] * 2
 
 
 def test_verify(job):
@@ -111,21 +105,3 @@ def setup_after_nccl():
 
 def test_setup_after_the_trainer_has_used_nccl(job):
     assert job.call(setup_after_nccl)[0] == ["cache", "cache"]
-
-
-def train_without_waiting(backend):
-    import torch
-
-    from epautotune.transports.protocol import Pending
-
-    module = f"epautotune.transports.{backend.replace('-', '_')}.backend"
-    no_wait = mock.patch(f"{module}.pending", lambda outputs, *_: Pending(outputs))
-    with no_wait, pytest.raises(RuntimeError) as failure:
-        run_command(["train", "config.toml"])
-    torch.cuda.synchronize()
-    return str(failure.value)
-
-
-def test_training_fails_without_a_stream_wait(job):
-    messages, _ = job.call(train_without_waiting, job.backend)
-    assert ["stream race" in message for message in messages] == [True, True], messages

@@ -74,11 +74,36 @@ def read_the_clock_early():
     assert start.elapsed_time(end) >= 0
 
 
+def wait_in_a_capture():
+    x, graph = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph()
+    with pytest.raises(RuntimeError, match="stream is capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.item()
+    with torch.cuda.graph(graph):
+        y = 2 * x + 1
+    x.fill_(3)
+    assert y.item() != 7
+    graph.replay()
+    assert y.item() == 7
+
+
 @pytest.mark.parametrize(
-    "mistake", [mix_devices, mix_generators, reduce_a_cpu_tensor, race_with_deep_ep, read_the_clock_early]
+    "mistake",
+    [mix_devices, mix_generators, reduce_a_cpu_tensor, race_with_deep_ep, read_the_clock_early, wait_in_a_capture],
 )
 def test_the_device_refuses(gpu, mistake):
     gpu.run(mistake)
+
+
+def go_on_after_a_trap():
+    x = torch.zeros(1, device="cuda")
+    for use in (lambda: torch._assert_async(x), x.sum, torch.cuda.synchronize):
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            use()
+
+
+def test_a_trap_takes_the_device_from_its_process_for_good(gpu):
+    gpu.run(go_on_after_a_trap)
+    gpu.stop()
 
 
 def touch_other_gpus():

@@ -1,22 +1,15 @@
-"""`enable()` under DeepEP's own Python: a tune that fails, a tune, and a cache hit on the framework's buffer."""
+"""`enable()` under DeepEP 2.5's own Python: a tune that fails, a tune, and a cache hit on the framework's buffer."""
 
 import re
 
 import pytest
 
 import epautotune
-from epautotune.results.format import load_result
 from tests.cudasim import framework
 from tests.cudasim.job import Job
 
 pytestmark = pytest.mark.cudasim
-SEARCH = {
-    "strategy": "grid",
-    "objective": "transfer",
-    "num_sms": [8],
-    "dispatch_nvl_chunk": [8],
-    "combine_nvl_chunk": [8],
-}
+SEARCH = {"strategy": "grid", "objective": "transfer", "num_sms": [8]}
 V2_MODES = {"prefer_overlap_with_compute": False, "allow_hybrid_mode": False, "deterministic": True}
 
 
@@ -28,9 +21,8 @@ def start(budget_s):
     return epautotune.metrics()
 
 
-@pytest.mark.parametrize("api", ["v1", "2.5"])
-def test_a_tune_and_the_config_of_a_failed_one_fill_one_entry_that_is_checked_on_the_frameworks_buffer(tmp_path, api):
-    with Job(tmp_path, api) as job:
+def test_a_tune_and_the_config_of_a_failed_one_fill_one_entry_that_is_checked_on_the_frameworks_buffer(tmp_path):
+    with Job(tmp_path, "2.5") as job:
         _, said = job.call(start, 0.01)
         job.command("tune", re.search(r"`epautotune tune (\S+)`", said)[1])
         (entry,) = (tmp_path / "cache" / "entries").iterdir()
@@ -39,9 +31,8 @@ def test_a_tune_and_the_config_of_a_failed_one_fill_one_entry_that_is_checked_on
         assert (metrics["epautotune/source"], entry.exists()) == ("tuned", True), said
 
         # Times here mean nothing, so the entry may hold the baseline, which needs no check.
-        result = load_result(entry)
-        if api == "2.5":
-            assert V2_MODES.items() <= result.options.items() and result.baseline.pair.num_sms >= 64
+        result = epautotune.load_result(entry)
+        assert V2_MODES.items() <= result.options.items() and result.baseline.pair.num_sms >= 64
         knobs = {op: getattr(result, op).model_copy(update={"num_sms": 8}) for op in ("dispatch", "combine")}
         result.model_copy(update=knobs).save(entry)
         (metrics, _), said = job.call(start, 120)

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import epautotune
-from epautotune.results.format import load_result
 from tests.cudasim import framework
 from tests.cudasim.environment import contexts_made
 from tests.cudasim.job import Job, run_command
@@ -118,7 +117,7 @@ def test_two_ranks_share_one_gpu(tmp_path):
     with Job(tmp_path, "v1", gpus=1) as job:
         output = job.command("train", job.config, "--set=deepep.share_gpu=true", "--set=deepep.save_to=tuned.json")
     assert "source=tuned" in output
-    assert load_result(tmp_path / "tuned.json").environment.shared_gpu
+    assert epautotune.load_result(tmp_path / "tuned.json").environment.shared_gpu
     assert {context["gpu"] for context in contexts_made(job.context_log)} == {0}
 
 
@@ -131,3 +130,21 @@ def test_a_second_nccl_is_reported(tmp_path, api):
         output = job.command("train", job.config, code=1)
         assert "Duplicate NCCL runtime" in output
         assert "other/libnccl.so.2" in output
+
+
+def train_without_waiting(backend):
+    from epautotune.transports.protocol import Pending
+
+    module = f"epautotune.transports.{backend.replace('-', '_')}.backend"
+    no_wait = mock.patch(f"{module}.pending", lambda outputs, *_: Pending(outputs))
+    with no_wait, pytest.raises(RuntimeError) as failure:
+        run_command(["train", "config.toml", "--set=deepep.autotune=false"])
+    torch.cuda.synchronize()
+    return str(failure.value)
+
+
+@pytest.mark.parametrize("api", ["v1", "2.1", "2.5"])
+def test_training_fails_without_a_stream_wait(tmp_path, api):
+    with Job(tmp_path, api) as job:
+        messages, _ = job.call(train_without_waiting, job.backend)
+    assert ["stream race" in message for message in messages] == [True, True], messages

@@ -8,22 +8,21 @@ import sys
 import pytest
 import torch
 
-from epautotune.transports.installed import package_name
 from tests.cudasim.environment import sim_env
 from tests.gpu.rig import Rig
 from tests.support.ranks import Ranks
 
 BACKENDS = {"v1": ("deepep-v1", "Buffer"), "hybrid": ("hybrid-ep", "HybridEPBuffer")}
+_SEVERAL_JOBS = pytest.mark.timeout(800)  # each job has a limit of its own, which gives the better message
 
 
 def pytest_generate_tests(metafunc):
-    """Give `rig` each API, or those of `only_on`, on each device. A test marked `gpu` gets no simulated one."""
+    """Give `rig` each API, or those of `only_on`, on each device."""
     if "rig" in metafunc.fixturenames:
-        devices = ["gpu"] if metafunc.definition.get_closest_marker("gpu") else ["gpu", "cudasim"]
         rigs = [
-            pytest.param((device, api), id=f"{device}-{api}", marks=getattr(pytest.mark, device))
-            for device in devices
-            for api in getattr(metafunc.function, "apis", BACKENDS)
+            pytest.param((device, api), id=f"{device}-{api}", marks=[getattr(pytest.mark, device), _SEVERAL_JOBS])
+            for device in ("gpu", "cudasim")
+            for api in getattr(metafunc.function, "apis", {}).get(device, BACKENDS)
         ]
         metafunc.parametrize("rig", rigs, indirect=True)
 
@@ -32,12 +31,6 @@ def pytest_generate_tests(metafunc):
 def needs_cuda(request):
     if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-
-
-@pytest.fixture
-def needs_deep_ep():
-    if not importlib.util.find_spec(package_name()):
-        pytest.skip("needs DeepEP")
 
 
 @functools.cache
@@ -54,7 +47,8 @@ def rig(request, tmp_path):
     device, api = request.param
     backend, buffer = BACKENDS[api]
     if device == "cudasim":
-        return Rig(tmp_path, backend, 1, sim_env(api, gpus=1))
+        gpus = 1 if api == "v1" else 2  # so that CI places the ranks both ways
+        return Rig(tmp_path, backend, gpus, sim_env(api, gpus=gpus))
     if buffer not in names_in_deep_ep():
         pytest.skip(f"needs a DeepEP with {buffer}")
     return Rig(tmp_path, backend, torch.cuda.device_count())

@@ -1,4 +1,4 @@
-"""Jobs of two ranks over NCCL: on a GPU each, on one GPU that they share, or on one simulated GPU.
+"""Jobs of two ranks over NCCL: on a GPU each, on one GPU that they share, or on the simulated device.
 
 NCCL refuses two ranks on a GPU only if they are on one host. So ranks that share one each get a host id of their own,
 and meet through sockets on loopback. To epautotune each looks like a task to which srun shows only its own GPU.
@@ -138,11 +138,14 @@ def _calls_in(file):
     return [Call(*json.loads(line)) for line in file.read_text().split("\n")[:-1]]
 
 
-def only_on(*apis):
-    """Limit a test that takes `rig` to these of "v1" and "hybrid"."""
+def only_on(*apis, devices=("gpu", "cudasim")):
+    """Limit a test that takes `rig` to these of "v1" and "hybrid", on these devices."""
 
     def limit(test):
-        test.apis = apis
+        test.apis = dict.fromkeys(devices, apis)
         return test
 
     return limit
+
+
+simulated_on_v1_only = only_on("v1", devices=["cudasim"])  # to keep CI short

@@ -1,5 +1,7 @@
 """The back ends' contract on real GPUs and a real DeepEP."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -33,9 +35,10 @@ def test_torch(gpu_ranks, chunked, case):
         gpu_ranks.run(on_gpus, "torch", case, chunked)
 
 
+@pytest.mark.skipif(not (find_spec("deep_ep") or find_spec("deep_ep_v25")), reason="needs DeepEP")
 @every_case
 @pytest.mark.parametrize("backend", ["deepep-v1", "deepep-v2"])
-def test_deepep(needs_deep_ep, gpu_ranks, backend, case):
+def test_deepep(gpu_ranks, backend, case):
     if backend == "deepep-v2" and torch.cuda.device_count() == 1:
         pytest.skip("DeepEP 2.x runs on NCCL, which needs a GPU for each rank")
     if missing := gpu_ranks.run(on_gpus, backend, case, True)[0]:

@@ -2,9 +2,7 @@
 
 import math
 
-import pytest
-
-from tests.gpu.rig import FAST_SMS, four_calls, only_on
+from tests.gpu.rig import FAST_SMS, four_calls, only_on, simulated_on_v1_only
 
 CHUNKS = {"deepep-v1": (8, 12), "hybrid-ep": (128, 256)}  # of dispatch and combine: unlike, and no default
 
@@ -36,6 +34,7 @@ def test_tune_to_json_then_train_with_the_winners_then_verify(rig):
         assert four_calls(*winners) <= set(calls)
 
 
+@simulated_on_v1_only
 def test_train_survives_a_device_trap_in_a_worker(rig):
     dispatch, combine = CHUNKS[rig.backend]
     config, fatal = rig.config([dispatch, 32], [combine]), ("dispatch", FAST_SMS, 32)
@@ -46,7 +45,6 @@ def test_train_survives_a_device_trap_in_a_worker(rig):
     assert_trained_with_the_winners(rig, job)
 
 
-@pytest.mark.gpu
 @only_on("v1")
 def test_doctor(rig):
     job = rig.run("epautotune", "doctor", rig.config([8], [12]))

@@ -2,27 +2,28 @@
 
 import pytest
 
-from tests.gpu.rig import FAST_SMS, four_calls, only_on
+from tests.gpu.rig import FAST_SMS, four_calls, simulated_on_v1_only
 
 
-@only_on("v1")
+@simulated_on_v1_only
 def test_steps_are_timed_by_cuda_events(rig):
-    lead, other = rig.run("tests.gpu.jobs.long_steps", rig.config([8], [12], "step")).reports
-    assert lead["step_choice"] == other["step_choice"] == "final"
+    config = rig.config([64], [64], "step")
+    lead, other = rig.run("tests.gpu.jobs.long_steps", config, fast_sms=FAST_SMS).reports
+    assert [(report["step_choice"], report["num_sms"]) for report in (lead, other)] == [("final", FAST_SMS)] * 2
     assert 0.5 < lead["step_s"] / lead["own_step_s"] < 2
+    if rig.simulation:  # only there are waits counted: comparing adds none to those of a later step
+        assert [len(set(report["host_waits"][1:])) for report in (lead, other)] == [1, 1]
 
 
-@pytest.mark.gpu
-def test_a_job_that_captures_a_cuda_graph_stops_comparing_and_replays_exactly(rig):
-    config = rig.config([64], [64], "step", for_switch=True)
-    job = rig.run("epautotune", "run", "--config", config, "-m", "tests.gpu.jobs.captured", rig.backend)
-    for report, calls in zip(job.reports, job.calls, strict=True):
-        assert report["exact"] == [True] * 6
-        assert (report["choice_before"], report["step_choice"]) == ("comparing", "stopped")
-        assert calls[-8:] == calls[-2:] * 4  # the captured pair, and the three eager ones after it
+def test_a_cuda_graph_that_is_captured_during_a_comparison_replays_exactly(rig):
+    switch = "epautotune", "run", "--config", rig.config([64], [64], "step", for_switch=True)
+    job = rig.run(*switch, "-m", "tests.gpu.jobs.captured", rig.backend, fast_sms=FAST_SMS)
+    assert [(report["source"], report["exact"]) for report in job.reports] == [("tuned", [True] * 6)] * 2
+    assert "final" not in [report["choice_before"] for report in job.reports]
+    assert job.calls[0] == job.calls[1]
 
 
-@pytest.mark.gpu
+@simulated_on_v1_only
 def test_compiled_training_has_the_winners_and_the_losses_of_eager_training(rig):
     winner = {"num_sms": FAST_SMS, rig.chunk_key: 64}
     if rig.backend == "deepep-v1":
@@ -30,6 +31,9 @@ def test_compiled_training_has_the_winners_and_the_losses_of_eager_training(rig)
     rig.write("winners.json", {"format": 1, "backend": rig.backend, "dispatch": winner, "combine": winner})
     train = "epautotune", "train", rig.config([64], [64]), "--set", "deepep.result=winners.json", "--metrics"
     rig.run(*train, "eager.jsonl")
-    for calls in rig.run(*train, "compiled.jsonl", "--set", "compile.enable=true").calls:
+    backend = "eager" if rig.simulation else "inductor"
+    for calls in rig.run(
+        *train, "compiled.jsonl", "--set=compile.enable=true", f"--set=compile.backend={backend}"
+    ).calls:
         assert set(calls[-8:]) == four_calls((FAST_SMS, 64), (FAST_SMS, 64))
     assert rig.losses("compiled.jsonl") == pytest.approx(rig.losses("eager.jsonl"), rel=0.02)

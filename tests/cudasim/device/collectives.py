@@ -11,6 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cudasim.device.context import make_context
+from tests.cudasim.device.graphs import kernel
 from tests.cudasim.device.streams import host_sync
 from tests.cudasim.device.tensor import CudaTensor, host, is_cuda, use
 
@@ -41,7 +42,7 @@ def install():
     dist.get_backend_config = _backend_config
     dist.get_backend = lambda group=None: "nccl" if "nccl" in _backend_config(group) else "gloo"
     for name in _OF_TENSORS:
-        setattr(dist, name, _checked(getattr(dist, name), _check_tensors))
+        setattr(dist, name, kernel(_checked(getattr(dist, name), _check_tensors)))
     for name in _OF_OBJECTS:
         setattr(dist, name, _checked(getattr(dist, name), _check_objects))
 

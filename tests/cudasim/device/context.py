@@ -8,9 +8,12 @@ import traceback
 
 import torch
 
+_TRAP = "CUDA error: device-side assert triggered"
+
 current = ctypes.c_int(0)  # `install` swaps in the variable that torch's C++ side reads
 contexts = set()
 initialized = False
+trapped = False
 
 
 def gpu_count():
@@ -34,7 +37,16 @@ def initialize():
     initialized = True
 
 
+def trap(reason):
+    """Fail a kernel's assertion. As on a GPU, this process can never use the device again."""
+    global trapped
+    trapped = True
+    raise RuntimeError(f"{_TRAP} ({reason})")
+
+
 def make_context(device=None):
+    if trapped:
+        raise RuntimeError(_TRAP)
     index = index_of(device)
     if index not in contexts:
         initialize()

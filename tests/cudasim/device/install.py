@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.cudasim.device import collectives, context, streams
+from tests.cudasim.device import collectives, context, graphs, streams
 from tests.cudasim.device.generator import Generator
-from tests.cudasim.device.tensor import run_op
+from tests.cudasim.device.tensor import CudaTensor, run_op
 
 aten = torch.ops.aten
 _TOTAL_BYTES, _FREE_BYTES = 191 * 10**9, 180 * 10**9
@@ -35,6 +35,7 @@ def install(guard):
         _library.impl(op, functools.partial(_factory, op), "CUDA")
     torch.tensor, torch.as_tensor = _through_host(torch.tensor), _through_host(torch.as_tensor)
     torch.Generator = Generator
+    torch.compile = functools.partial(_compile, torch.compile)
     torch.version.cuda = "13.1"
     torch.cuda.nccl.version = lambda: (2, 32, 3)
     torch.cuda.nvtx.range = contextlib.nullcontext
@@ -45,6 +46,14 @@ def install(guard):
 
 def _factory(op, *args, **kwargs):
     return run_op(op, args, kwargs)
+
+
+def _compile(real, *args, **kwargs):
+    """Have Dynamo trace these tensors as plain CUDA tensors. Only its `eager` back end can then run the graph."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    VariableBuilder._type_dispatch()[CudaTensor] = VariableBuilder.wrap_tensor
+    return real(*args, **kwargs)
 
 
 def _through_host(build):
@@ -100,6 +109,7 @@ def _mem_get_info(device=None):
 
 
 _TORCH_CUDA = {
+    "CUDAGraph": graphs.CUDAGraph,
     "Event": streams.Event,
     "Stream": streams.Stream,
     "_lazy_init": context.initialize,
@@ -112,9 +122,10 @@ _TORCH_CUDA = {
     "get_device_capability": lambda device=None: (_properties(device).major, _properties(device).minor),
     "get_device_name": lambda device=None: _properties(device).name,
     "get_device_properties": _properties,
+    "graph": graphs.capturing,
     "is_available": lambda: context.gpu_count() > 0,
     "is_bf16_supported": lambda including_emulation=True: True,
-    "is_current_stream_capturing": lambda: False,
+    "is_current_stream_capturing": lambda: streams.capture is not None,
     "is_initialized": lambda: context.initialized,
     "mem_get_info": _mem_get_info,
     "set_device": _set_device,

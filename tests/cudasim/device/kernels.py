@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.cudasim.device.context import trap
+
 aten = torch.ops.aten
 _WARM_UP_SHAPE = (4096, 4096)
 _FLUSH_BYTES = 10**8
@@ -16,7 +18,7 @@ def run_kernel(op, args, kwargs):
         left, right, dtype = args
         return left.to(dtype) @ right.to(dtype)
     if op.overloadpacket is aten._assert_async and not args[0]:
-        raise RuntimeError(" ".join(["CUDA error: device-side assert triggered", *args[1:]]))
+        trap(args[1] if args[1:] else "an assertion")
     if op is aten.histc.default:  # only CUDA counts integers
         return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if op.overloadpacket is aten._grouped_mm:
@@ -36,4 +38,4 @@ def _check_group_alignment(left, right, offs=None, *_, **__):
     left_by_rows, right_by_rows = left.stride(-1) == 1, right.stride(-1) == 1
     cuts_contiguous = (left_by_rows or not right_by_rows) if right.dim() == 2 else not left_by_rows
     if offs is not None and cuts_contiguous and (offs[:-1] * left.element_size() % _TMA_BYTES).any():
-        raise RuntimeError("CUDA error: device-side assert triggered (a group is not a multiple of 16 bytes)")
+        trap("a group is not a multiple of 16 bytes")

@@ -16,6 +16,7 @@ computed = 0  # the same two counts, for writes on the compute stream
 seen_computed = 0
 aside = False  # whether DeepEP's stream is the current one
 host_syncs = []
+capture = None  # the CUDA graph that is being captured
 _spinning = False
 _spun_s = 0
 
@@ -55,6 +56,8 @@ def touch(storage, writing, what):
 def host_sync(what):
     """Note that the host waited for the device."""
     global _spinning
+    if capture:
+        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({what})")
     _spinning = False
     host_syncs.append(what)
 
@@ -123,7 +126,7 @@ class Event:
         make_context()
         self.aside = stream.aside if stream else aside
         self._position = launched if self.aside else computed
-        self._time = time.perf_counter() + _spun_s
+        self._time = None if capture else time.perf_counter() + _spun_s  # a captured event has no time
         self._syncs_needed = len(host_syncs) + _spinning
 
     def complete(self):

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tests.cudasim.device import streams
 from tests.cudasim.device.context import make_context
 from tests.cudasim.device.generator import check_generator
+from tests.cudasim.device.graphs import kernel
 from tests.cudasim.device.kernels import run_kernel
 
 aten = torch.ops.aten
@@ -89,6 +90,11 @@ def run_op(op, args, kwargs):
         return custom._init_fn(*args, **kwargs)  # its body is the program's own, and sees the device
     if op.namespace == "deepep":  # torchtitan registers these as CUDA kernels, written in Python
         return op._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
+    return _run_builtin(op, args, kwargs)
+
+
+@kernel
+def _run_builtin(op, args, kwargs):
     leaves = tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     device = kwargs.get("device") or next(tensor.device for tensor in tensors if is_cuda(tensor))

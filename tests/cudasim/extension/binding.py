@@ -7,7 +7,7 @@ import typing
 
 import torch
 
-from tests.cudasim.device import host, is_cuda
+from tests.cudasim.device import host, is_cuda, kernel
 from tests.double.deep_ep._rules import EXC, Machine, first_broken
 
 
@@ -32,7 +32,7 @@ def bound(function):
         with torch.device("cpu"):
             return function(*args, **kwargs)
 
-    return call
+    return kernel(call)
 
 
 def require(holds, rule):

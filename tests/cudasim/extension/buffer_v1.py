@@ -31,6 +31,10 @@ def _check_streams(previous_event, asynchronous, allocate_on_comm_stream):
         require(previous_event is not None and asynchronous, "allocate_on_comm_stream has a previous event and async")
 
 
+def _padded(rows, length, value):
+    return None if rows is None else torch.cat([rows, rows.new_full((length - len(rows), rows.size(1)), value)])
+
+
 class Buffer:
     @bound
     def __init__(
@@ -136,7 +140,6 @@ class Buffer:
         asynchronous: bool,
         allocate_on_comm_stream: bool,
     ):
-        not_simulated(num_worst_tokens=num_worst_tokens)
         _check_streams(previous_event, asynchronous, allocate_on_comm_stream)
         ranks, channels = self._ranks, config._knobs.num_sms // 2
         if cached := cached_rank_prefix_matrix is not None:
@@ -144,7 +147,9 @@ class Buffer:
             checked("channel_prefix_matrix", cached_channel_prefix_matrix, torch.int32, ranks, channels)
         inputs = x, x_scales, topk_idx, topk_weights, num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert
         cached_rows = cached_num_recv_tokens if cached else None
-        arrived, counts, sources, sent = self._dispatch(*inputs, cached_rows, expert_alignment, config)
+        arrived, counts, sources, sent = self._dispatch(
+            *inputs, cached_rows, expert_alignment, config, num_worst_tokens
+        )
         by_channel = wire.unused(ranks, channels), wire.unused(ranks, channels)
         handle = sent.cumsum(0).int(), *by_channel, sources[:, 1].int(), wire.unused(len(x), ranks)
         results, event = finish(inputs, [*arrived, *handle], asynchronous)
@@ -263,7 +268,9 @@ class Buffer:
         obey(v1_call(self._machine, self._allocation, config._knobs, traffic))
         return traffic._asdict() | config._knobs._asdict()
 
-    def _dispatch(self, x, scales, ids, weights, per_rank, in_rank, per_expert, cached_rows, alignment, config):
+    def _dispatch(
+        self, x, scales, ids, weights, per_rank, in_rank, per_expert, cached_rows, alignment, config, worst_rows=0
+    ):
         """Returns the four columns that arrive, the rows per local expert, and `wire.scatter`'s sources and counts."""
         cached, x = cached_rows is not None, checked("x", x, None, None, None)
         in_rank = checked("is_token_in_rank", in_rank, torch.bool, len(x), self._ranks)
@@ -289,9 +296,14 @@ class Buffer:
         if cached:
             require_on_device(len(x) == cached_rows, "all ranks use handles of the same dispatch")
             return (x, scales, None, None), [], sources, sent
-        host_sync("DeepEP's count of received tokens")
         ids, counts = wire.local_experts(ids, experts // self._ranks)
-        return (x, scales, ids, weights.masked_fill(ids < 0, 0)), ceil_to(counts, alignment).tolist(), sources, sent
+        weights = weights.masked_fill(ids < 0, 0)
+        if worst_rows:
+            require_on_device(len(x) <= worst_rows, "num_worst_tokens holds all that arrives")
+            x, scales, weights, sources = (_padded(rows, worst_rows, 0) for rows in (x, scales, weights, sources))
+            return (x, scales, _padded(ids, worst_rows, -1), weights), [], sources, sent
+        host_sync("DeepEP's count of received tokens")
+        return (x, scales, ids, weights), ceil_to(counts, alignment).tolist(), sources, sent
 
     def _combine(self, x, topk_weights, biases, sources, num_tokens, config, asynchronous):
         reads = x, topk_weights, *biases

@@ -7,13 +7,15 @@ import sys
 import torch
 
 import epautotune
+from tests.cudasim.device.streams import host_syncs
 from tests.gpu.instruments import DELAY_CYCLES
 from tests.gpu.jobs import fit, joined, report
 
-starts = []
+starts, waits_so_far = [], []
 
 
 def begin_step():
+    waits_so_far.append(len(host_syncs))
     starts.append(torch.cuda.Event(enable_timing=True))
     starts[-1].record()
     torch.cuda._sleep(DELAY_CYCLES)
@@ -24,4 +26,5 @@ with joined():
     layer = epautotune.MoE().to("cuda", torch.bfloat16)
     fit(layer, layer, begin_step)
     torch.cuda.synchronize()
-    report(own_step_s=statistics.median(a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(starts)))
+    own_step_s = statistics.median(a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(starts[-8:]))
+    report(own_step_s=own_step_s, host_waits=[b - a for a, b in itertools.pairwise(waits_so_far)])
