@@ -1,28 +1,22 @@
 """Reading text as people save it, and writing files that are never seen half written."""
 
-import codecs
 import fcntl
 import json
+import math
 import os
 import uuid
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from epautotune.errors import InputError
 
 MB = 2**20
 
 
-def _as_windows_text(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-# Bytes that are not Unicode come from Windows. Libraries that guess one encoding for the whole file garble the rest.
-codecs.register_error("epautotune.cp1252", _as_windows_text)
-
-
 def read_text(path: str | os.PathLike[str], limit_mb: int) -> str:
     """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with `\\n` line ends."""
+    from charset_normalizer import from_bytes  # which the workers, that read no text, need not wait for
+
     try:
         with open(path, "rb") as file:
             data = file.read(limit_mb * MB + 1)
@@ -30,7 +24,10 @@ def read_text(path: str | os.PathLike[str], limit_mb: int) -> str:
         raise InputError(f"{path}: cannot be read ({_reason(error)}). Check the path.") from None
     if len(data) > limit_mb * MB:
         raise InputError(f"{path}: larger than the limit of {limit_mb} MB for this kind of file. Check the path.")
-    text = data.decode(json.detect_encoding(data), "epautotune.cp1252")
+    # The first of these that fits is taken. The library's own ranking reads coloured UTF-8 logs as something else.
+    encodings = [json.detect_encoding(data).removesuffix("-sig").replace("-", "_"), "cp1252", "latin_1"]
+    matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    text = str(min(matches, key=lambda match: encodings.index(match.encoding)))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

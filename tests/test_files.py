@@ -42,14 +42,15 @@ def test_unicode_reads_the_same_however_it_is_saved(tmp_path, encoding):
     assert read_text(tmp_path / "file", 1) == "# 配置\ndonnées\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize(
-    "data",
-    [
-        "données\n".encode() + b"caf\xe9 \x93noir\x94\n",
-        "données\n".encode("utf-8-sig") + b"caf\xe9 \x93noir\x94\n",
-        "données\r\ncafé “noir”\r\n".encode("cp1252"),
-    ],
+    "text", ["", "é", "# ÀÉÎÕÜ \na = 1\n", "café “noir” €5 ", "«a»\n" + "\x1b[32m24 SMs\x1b[0m\n" * 400]
 )
-def test_a_windows_byte_is_read_as_such_and_spoils_nothing_else(tmp_path, data):
-    (tmp_path / "file").write_bytes(data)
-    assert read_text(tmp_path / "file", 1) == "données\ncafé “noir”\n"
+def test_text_that_looks_unlike_any_language_reads_as_it_was_written(tmp_path, text, encoding):
+    (tmp_path / "file").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "file", 1) == text
+
+
+def test_a_log_with_a_torn_character_keeps_its_figures(tmp_path):
+    (tmp_path / "file").write_bytes("▏▏".encode()[:-1] + b"\n24 SMs: 153.2 GB/s\n")
+    assert read_text(tmp_path / "file", 1).endswith("\n24 SMs: 153.2 GB/s\n")

@@ -9,10 +9,11 @@ from rich.console import Console
 from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable, write_atomically
 from epautotune.log import logger
-from epautotune.reports.comparison import compare, describe_comparison
+from epautotune.reports.benchmark import describe_benchmark
+from epautotune.reports.comparison import compare, describe_comparison, file_fields
 from epautotune.reports.figures import comparison_figures, figures_of
 from epautotune.reports.page import render_page
-from epautotune.reports.summary import describe, summarize
+from epautotune.reports.result import describe_result
 from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import Benchmark
 from epautotune.results.format import Result, parse_record, read_given
@@ -32,9 +33,12 @@ def run(args: argparse.Namespace) -> int:
         check_writable(args.html)
         if os.path.exists(args.html) and any(os.path.samefile(args.html, path) for path in paths):
             raise InputError(f"{args.html}: is the file to report on. Give --html another name.")
-    reports = list(map(describe, records, paths))
+    reports = [
+        describe_benchmark(record) if isinstance(record, Benchmark) else describe_result(record, path)
+        for record, path in zip(records, paths, strict=True)
+    ]
     comparing = len(paths) == 2
-    summaries = list(map(summarize, records, paths, reports)) if comparing or args.json else []
+    summaries = list(map(file_fields, records, paths, reports)) if comparing or args.json else []
     report = describe_comparison(*summaries) if comparing else reports[0]
     if args.html is not None:
         figures = comparison_figures(*records) if comparing else figures_of(records[0])

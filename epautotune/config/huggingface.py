@@ -1,16 +1,19 @@
 """The [model] keys that a Hugging Face config.json gives."""
 
+import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from epautotune.config.syntax import parse_json
-from epautotune.config.values import show
+from epautotune.config.values import show, spelling
 from epautotune.errors import InputError
 from epautotune.files import read_text
 
 MAX_HF_CONFIG_MB = 32  # quantised checkpoints list every layer, which takes a few MB
+_MAX_LAYERS = 10_000
 
 # Our key: the names that model families give it. The file's own `top_k` is a sampling setting, not the router's.
 _NAMES = {
@@ -37,6 +40,8 @@ _SHARED_WIDTHS = ("shared_expert_intermediate_size", "moe_shared_expert_intermed
 _ZERO_EXPERTS = ("zero_expert_num", "num_zero_experts")
 _TEXT_NESTS = ("text_config", "llm_config", "language_config", "thinker_config", "language_model_config", "decoder")
 _MOE_NESTS = ("ffn_config", "moe_config", "moe")
+_LAYER_NESTS = re.compile(r"(block|layer)s?_?(configs?|args|params|settings)?$")
+_TRAFFIC_KEYS = ("num_experts", "top_k", "dim", "num_expert_groups", "num_limited_groups")  # which tuning depends on
 
 # What a family's code does without its config.json saying so, by the start of `model_type`.
 _BIASED_SIGMOID = {"score_func": "sigmoid", "route_norm": True, "load_balance_coeff": 1e-3}
@@ -51,16 +56,16 @@ _FAMILIES: dict[tuple[str, ...], dict[str, Any]] = {
 }
 
 
-def hf_shape(path: Path, given: Collection[str]) -> tuple[dict[str, Any], list[str]]:
+def hf_shape(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Read the shape from a file or its folder, and remarks on what a shape cannot say.
 
     The file need not settle the keys in `given`, which are set elsewhere.
     """
-    path = path / "config.json" if _is_folder(path) else path
+    path = path / "config.json" if os.path.isdir(path) else path
     data = parse_json(read_text(path, MAX_HF_CONFIG_MB), str(path))
     if not isinstance(data, dict):
         raise InputError(f"{path}: is not a JSON object. Name the model's config.json.")
-    text = _with_moe_keys(_text_model(data))
+    text = _one_kind_of_layer(_with_moe_keys(_text_model(data)), given, path)
     found = {
         key: [(name, _plain(text[name])) for name in names if text.get(name) is not None]
         for key, names in HF_NAMES.items()
@@ -99,23 +104,16 @@ def _idle_slots(text: dict[str, Any], model_type: str) -> Iterator[str]:
 
 
 def _word(keys: dict[str, Any], name: str) -> str:
-    return str(keys.get(name, "")).strip().lower()
+    return spelling(str(keys.get(name, "")))
 
 
-def _first(text: dict[str, Any], names: Iterable[str]) -> Any:
+def _first(text: Mapping[str, Any], names: Iterable[str]) -> Any:
     return _plain(next((text[name] for name in names if text.get(name)), None))
-
-
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:  # reading it gives the reason
-        return False
 
 
 def _text_model(data: dict[str, Any]) -> dict[str, Any]:
     """Return the language model's keys. A multimodal file nests them, and may have another hidden_size on top."""
-    keys = {key.strip().lower(): value for key, value in data.items()}
+    keys = {spelling(key): value for key, value in data.items()}
     nested: dict[str, Any] = next((keys[name] for name in _TEXT_NESTS if isinstance(keys.get(name), dict)), {})
     inner = {key: value for key, value in _text_model(nested).items() if value is not None} if nested else {}
     return keys | inner
@@ -132,6 +130,50 @@ def _with_moe_keys(text: dict[str, Any]) -> dict[str, Any]:
     has_inner = text.get("moe_intermediate_size") or _word(text, "model_type").startswith("muse_spark")
     meaning = "moe_latent_size" if has_inner else "moe_intermediate_size"
     return text | {meaning: text.get(meaning) or text.get("moe_hidden_size")}
+
+
+def _one_kind_of_layer(text: dict[str, Any], given: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Where a file describes each layer, take the keys of the layers that `given` picks. They must send alike."""
+    layers = _layers(text)
+    for key in _TRAFFIC_KEYS:
+        if key in given:
+            layers = [one for one in layers if _first(one, HF_NAMES[key]) == _plain(given[key])] or layers
+    for key in _TRAFFIC_KEYS:
+        found = list(dict.fromkeys(show(_first(one, HF_NAMES[key])) for one in layers))
+        if found[1:] and key not in given:
+            raise InputError(
+                f"{path}: its layers differ in {key}, which is {', '.join(found[:12])}. Set {key} under [model] to "
+                "that of the layers to tune for, or use `epautotune run`, which tunes each shape that the job sends."
+            )
+    return dict(layers[0]) if layers else text
+
+
+def _layers(text: dict[str, Any]) -> list[ChainMap[str, Any]]:
+    """Return the keys that hold in each layer with experts, from a table for each layer or a list for each key."""
+    traffic = [name for key in _TRAFFIC_KEYS for name in HF_NAMES[key]]
+    lists = {name: text[name] for name in traffic if isinstance(text.get(name), list)}
+    blocks: list[Any] = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=False)]
+    for nest in (value for key, value in text.items() if _LAYER_NESTS.search(key)):
+        if isinstance(nest, dict):  # by layer number. It lists the exceptions, so the model's own keys count too
+            nest = [*nest.values(), {name: text.get(name) for name in traffic}]
+        blocks += nest if isinstance(nest, list) else []
+    layers = []
+    for own in map(_flattened, blocks[:_MAX_LAYERS]):
+        stated = [names for names in HF_NAMES.values() if any(name in own for name in names)]
+        layer = ChainMap(own, dict.fromkeys(name for names in stated for name in names), text)  # under any name
+        routing = [names for names in (HF_NAMES["num_experts"], HF_NAMES["top_k"]) if names in stated]
+        if routing and all(_first(layer, names) for names in routing):  # a dense layer has none, or 0
+            layers.append(layer)
+    return layers
+
+
+def _flattened(block: Any) -> dict[str, Any]:
+    """Return the keys that a layer's table sets, those of its feed-forward part among them."""
+    keys = (
+        {spelling(key): value for key, value in block.items() if value is not None} if isinstance(block, dict) else {}
+    )
+    inner = (_flattened(keys[name]) for name in ("ffn", "mlp", *_MOE_NESTS) if name in keys)
+    return keys | {key: value for part in inner for key, value in part.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -10,11 +10,10 @@ from pydantic import ValidationError
 from epautotune.config.consistency import conflicts
 from epautotune.config.huggingface import hf_shape
 from epautotune.config.keys import schema, sort_keys
-from epautotune.config.overrides import read_override
 from epautotune.config.schema import Config, Training
-from epautotune.config.syntax import read_config
-from epautotune.config.torchtitan import DEFAULT_BATCH, flavor_shape, read_as_torchtitan, why_no_shape
-from epautotune.config.values import Unusable, explain, show, tidy, tidy_routing
+from epautotune.config.syntax import parse_toml, parse_yaml, read_config
+from epautotune.config.torchtitan import DEFAULT_BATCH, flavor_shape, implied_keys, why_no_shape
+from epautotune.config.values import Unusable, explain, is_list, show, tidy, tidy_routing
 from epautotune.errors import InputError
 from epautotune.log import logger
 
@@ -42,8 +41,9 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     if ignored and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         logger.warning("%s: ignoring what neither epautotune nor torchtitan reads: %s", origin, ", ".join(ignored[:20]))
     for override in overrides:
-        draft.add(read_override(override), Path.cwd(), "--set")
+        draft.add(_read_override(override), Path.cwd(), "--set")
     draft.fill_model()
+    draft.add(implied_keys(draft.tables), folder, "torchtitan's keys")
     return draft.finish()
 
 
@@ -58,6 +58,33 @@ def _open(source: ConfigSource) -> tuple[Mapping[str, Any], str, Path]:
     path = os.path.expanduser(source)
     has_folder = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/"))
     return read_config(path), path, Path(path).absolute().parent if has_folder else Path.cwd()
+
+
+def _read_override(override: str) -> dict[str, dict[str, Any]]:
+    """Parse `table.key=value`. A value needs no quotes, a list no brackets, and `null` or nothing unsets."""
+    origin = f"--set {override[:80]}"
+    name, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not name:
+        raise InputError(f"{origin}: is not of the form TABLE.KEY=VALUE. Write it as in deepep.autotune=true.")
+    tables = sort_keys({name: _override_value(text, origin)}, origin, strict=True).tables
+    if not tables:
+        logger.warning("%s: has no effect here", origin)
+    for table, keys in tables.items():
+        for key, value in keys.items():
+            if isinstance(value, str) and is_list(schema()[table][key]):
+                keys[key] = value.split(",")
+    return tables
+
+
+def _override_value(text: str, origin: str) -> Any:
+    if text.lower() in ("", "null"):
+        return None
+    if text[0] not in "[{\"'":
+        return text
+    try:
+        return parse_toml(f"value = {text}", origin)["value"]
+    except InputError:  # a shell leaves [a, b] of ["a", "b"]
+        return parse_yaml(text, origin)
 
 
 class _Draft:
@@ -95,7 +122,7 @@ class _Draft:
         given = set(model) - set(missing)
         if isinstance(path := self._tidy("model", "hf_config"), Path):
             try:
-                (shape, self.remarks), source = hf_shape(path, given), str(path)
+                (shape, self.remarks), source = hf_shape(path, {key: model[key] for key in given}), str(path)
             except InputError as error:
                 raise InputError(f"{self.origin}: [model] hf_config: {error}") from None
         else:
@@ -105,8 +132,6 @@ class _Draft:
         if "num_expert_groups" in given and model["num_expert_groups"] in (None, 1, "1"):
             given.add("num_limited_groups")
         self.add({"model": {key: value for key, value in shape.items() if key not in given}}, Path(), source)
-        if flavor:
-            read_as_torchtitan(self.tables)
 
     def _no_shape(self, name: str, flavor: str, missing: list[str]) -> InputError:
         keys = ", ".join(missing)

@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from epautotune.config.values import spelling
+from epautotune.transports.registry import TRANSPORTS
+
 _DEEPSEEK = {"score_func": "softmax", "num_shared_experts": 2, "load_balance_coeff": 1e-3}
 _QWEN3 = {"score_func": "softmax", "route_norm": True, "load_balance_coeff": 1e-3}
 _LLAMA4 = {"score_func": "sigmoid", "num_shared_experts": 1, "score_before_experts": True, "load_balance_coeff": 1e-3}
@@ -87,15 +90,25 @@ def why_no_shape(name: str, flavor: str) -> str:
 
 def _family(name: str) -> str:
     """Drop the name that an experiment puts first, as in simple_fsdp.deepseek_v3."""
-    return name.strip().lower().replace("-", "_").rpartition(".")[2]
+    return spelling(name).rpartition(".")[2]
 
 
 def _plain(flavor: str) -> str:
-    return _VARIANT.sub("", flavor[:100].strip().lower().replace("-", "_"))
+    return _VARIANT.sub("", spelling(flavor[:100]))
 
 
-def read_as_torchtitan(tables: dict[str, Any]) -> None:
-    """Give a file that names a flavor the meaning it has in torchtitan."""
-    checkpointing = tables.get("activation_checkpoint", {})
-    if checkpointing.get("mode") == "memory_budget":  # the compiler picks what to recompute
-        checkpointing["mode"] = "selective"
+def implied_keys(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return the values of ours that torchtitan's own values stand for."""
+
+    def word(table: str, key: str) -> str:
+        return spelling(str(tables.get(table, {}).get(key) or ""))
+
+    implied: dict[str, dict[str, Any]] = {}
+    if word("model", "flavor") and word("activation_checkpoint", "mode") == "memory_budget":
+        implied["activation_checkpoint"] = {"mode": "selective"}  # the compiler picks what to recompute
+    # Its "deepep" is what `auto` takes on GPUs, and its "standard" names no part of DeepEP.
+    named = word("parallelism", "expert_parallel_comm_backend").replace("_", "")
+    for backend in TRANSPORTS:
+        if named == backend.replace("-", "") and word("deepep", "backend") in ("", "auto"):
+            implied["deepep"] = {"backend": backend}
+    return implied

@@ -6,6 +6,7 @@ import os
 import re
 import reprlib
 import types
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -84,8 +85,8 @@ def _path(value: str | os.PathLike[str], folder: Path) -> Path:
 
 
 def spelling(name: str) -> str:
-    """Return one form for names that differ in letter case, or in hyphens, spaces and underscores."""
-    return name.strip().lower().replace("-", "_").replace(" ", "_")
+    """Return one form for names that differ in letter case or width, or in hyphens, spaces and underscores."""
+    return unicodedata.normalize("NFKC", name).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:

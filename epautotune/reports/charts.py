@@ -105,3 +105,11 @@ class Figure(NamedTuple):
     title: str
     chart: TimeChart | HeatMap
     caption: str = ""
+
+
+Sections = dict[str, list[Figure | None]]  # by their headings
+
+
+def time_figure(title: str, series: list[Series], x_label: str, caption: str = "", **axes: bool) -> Figure | None:
+    """Chart the series, unless they have no marks."""
+    return Figure(title, TimeChart(series, x_label, **axes), caption) if any(one.marks for one in series) else None

@@ -1,93 +1,136 @@
-"""Two files side by side, called A and B. Works on what `summarize` returns."""
+"""A file as plain data for `report --json`, and two such files side by side, called A and B."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
+from epautotune.reports.fabric import find_stragglers
 from epautotune.reports.report import Report, Table, duration, listed
-from epautotune.reports.summary import ENVIRONMENT_KEYS, WORKLOAD_KEYS
-from epautotune.results.steps import step_duration
+from epautotune.results.benchmark import Benchmark, Point, result_of
+from epautotune.results.format import Environment, Result, StepPoint, Steps
+from epautotune.results.summary import Summary, gain_text, step_duration, summarize, transfer_values
 from epautotune.space.settings import OPS
+from epautotune.space.target import Workload
 
-Summary = dict[str, Any]
-_HEADER = ["", "A", "B"]
+_PREFIXES = ("", "baseline_", "default_")
+
+
+def file_fields(record: Result | Benchmark, path: str, report: Report) -> Summary:
+    """List the facts of a file and of its report, with the same keys for each kind. What it does not state is None."""
+    result = result_of(record)
+    baseline = result.reference or (result if result.kept_baseline else None)
+    fields = {
+        "file": path,
+        "kind": "benchmark" if isinstance(record, Benchmark) else "result",
+        "created": record.created,
+        "imported_from": result.imported_from,
+        **{name: getattr(result.workload, name, None) for name in Workload.__annotations__},
+        **{
+            name: None if (value := getattr(result.environment, name, "")) == "" else value
+            for name in Environment.model_fields
+        },
+        **summarize(result),
+        "baseline_source": result.baseline_source or "default",
+        "buffer_bytes": result.buffer_bytes,
+        "step_points": [
+            one.model_dump(include=set(StepPoint.model_fields)) for one in (result.steps or Steps()).points
+        ],
+        "points": [],
+        "verdict": report.verdict,
+        "warnings": list(report.warnings),
+        "caveats": list(report.caveats),
+        "stragglers": [slow._asdict() for slow in find_stragglers(record.ranks, result.on_gpu)],
+    }
+    for prefix, choice in zip(_PREFIXES, (result, baseline, result.default), strict=True):
+        for op in OPS:
+            fields[prefix + op] = choice and result.transport.knobs_of(getattr(choice.pair, op))
+        fields[f"{prefix}time_us"] = choice and choice.time_us
+    if isinstance(record, Benchmark):
+        fields |= {**_point(record, record.main_point), "points": [_point(record, one) for one in record.points]}
+    return fields
+
+
+def _point(benchmark: Benchmark, point: Point) -> Summary:
+    timings = (point.timing(variant, "transfer") for variant in ("tuned", benchmark.reference, "default"))
+    times = {f"{prefix}time_us": one and one.time_us for prefix, one in zip(_PREFIXES, timings, strict=True)}
+    return {
+        "num_tokens": point.num_tokens,
+        **times,
+        **transfer_values(benchmark.result, point.gain(benchmark.reference)),
+    }
 
 
 def compare(a: Summary, b: Summary) -> dict[str, Any]:
-    """Return both summaries and what differs. Times of different workloads are not compared."""
-    workload = _differing(a, b, WORKLOAD_KEYS)
-    comparable = not workload and not (a["shared_gpu"] or b["shared_gpu"])
+    """Return both files' fields and what differs. Times of different workloads are not compared."""
+
+    def differing(keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if a[key] != b[key] and None not in (a[key], b[key])]  # unstated is no difference
+
+    workload = differing(("backend", *Workload.__annotations__))
+    # Below a nanosecond a time is no measurement, and the ratio may overflow.
+    timed = all((one["time_us"] or 0) >= 1e-3 and not one["shared_gpu"] for one in (a, b))
     return {
         "same_settings": all(a[op] == b[op] for op in OPS),
         "workload_differences": workload,
-        "environment_differences": _differing(a, b, ENVIRONMENT_KEYS),
-        "time_change": _change(a, b) if comparable else None,
+        "environment_differences": differing(Environment.model_fields),
+        "time_change": b["time_us"] / a["time_us"] - 1 if timed and not workload else None,
         "a": a,
         "b": b,
     }
 
 
-def _differing(a: Summary, b: Summary, keys: Sequence[str]) -> list[str]:
-    """What either side leaves unstated is no difference."""
-    return [key for key in keys if a[key] != b[key] and None not in (a[key], b[key])]
-
-
-def _change(a: Summary, b: Summary) -> float | None:
-    # Below a nanosecond a time is no measurement, and the ratio may overflow.
-    return b["time_us"] / a["time_us"] - 1 if min(a["time_us"] or 0, b["time_us"] or 0) >= 1e-3 else None
-
-
 def describe_comparison(a: Summary, b: Summary) -> Report:
     found, sides = compare(a, b), {"A": a, "B": b}
     differences = [*found["workload_differences"], *found["environment_differences"]]
-    tables = [
-        Table("Step time and gain", _HEADER, _steps(a, b), "Each file's steps are those of its own job."),
-        Table("Transfer time and gain", _HEADER, _times(a, b), "Each gain is over that file's own baseline."),
-        Table("Settings", [*_HEADER, ""], _settings(a, b)).without_empty_columns(),
-        Table("Transfer time by tokens", ["tokens", "A", "B"], _points(a, b), text_columns=0),
-        Table("What else differs", _HEADER, [[key, str(a[key]), str(b[key])] for key in differences], text_columns=3),
-    ]
-    caveats = ["The two were timed in separate runs, so a difference includes the drift between them."]
+    ours, theirs = (_cells(one, differences) for one in (a, b))
+    tables = []
+    for title in ours:
+        rows = [[name, ours[title].get(name, ""), theirs[title].get(name, "")] for name in ours[title] | theirs[title]]
+        marked = [[*row, "differs" * (title == "Settings" and row[1] != row[2])] for row in rows if any(row[1:])]
+        tables.append(Table(title, ["", "A", "B", ""], marked))
+    steps = [f"Step time saved in {name}: {gain_text(one, 'step_gain') or 'not known'}." for name, one in sides.items()]
+    drift = "The two were timed in separate runs, so a difference includes the drift between them."
     facts = {name: f"{one['file']} ({one['kind']})" for name, one in sides.items()}
     if not differences and a["hidden"] and b["hidden"]:
         facts["Workload and machine"] = "the same, as far as both files state them"
     return Report(
         title=f"Comparison of A, {a['file']}, and B, {b['file']}",
-        verdict=" ".join([*_step_verdicts(sides), _verdict(found), *_against_given(a, b)]),
-        warnings=_attributed(a, b, "warnings"),
-        caveats=[*(caveats if found["time_change"] is not None else []), *_attributed(a, b, "caveats")],
-        tables=[table for table in tables if table.rows],
+        verdict=" ".join([*steps * bool(a["step_choice"] or b["step_choice"]), _verdict(found), *_against_given(a, b)]),
+        warnings=_attributed(a["warnings"], b["warnings"]),
+        caveats=[drift] * (found["time_change"] is not None) + _attributed(a["caveats"], b["caveats"]),
+        tables=tables,
         facts=facts,
     )
 
 
-def _attributed(a: Summary, b: Summary, key: str) -> list[str]:
-    own = [
-        f"{name}: {line}"
-        for name, one, other in (("A", a, b), ("B", b, a))
-        for line in one[key]
-        if line not in other[key]
-    ]
-    return [*(f"Both: {line}" for line in a[key] if line in b[key]), *own]
+def _cells(one: Summary, differences: list[str]) -> dict[str, dict[str, str]]:
+    """Write one file's column of each table."""
+    shared = "num_sms" * (one["dispatch"]["num_sms"] == one["combine"]["num_sms"])
+    has_own = any(one[f"baseline_{op}"] != one[f"default_{op}"] for op in OPS)
+    return {
+        "Step time in each file's own job": {
+            "these settings": step_duration(one["step_s"]),
+            "baseline": step_duration(one["baseline_step_s"]),
+            "gain": gain_text(one, "step_gain"),
+            "DeepEP's share (an estimate)": f"{one['transfer_share']:.0%}" if one["transfer_share"] else "",
+        },
+        "Transfer time, and the gain over each file's own baseline": {
+            "these settings": duration(one["time_us"]),
+            "baseline": duration(one["baseline_time_us"]),
+            "default": duration(one["default_time_us"] if has_own else None),
+            "gain": gain_text(one, "gain"),
+            **{f"at {point['num_tokens']:,} tokens": duration(point["time_us"]) for point in one["points"]},
+        },
+        "Settings": {
+            "num_sms": str(one["num_sms"]),
+            **{f"{op} {name}": str(value) for op in OPS for name, value in one[op].items() if name != shared},
+            "baseline num_sms": str(one["baseline_dispatch"]["num_sms"]) if one["baseline_dispatch"] else "",
+        },
+        "What else differs": {key: str(one[key]) for key in differences},
+    }
 
 
-def _step_gain(one: Summary) -> str:
-    if one["step_gain_low"] is not None:
-        return f"{one['step_gain']:.1%} ({one['step_gain_low']:.1%} to {one['step_gain_high']:.1%})"
-    return {None: "not compared", "final": "no gain", "stopped": "stopped"}.get(one["step_choice"], "not yet compared")
-
-
-def _step_verdicts(sides: dict[str, Summary]) -> list[str]:
-    if not any(one["step_choice"] for one in sides.values()):
-        return []
-    return [f"Step time saved in {name}: {_step_gain(one)}." for name, one in sides.items()]
-
-
-def _steps(a: Summary, b: Summary) -> list[list[str]]:
-    keys = {"these settings": "step_s", "baseline": "baseline_step_s"}
-    rows = [[name, step_duration(a[key]), step_duration(b[key])] for name, key in keys.items()]
-    shares = [f"{one['transfer_share']:.0%}" if one["transfer_share"] else "" for one in (a, b)]
-    rows += [["gain", _step_gain(a), _step_gain(b)], ["DeepEP's share (an estimate)", *shares]]
-    return [row for row in rows if any(row[1:])] if a["step_s"] or b["step_s"] else []
+def _attributed(a: list[str], b: list[str]) -> list[str]:
+    return [f"{'B' if line not in a else 'Both' if line in b else 'A'}: {line}" for line in dict.fromkeys(a + b)]
 
 
 def _verdict(found: dict[str, Any]) -> str:
@@ -109,36 +152,3 @@ def _against_given(a: Summary, b: Summary) -> list[str]:
     if all(given[op] == timed[f"baseline_{op}"] for op in OPS):
         return [f"{name}'s settings are {other}'s baseline, so {other} was measured against them."]
     return [f"{other} was not measured against {name}'s settings. For that, name {name} in [deepep] baseline."]
-
-
-def _gain(one: Summary) -> str:
-    if one["gain"] is None:
-        return "baseline kept" if one["kept_baseline"] else ""
-    return f"{one['gain']:.1%} ({one['gain_low']:.1%} to {one['gain_high']:.1%})"
-
-
-def _times(a: Summary, b: Summary) -> list[list[str]]:
-    keys = {"these settings": "time_us", "baseline": "baseline_time_us"}
-    if any(one[f"baseline_{op}"] != one[f"default_{op}"] for one in (a, b) for op in OPS):
-        keys["default"] = "default_time_us"
-    rows = [[name, duration(a[key]), duration(b[key])] for name, key in keys.items()]
-    return [row for row in [*rows, ["gain", _gain(a), _gain(b)]] if any(row[1:])]
-
-
-def _settings(a: Summary, b: Summary) -> list[list[str]]:
-    def cells(one: Summary) -> dict[str, int]:
-        shared = "num_sms" * (one["dispatch"]["num_sms"] == one["combine"]["num_sms"])
-        knobs = {f"{op} {name}": value for op in OPS for name, value in one[op].items() if name != shared}
-        baseline = {"baseline num_sms": one["baseline_dispatch"]["num_sms"]} if one["baseline_dispatch"] else {}
-        return {"num_sms": one["num_sms"], **knobs, **baseline}
-
-    ours, theirs = cells(a), cells(b)
-    texts = {name: [str(side.get(name, "")) for side in (ours, theirs)] for name in ours | theirs}
-    return [[name, first, second, "differs" * (first != second)] for name, (first, second) in texts.items()]
-
-
-def _points(a: Summary, b: Summary) -> list[list[str]]:
-    if not (a["points"] and b["points"]):
-        return []
-    sides = [{point["num_tokens"]: point["time_us"] for point in one["points"]} for one in (a, b)]
-    return [[f"{tokens:,}", *(duration(side.get(tokens)) for side in sides)] for tokens in sorted(sides[0] | sides[1])]

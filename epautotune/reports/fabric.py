@@ -4,11 +4,9 @@ A collective makes fast ranks wait for slow ones, so a fault that holds everyone
 rank or node that finishes after the others, call after call.
 """
 
-import functools
+import random
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import median
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +16,14 @@ from epautotune.results.format import MIN_SAMPLES, RankTimes, noise_warnings
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of the BF16 bytes: one byte a value, and a float32 scale for every 128
 MAX_DESCRIBED = 16  # further stragglers are only named
+MAX_PEERS = 256  # that a rank is compared with, so that the cost does not grow with the square of the job
 POOR_LINK_SHARE = 0.4  # DeepEP's published figures lie above 0.75 of the link rate
 # A lag that counts is larger than both this share of the others' time and these microseconds.
 GPU_MARGIN = (0.1, 20)
 CPU_MARGIN = (0.3, 3000)  # ranks that share cores leave a barrier in a fixed order, a time slice apart
 
 
-@dataclass(frozen=True)
-class Straggler:
+class Straggler(NamedTuple):
     ranks: tuple[int, ...]  # one rank, or all of a node's
     host: str
     time_us: float
@@ -58,89 +56,45 @@ def quartiles(values: Sequence[float]) -> list[float]:
     return np.quantile(values, (0.25, 0.5, 0.75)).tolist()
 
 
-def _median_without(ordered: np.ndarray, gone: np.ndarray) -> np.ndarray:
-    """Return the median of each sorted column less its values in `gone`, in time that grows with `gone` alone."""
-    count, columns = len(ordered) - len(gone), np.arange(ordered.shape[1])
-    places = np.array([[(count - 1) // 2], [count // 2]])
-    for row in np.sort(gone, axis=0):
-        places = places + (row <= ordered[places, columns])
-    low, high = ordered[places, columns]
-    return (low + high) / 2
+def _late_samples(lags_us: np.ndarray, least_us: float) -> int:
+    """Count the samples that lag by more than `least_us`, or return 0 if they do not show a steady lag."""
+    late, (low, middle, high) = int(np.count_nonzero(lags_us > least_us)), quartiles(lags_us.tolist())
+    # The fewer the samples, the further the lag must stand out of its own scatter.
+    steady = late > 0.8 * len(lags_us) and middle * len(lags_us) >= max(20, len(lags_us)) * (high - low)
+    return late if steady else 0
 
 
-class _Others(NamedTuple):
-    usual_us: np.ndarray  # their median in each sample
-    least_lag_us: float
-
-
-class _Crowd:
-    """Two or more ranks' times, sorted once, so that leaving a few ranks out is cheap."""
-
-    def __init__(self, ranks: Sequence[RankTimes], on_gpu: bool) -> None:
-        self._ranks, self._margin = ranks, GPU_MARGIN if on_gpu else CPU_MARGIN
-        samples = min(len(rank.samples_us) for rank in ranks)
-        # A row holds a rank's median, its level, and then its samples.
-        self._table = np.array([[median(rank.samples_us), *rank.samples_us[:samples]] for rank in ranks])
-        self._ordered = np.sort(self._table, axis=0)
-        self._distances = functools.cache(lambda middle: np.sort(abs(self._table[:, :1] - middle), axis=0))
-
-    def suspects(self) -> list[int]:
-        """Return the rows that may lag behind all the others, whose medians are at least these."""
-        lowest, (share, margin_us) = self._ordered[len(self._ordered) // 2 - 1], self._margin
-        late = self._table[:, 1:] - lowest[1:] > max(share * lowest[0], margin_us)
-        return np.flatnonzero(late.any(axis=1)).tolist()
-
-    def without(self, rows: list[int]) -> _Others:
-        gone = self._table[rows]
-        medians = _median_without(self._ordered, gone)
-        middle, (share, margin_us) = medians[0], self._margin
+def _stragglers(groups: list[list[RankTimes]], on_gpu: bool) -> Iterator[Straggler]:
+    """Yield each group of ranks that lags behind the other groups."""
+    if len(groups) < 2:
+        return
+    ranks, (share, margin_us) = [rank for group in groups for rank in group], GPU_MARGIN if on_gpu else CPU_MARGIN
+    samples = min(len(rank.samples_us) for rank in ranks)
+    times = np.array([rank.samples_us[:samples] for rank in ranks])
+    levels, shuffled, end = np.median(times, axis=1), random.Random(0).sample(range(len(ranks)), len(ranks)), 0
+    suspects = (times - times.min(axis=0) > max(share * levels.min(), margin_us)).any(axis=1)
+    for group in groups:
+        rows, end = range(end, end + len(group)), end + len(group)
+        if not suspects[rows].any():
+            continue
+        peers = [row for row in shuffled[: MAX_PEERS + len(rows)] if row not in rows]
+        own, usual, level = np.median(times[rows], axis=0), np.median(times[peers], axis=0), np.median(levels[peers])
         # Healthy ranks differ too, by their place in the barrier that starts a call.
-        scatter = _median_without(self._distances(middle), abs(gone[:, :1] - middle))[0]
-        return _Others(medians[1:], max(share * middle, margin_us, 5 * scatter))
-
-    def lagging(self, rows: list[int], others: _Others) -> Straggler | None:
-        own = np.median(self._table[rows, 1:], axis=0) if rows[1:] else self._table[rows[0], 1:]
-        lags = own - others.usual_us
-        late = int(np.count_nonzero(lags > others.least_lag_us))
-        if late <= 0.8 * len(lags):
-            return None
-        # The fewer the samples, the further the lag must stand out of its own scatter.
-        low, median_lag, high = quartiles(lags.tolist())
-        if median_lag * len(lags) < max(20, len(lags)) * (high - low):
-            return None
-        ranks, host = tuple(self._ranks[row].rank for row in rows), self._ranks[rows[0]].host
-        return Straggler(ranks, host, median(own.tolist()), median(others.usual_us.tolist()), late, len(lags))
-
-
-def _slow_nodes(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]:
-    nodes, found = defaultdict[str, list[int]](list), []
-    for row, rank in enumerate(ranks):
-        nodes[rank.host].append(row)
-    if len(nodes) < 2:
-        return []
-    crowd = _Crowd(ranks, on_gpu)
-    for rows in nodes.values():
-        others = crowd.without(rows)
-        straggler = crowd.lagging(rows, others)
+        least_us = max(share * level, margin_us, 5 * np.median(abs(levels[peers] - level)))
+        late = _late_samples(own - usual, least_us)
         # One slow rank of two moves their median, and must not get the node blamed.
-        if straggler and sum(crowd.lagging([row], others) is not None for row in rows) > len(rows) / 2:
-            found.append(straggler)
-    return found
-
-
-def _slow_ranks(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]:
-    if len(ranks) < 2:
-        return []
-    crowd = _Crowd(ranks, on_gpu)
-    return [slow for row in crowd.suspects() if (slow := crowd.lagging([row], crowd.without([row])))]
+        if late and sum(_late_samples(times[row] - usual, least_us) > 0 for row in rows) > len(rows) / 2:
+            medians = float(np.median(own)), float(np.median(usual))
+            yield Straggler(tuple(rank.rank for rank in group), group[0].host, *medians, late, samples)
 
 
 def find_stragglers(ranks: Sequence[RankTimes], on_gpu: bool) -> list[Straggler]:
     """Return the slow nodes, then slow ranks on the other nodes."""
-    ranks = [rank for rank in ranks if len(rank.samples_us) >= MIN_SAMPLES]
-    nodes = _slow_nodes(ranks, on_gpu)
-    hosts = {node.host for node in nodes}
-    return [*nodes, *_slow_ranks([rank for rank in ranks if rank.host not in hosts], on_gpu)]
+    ranks, by_host = [rank for rank in ranks if len(rank.samples_us) >= MIN_SAMPLES], defaultdict(list)
+    for rank in ranks:
+        by_host[rank.host].append(rank)
+    nodes = {node.host: node for node in _stragglers(list(by_host.values()), on_gpu)}
+    return [*nodes.values(), *_stragglers([[rank] for rank in ranks if rank.host not in nodes], on_gpu)]
 
 
 def fabric_warnings(ranks: Sequence[RankTimes], on_gpu: bool) -> list[str]:

@@ -1,35 +1,57 @@
 """The figures of a result and of a benchmark."""
 
+from collections.abc import Callable
 from statistics import median
+from typing import Any
 
-from epautotune.reports.benchmark import distinct_variants
-from epautotune.reports.charts import Cell, Figure, HeatMap, Mark, Series, TimeChart
+from epautotune.reports.charts import Cell, Figure, HeatMap, Mark, Sections, Series, time_figure
 from epautotune.reports.fabric import find_stragglers, quartiles
 from epautotune.reports.report import duration
-from epautotune.reports.result import baseline_name, choices, knob_labels, knob_text, on_gpu
-from epautotune.reports.steps import step_figure, step_marks
-from epautotune.reports.summary import result_of
-from epautotune.results.benchmark import CALLS, Benchmark, Scope, Variant
-from epautotune.results.format import Choice, Knobs, RankTimes, Result
+from epautotune.reports.result import choices, knob_labels, knob_text, step_roles
+from epautotune.results.benchmark import CALLS, Benchmark, Scope, Variant, result_of
+from epautotune.results.format import Knobs, RankTimes, Result, Steps
 from epautotune.space.settings import OPS, Op
 
 MAX_RANK_MARKS = 256  # of one series
+
+
+def _step_marks(result: Result, role: str | None = None) -> list[Mark]:
+    """Mark the timed finalists, or the one with a role. A bar is the interval of the gain, as a time."""
+    steps, marks = result.steps or Steps(), []
+    for own, point in zip(step_roles(result), steps.points, strict=True):
+        if point.step_s and role in (None, own):
+            gains = [gain for gain in (point.high, point.low) if gain is not None and own != "baseline"]
+            ends = (
+                [1e6 * steps.baseline_step_s * (1 - gain) for gain in gains]
+                if steps.baseline_step_s and gains[1:]
+                else []
+            )
+            marks.append(Mark(point.num_sms, 1e6 * point.step_s, tuple(ends), f"{point.num_sms} SMs"))
+    return marks
+
+
+def _step_figure(result: Result) -> Figure | None:
+    series = [Series("finalist", "curve", _step_marks(result))]
+    series += [Series(role, _style(role), _step_marks(result, role), joined=False) for role in ("baseline", "winner")]
+    caption = "A bar is the interval of the difference from the baseline. The axis does not start at zero."
+    return time_figure("Step time against SMs", series, "SMs", caption, from_zero=False)
+
+
+def _style(role: str) -> str:
+    return "tuned" if role == "winner" else role
 
 
 def _sm_marks(result: Result) -> list[Mark]:
     return [Mark(point.pair.num_sms, point.time_us) for point in result.sm_curve if point.time_us]
 
 
-def sm_figure(result: Result) -> Figure | None:
-    if not (curve := _sm_marks(result)):
-        return None
-    series = [Series("best found", "curve", curve)]
+def _sm_figure(result: Result) -> Figure | None:
+    series = [Series("best found", "curve", curve := _sm_marks(result))]
     for role, choice in reversed(choices(result).items()):
-        if choice.time_us:
-            style = "tuned" if role == "winner" else role
-            series.append(Series(role, style, [Mark(choice.pair.num_sms, choice.time_us)], joined=False))
-    caption = f"Dispatch and combine together. The winner and the {baseline_name(result)} were timed afresh."
-    return Figure("Time against SMs", TimeChart(series, "SMs"), caption if result.gain else "")
+        if curve and choice.time_us:
+            series.append(Series(role, _style(role), [Mark(choice.pair.num_sms, choice.time_us)], joined=False))
+    caption = "Dispatch and combine together. The winner and the baseline were timed afresh."
+    return time_figure("Time against SMs", series, "SMs", caption if result.gain else "")
 
 
 def _rank_marks(ranks: list[RankTimes]) -> list[Mark]:
@@ -42,10 +64,9 @@ def _rank_marks(ranks: list[RankTimes]) -> list[Mark]:
     return marks
 
 
-def rank_figure(result: Result) -> Figure | None:
-    slow = {rank for straggler in find_stragglers(result.ranks, on_gpu(result)) for rank in straggler.ranks}
-    if not (timed := [rank for rank in result.ranks if rank.samples_us]):
-        return None
+def _rank_figure(ranks: list[RankTimes], on_gpu: bool) -> Figure | None:
+    slow = {rank for straggler in find_stragglers(ranks, on_gpu) for rank in straggler.ranks}
+    timed = [rank for rank in ranks if rank.samples_us]
     series = [
         Series("rank", "curve", _rank_marks([rank for rank in timed if rank.rank not in slow]), joined=False),
         Series("consistently slower", "slow", _rank_marks([rank for rank in timed if rank.rank in slow]), joined=False),
@@ -53,11 +74,7 @@ def rank_figure(result: Result) -> Figure | None:
     caption = "Each rank's own median and quartiles for the winners. A fault that holds up all ranks does not show."
     if sum(len(one.marks) for one in series) < len(timed):
         caption += f" Of the {len(timed):,} ranks, the slowest in each run of neighbours is drawn."
-    return Figure("Time by rank", TimeChart(series, "rank"), caption)
-
-
-def _roles(result: Result) -> dict[str, Choice | None]:
-    return {"winner": result, baseline_name(result): result.reference, "default": result.default}
+    return time_figure("Time by rank", series, "rank", caption)
 
 
 def _cells(result: Result, op: Op) -> dict[tuple[int, ...], Cell]:
@@ -65,14 +82,13 @@ def _cells(result: Result, op: Op) -> dict[tuple[int, ...], Cell]:
         return tuple(getattr(knobs, name) or 0 for name in knob_labels(result))
 
     cells = {place(trial): Cell(trial.time_us, trial.status, trial.cause) for trial in result.trials if trial.op == op}
-    for role, choice in _roles(result).items():
-        if cells and choice:
-            cell = cells.get(key := place(getattr(choice, op)), Cell())
-            cells[key] = cell._replace(roles=(*cell.roles, role))
+    for role, choice in choices(result).items() if cells else ():
+        cell = cells.get(key := place(getattr(choice, op)), Cell())
+        cells[key] = cell._replace(roles=(*cell.roles, role))
     return cells
 
 
-def heat_figure(result: Result, op: Op) -> Figure | None:
+def _heat_figure(result: Result, op: Op) -> Figure | None:
     """Map SMs by the second knob. With more, map the third by the second for each SM count and value of the rest."""
     if not (cells := _cells(result, op)):
         return None
@@ -88,16 +104,9 @@ def heat_figure(result: Result, op: Op) -> Figure | None:
         panels.setdefault(", ".join(heading), {}).setdefault(texts[row], {})[columns[key[1:2]]] = cells[key]
     best_us = min((cell.time_us for cell in cells.values() if cell.time_us and cell.status == "ok"), default=0)
     corner = " \\ ".join(labels[name] for name in (row, *column))
-    chart = HeatMap(panels, [text for _, text in sorted(columns.items())], corner, best_us, tuple(_roles(result)))
+    chart = HeatMap(panels, [text for _, text in sorted(columns.items())], corner, best_us, tuple(choices(result)))
     caption = f"Extra time over the fastest candidate, which took {duration(best_us)}. Darker is faster."
     return Figure(f"{op.capitalize()} candidates", chart, caption if best_us else "")
-
-
-def result_figures(result: Result) -> dict[str, list[Figure | None]]:
-    return {
-        "The job's steps": [step_figure(result)],
-        "The search": [*(heat_figure(result, op) for op in OPS), sm_figure(result), rank_figure(result)],
-    }
 
 
 def _token_marks(benchmark: Benchmark, variant: Variant, scope: Scope) -> list[Mark]:
@@ -105,45 +114,41 @@ def _token_marks(benchmark: Benchmark, variant: Variant, scope: Scope) -> list[M
     return [Mark(tokens, one.time_us, (one.p25_us, one.p75_us)) for tokens, one in timings if one]
 
 
-def _curves(benchmark: Benchmark, scope: Scope, title: str) -> Figure | None:
-    series = []
-    for variant in distinct_variants(benchmark):
-        if marks := _token_marks(benchmark, variant, scope):
-            series.append(Series(variant, variant, marks))
-    return Figure(title, TimeChart(series, "tokens per rank", logarithmic=True)) if series else None
+def _token_figure(benchmark: Benchmark, scope: Scope, title: str) -> Figure | None:
+    series = [Series(variant, variant, _token_marks(benchmark, variant, scope)) for variant in benchmark.variants]
+    return time_figure(title, series, "tokens per rank", logarithmic=True)
 
 
-def benchmark_figures(benchmark: Benchmark) -> dict[str, list[Figure | None]]:
-    return {
-        "Time against tokens": [
-            _curves(benchmark, "transfer", "Transfer"),
-            _curves(benchmark, "layer", "Whole layer"),
-            *(_curves(benchmark, call, call.capitalize()) for call in CALLS),
-        ],
-        **result_figures(benchmark.result.model_copy(update={"ranks": benchmark.ranks})),
+def figures_of(record: Result | Benchmark) -> Sections:
+    result = result_of(record)
+    search = [*(_heat_figure(result, op) for op in OPS), _sm_figure(result), _rank_figure(record.ranks, result.on_gpu)]
+    sections = {"The job's steps": [_step_figure(result)], "The search": search}
+    if isinstance(record, Result):
+        return sections
+    titles: dict[Scope, str] = {
+        "transfer": "Transfer",
+        "layer": "Whole layer",
+        **{one: one.capitalize() for one in CALLS},
     }
+    return {"Time against tokens": [_token_figure(record, scope, title) for scope, title in titles.items()], **sections}
 
 
-def figures_of(record: Result | Benchmark) -> dict[str, list[Figure | None]]:
-    return benchmark_figures(record) if isinstance(record, Benchmark) else result_figures(record)
+benchmark_figures = figures_of
 
 
-def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> dict[str, list[Figure | None]]:
-    """Draw the two files' curves together, and then each file's own figures."""
-    by_steps, by_sms, by_tokens, own = [], [], [], dict[str, list[Figure | None]]()
-    for name, style, record in (("A", "curve", a), ("B", "tuned", b)):
-        by_steps.append(Series(name, style, step_marks(result_of(record))))
-        by_sms.append(Series(name, style, _sm_marks(result_of(record))))
-        if isinstance(record, Benchmark):
-            by_tokens.append(Series(name, style, _token_marks(record, "tuned", "transfer")))
-        own |= {f"{name}: {section}": figures for section, figures in figures_of(record).items()}
-    together: list[Figure | None] = [
-        Figure(title, TimeChart(series, x_label, logarithmic))
-        for title, series, x_label, logarithmic in (
-            ("Step time against SMs", by_steps, "SMs", False),
-            ("Time against SMs", by_sms, "SMs", False),
-            ("Transfer", by_tokens, "tokens per rank", True),
-        )
-        if sum(bool(one.marks) for one in series) == 2
+def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> Sections:
+    """Draw the curves that both files have together, and then each file's own figures."""
+
+    def together(title: str, x_label: str, marks_of: Callable[[Any], list[Mark]]) -> Figure | None:
+        series = [Series("A", "curve", marks_of(a)), Series("B", "tuned", marks_of(b))]
+        both = all(one.marks for one in series)
+        return time_figure(title, series, x_label, logarithmic=x_label != "SMs") if both else None
+
+    figures = [
+        together("Step time against SMs", "SMs", lambda record: _step_marks(result_of(record))),
+        together("Time against SMs", "SMs", lambda record: _sm_marks(result_of(record))),
     ]
-    return {"A and B": together, **own}
+    if isinstance(a, Benchmark) and isinstance(b, Benchmark):
+        figures.append(together("Transfer", "tokens per rank", lambda one: _token_marks(one, "tuned", "transfer")))
+    own = {f"{name}: {title}": drawn for name, one in (("A", a), ("B", b)) for title, drawn in figures_of(one).items()}
+    return {"A and B": figures, **own}

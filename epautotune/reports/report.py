@@ -3,13 +3,13 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MAX_TEXT = 2000
 MAX_WARNINGS = 100
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: list[list[str]]
@@ -23,7 +23,7 @@ class Table:
         return Table(self.title, [self.header[column] for column in used], rows, self.caption, text_columns)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Report:
     title: str
     verdict: str
@@ -34,11 +34,12 @@ class Report:
     paste: dict[str, str] = field(default_factory=dict)  # by where the lines go
 
     def __post_init__(self) -> None:
-        """Keep each warning once: a file's notes repeat some that its figures give."""
-        warnings = list(dict.fromkeys(self.warnings))
-        if rest := warnings[MAX_WARNINGS:]:
-            warnings[MAX_WARNINGS:] = [f"The file has {len(rest):,} more."]
-        object.__setattr__(self, "warnings", warnings)
+        """Leave out what is empty, and keep each warning once: a file's notes repeat some that its figures give."""
+        self.tables = [table.without_empty_columns() for table in self.tables if table.rows]
+        self.facts = {name: text for name, text in self.facts.items() if text}
+        self.warnings = list(dict.fromkeys(self.warnings))
+        if rest := self.warnings[MAX_WARNINGS:]:
+            self.warnings[MAX_WARNINGS:] = [f"The file has {len(rest):,} more."]
 
 
 def printable(text: str) -> str:
@@ -66,5 +67,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(items: Iterable[object]) -> str:
-    *first, last = map(str, items)
+    *first, last = [str(item) for item in items] or [""]
     return f"{', '.join(first)} and {last}" if first else last

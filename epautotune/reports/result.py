@@ -9,13 +9,11 @@ from collections.abc import Callable
 from epautotune.errors import InputError
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
-from epautotune.reports.steps import step_caveats, step_tables, step_verdict
-from epautotune.results.benchmark import chosen_in_steps
-from epautotune.results.export import export, options_text, starved_gemms, unlike_server
+from epautotune.results.export import options_text, starved_gemms, unlike_server
 from epautotune.results.fit import known_limits
 from epautotune.results.foreign import FORM_TITLES
-from epautotune.results.format import Choice, Knobs, Result
-from epautotune.results.steps import step_choice
+from epautotune.results.format import Choice, Knobs, Result, Steps
+from epautotune.results.summary import gain_text, step_duration, summarize
 from epautotune.space.settings import OPS
 
 MAX_FAILURES = 10
@@ -24,92 +22,74 @@ _BASELINE_SOURCES = {"config": "the settings that the config states", "framework
 
 def describe_result(result: Result, path: str | None = None) -> Report:
     """Build the report. `path` is where the result is saved, for the lines to paste."""
-    warnings = [*result.notes, *result.warnings, *fabric_warnings(result.ranks, on_gpu(result))]
+    warnings = [*result.notes, *result.warnings, *fabric_warnings(result.ranks, result.on_gpu)]
     if result.workload is None:
         warnings += known_limits(result)
-    if is_inference(result):
+    if result.is_inference:
         warnings += [f"{warning}." for warning in starved_gemms(result)]
     if result.tuning and not result.tuning.finished:
         warnings.insert(0, "The search ended early, so better settings may exist.")
+    summary = summarize(result)
     return Report(
         title=f"{FORM_TITLES.get(result.imported_from or '', 'Tuning result')} for {result.transport.title}",
-        verdict=verdict(result),
+        verdict=summary["verdict"],
         warnings=warnings,
-        caveats=[*caveats(result), *_step_trade(result), *step_caveats(result)],
-        tables=[*step_tables(result), winners_table(result), *_failures(result)],
-        facts={**setting_facts(result), **_tuning_facts(result)},
+        caveats=[*caveats(result), *_step_caveats(result)],
+        tables=[_step_table(result), _winners_table(result), _failures(result)],
+        facts={**setting_facts(result), "Transfer gain": gain_text(summary, "gain"), **_tuning_facts(result)},
         paste=paste_lines(result, path),
     )
 
 
-def on_gpu(result: Result) -> bool:
-    return bool(result.environment and result.environment.device.startswith("cuda"))
-
-
-def is_inference(result: Result) -> bool:
-    return bool(result.workload and result.workload.mode == "inference")
-
-
-def baseline_name(result: Result) -> str:
-    """Name what the gain is measured against: the default, unless the job has other settings of its own."""
-    if result.finalists:  # as the table of steps calls it
-        return "baseline"
-    if result.baseline and result.default:
-        return "default" if result.baseline.pair == result.default.pair else "baseline"
-    return "baseline" if result.baseline and result.baseline_source != "default" else "default"
-
-
 def choices(result: Result) -> dict[str, Choice]:
     """Return the settings in use, then those that they stand beside, by their role."""
-    name = baseline_name(result)
-    roles: dict[str, Choice | None] = (
-        {name: result}
-        if result.kept_baseline
-        else {"given" if result.imported_from else "winner": result, name: result.reference}
-    )
-    if not (result.reference and result.default and result.reference.pair == result.default.pair):
-        roles.setdefault("default", result.default)
-    return {role: choice for role, choice in roles.items() if choice}
+    role = "baseline" if result.kept_baseline else "given" if result.imported_from else "winner"
+    roles: dict[str, Choice] = {role: result}
+    if result.reference:
+        roles.setdefault("baseline", result.reference)
+    if result.default and result.default.pair != roles["baseline"].pair:
+        roles["default"] = result.default
+    return roles
 
 
-def verdict(result: Result) -> str:
-    """Lead with the steps' answer. Until they give one, the transfers' is all that is known."""
-    if step_choice(result.steps) == "final":
-        return step_verdict(result)
-    return f"{step_verdict(result)} {_transfer_verdict(result)}".lstrip()
+def step_roles(result: Result) -> list[str]:
+    """Give each point of the steps its role, if it has one. They are in the order of the finalists."""
+    pairs = [finalist.pair for finalist in result.finalists]
+    roles = {pairs.index(result.pair): "winner"} if result.pair in pairs and result.chosen_in_steps else {}
+    return [
+        (roles | {0: "baseline"}).get(index, "") for index in range(len(result.steps.points if result.steps else ()))
+    ]
 
 
-def _step_trade(result: Result) -> list[str]:
-    baseline = result.reference
-    if not (chosen_in_steps(result) and baseline):
-        return []
-    text = f"The winner uses {result.pair.sms_text}, and the job's own setting {baseline.pair.num_sms}."
-    if result.time_us and baseline.time_us and result.time_us > baseline.time_us:
-        text += " Its transfers alone take longer, but the step time decided."
-    return [text]
+def _step_caveats(result: Result) -> list[str]:
+    lines, baseline = [], result.reference
+    if result.chosen_in_steps and baseline:
+        slower = result.time_us and baseline.time_us and result.time_us > baseline.time_us
+        trade = " Its transfers alone take longer, but the step time decided." if slower else ""
+        lines.append(
+            f"The winner uses {result.pair.sms_text}, and the job's own setting {baseline.pair.num_sms}.{trade}"
+        )
+    if result.steps and result.steps.transfer_share:
+        lines.append("DeepEP's share is an estimate, from the number of its calls and their times at start-up.")
+    if result.finalists and not result.steps:
+        lines.append(
+            f"The finalists, at {listed(sorted({one.pair.num_sms for one in result.finalists}))} SMs, are not yet "
+            "compared in steps. A job with this config and cache tries them in its first steps, and its log names the "
+            "file with the answer. Given as a result, this file applies the transfer pick and compares nothing."
+        )
+    return lines
 
 
-def _transfer_verdict(result: Result) -> str:
-    baseline, name, gain = result.reference, baseline_name(result), result.gain
-    if result.source == "default":
-        return f"These settings were not tuned: they are the {name}'s."
-    if result.kept_baseline and result.finalists:
-        return f"No transfer is confirmed to be faster than the {name}'s."
-    if result.kept_baseline:
-        return f"The {name} was kept: no candidate was confirmed to be better."
-    if gain is None and result.imported_from:
-        return "No gain is known: the file has no timings and no shape. Each job checks the settings before using them."
-    if gain is None:
-        return f"These settings have not been compared with the {name}."
-    change = f"{gain.value:.1%} less" if gain.value >= 0 else f"{-gain.value:.1%} more"
-    rounds = f" over {counted(gain.rounds, 'round')}" if gain.rounds else ""
-    measured = f"{change} transfer time than the {name} (gain between {gain.low:.1%} and {gain.high:.1%}{rounds})"
-    if gain.low > 0:
-        return f"Confirmed: the winners take {measured}."
-    fewer_sms = ""
-    if baseline and result.pair.num_sms < baseline.pair.num_sms:
-        fewer_sms = f" They use {result.pair.sms_text} where the {name} uses {baseline.pair.num_sms}."
-    return f"No transfer gain is confirmed: the winners take {measured}.{fewer_sms}"
+def _step_table(result: Result) -> Table:
+    steps, transfers, rows = result.steps or Steps(), dict(enumerate(one.time_us for one in result.finalists)), []
+    for index, (role, point) in enumerate(zip(step_roles(result), steps.points, strict=True)):
+        known = index and None not in (point.gain, point.low, point.high)
+        gain = [f"{point.gain:+.1%}", f"{point.low:+.1%} to {point.high:+.1%}"] if known else ["", ""]
+        cells = [step_duration(point.step_s), *gain, str(point.steps), duration(transfers.get(index))]
+        rows.append([role, str(point.num_sms), *cells])
+    header = ["", "SMs", "step", "gain", "interval", "steps timed", "transfers"]
+    caption = f"From {counted(steps.count, 'step')} of the job. Transfers are one layer's, timed at start-up."
+    return Table("Step time", header, sorted(rows, key=lambda row: int(row[1])), caption)
 
 
 def caveats(result: Result) -> list[str]:
@@ -118,7 +98,7 @@ def caveats(result: Result) -> list[str]:
         lines.append("These are timings of the torch back end's all-to-all. They say nothing about DeepEP.")
     if result.environment and result.environment.device.startswith("cpu"):
         lines.append("Measured on a CPU: these are not a GPU's timings.")
-    if result.environment and result.environment.shared_gpu:
+    if result.shared_gpu:
         lines.append("The ranks shared one GPU: this checks correctness only, and the timings mean nothing.")
     return lines
 
@@ -139,33 +119,31 @@ def link_labels(result: Result) -> list[str]:
     return ["GB/s" if result.transport.plain else "NVL GB/s", "RDMA GB/s"]
 
 
-def winners_table(result: Result) -> Table:
+def _winners_table(result: Result) -> Table:
     link_bytes = (result.traffic.nvl_bytes, result.traffic.rdma_bytes) if result.traffic else (0, 0)
     rows = []
     for op in OPS:
         fp8 = op == "dispatch" and result.workload and result.workload.fp8  # in the forward call alone
-        calls = (FP8_SHARE if fp8 else 1) + (not is_inference(result))
+        calls = (FP8_SHARE if fp8 else 1) + (not result.is_inference)
         for name, choice in choices(result).items():
             time_us = getattr(choice, f"{op}_us")
             rates = [rate(gigabytes_per_s(calls * num_bytes, time_us)) for num_bytes in link_bytes]
             rows.append([op, name, *knob_cells(result, getattr(choice, op)).values(), duration(time_us), *rates])
-    covers = "forward call" if is_inference(result) else "forward and backward call together"
+    covers = "forward call" if result.is_inference else "forward and backward call together"
     timed = result.dispatch_us is not None or result.combine_us is not None
     header = ["op", "", *knob_labels(result).values(), "time", *link_labels(result)]
     caption = f"A time is the op's {covers}, on the slowest rank." if timed else ""
-    return Table("Settings", header, rows, caption, text_columns=2).without_empty_columns()
+    return Table("Settings", header, rows, caption, text_columns=2)
 
 
-def _failures(result: Result) -> list[Table]:
+def _failures(result: Result) -> Table:
     failed = [trial for trial in result.trials if trial.status not in ("ok", "skipped")]
-    if not failed:
-        return []
     rows = [
         [str(trial.setting(trial.op, result.transport)), trial.status, trial.cause or ""]
         for trial in failed[:MAX_FAILURES]
     ]
     caption = f"The file lists {len(failed) - MAX_FAILURES} more." if len(failed) > MAX_FAILURES else ""
-    return [Table("Failed candidates", ["candidate", "status", "cause"], rows, caption, 3).without_empty_columns()]
+    return Table("Failed candidates", ["candidate", "status", "cause"], rows, caption, 3)
 
 
 def setting_facts(result: Result) -> dict[str, str]:
@@ -196,10 +174,9 @@ def _megabytes(num_bytes: int | None) -> str:
 
 
 def _tuning_facts(result: Result) -> dict[str, str]:
-    stated = _BASELINE_SOURCES.get(result.baseline_source or "", "")
     one_node = result.environment and result.environment.num_nodes == 1
     facts = {
-        "Baseline": stated if baseline_name(result) == "baseline" else "",
+        "Baseline": _BASELINE_SOURCES.get(result.baseline_source or "", "the default" if result.default else ""),
         "Both ops": _side_by_side(result, lambda choice: duration(choice.time_us)),
         "Beside GEMMs": _side_by_side(result, lambda choice: duration(choice.overlap_us)),
         "Buffer per rank": _side_by_side(result, lambda choice: _megabytes(choice.buffer_bytes)),
@@ -211,32 +188,37 @@ def _tuning_facts(result: Result) -> dict[str, str]:
         counts = {"candidate": tuning.candidates, "call": tuning.calls, "restart": tuning.restarts}
         parts = [tuning.strategy, tuning.routing and f"{tuning.routing} routing"]
         facts["Search"] = ", ".join(filter(None, [*parts, *(counted(n, noun) for noun, n in counts.items() if n)]))
-        phases = [f"{phase} {seconds:.1f} s" for phase, seconds in tuning.seconds.items()]
-        facts["Time taken"] = listed(phases) if phases else ""
+        facts["Time taken"] = listed(f"{phase} {seconds:.1f} s" for phase, seconds in tuning.seconds.items())
     facts["Source"] = f"{result.source}, made {result.created}" if result.created else ""
-    return {name: text for name, text in facts.items() if text}
+    return facts
 
 
 def paste_lines(result: Result, path: str | None) -> dict[str, str]:
-    lines: dict[str, str] = {}
-    if result.environment and result.environment.shared_gpu:
-        return lines
-    if path is not None and printable(path) == path and result.imported_from:
-        lines["To time them"] = f"epautotune bench CONFIG --result {shlex.quote(path)}"
-        lines["To tune against them"] = f"[deepep]\nbaseline = {json.dumps(path, ensure_ascii=False)}"
-    elif path is not None and printable(path) == path and is_inference(result) and not result.transport.plain:
-        lines["For vLLM"] = f"EPAUTOTUNE_VLLM_RESULT={shlex.quote(path)} vllm serve ..."
-        lines["For SGLang"] = f"epautotune run --result {shlex.quote(path)} -m sglang.launch_server ..."
-        for server in ("vLLM", "SGLang"):
-            lines[f"For {server}"] += "".join(f"\n# But {text}." for text in unlike_server(result, server))
-        with contextlib.suppress(InputError):  # not every transport has such a file
-            lines["Or as SGLang's --deepep-config"] = export(result, "sglang")
-    elif path is not None and printable(path) == path:
-        lines["In the training TOML"] = f"[deepep]\nresult = {json.dumps(path, ensure_ascii=False)}"
-        if not result.transport.plain:
-            lines["For an unmodified script"] = f"epautotune run --result {shlex.quote(path)} train.py"
-    with contextlib.suppress(InputError):  # not every transport has such a form
-        lines["Or in Megatron's launch script"] = export(result, "megatron")
-    if not result.transport.plain:
-        lines["In your own DeepEP calls"] = export(result, "python")
+    """List the lines that apply the winners, by where they go."""
+    if result.shared_gpu:
+        return {}
+    lines = _lines_with_path(result, path) if path is not None and printable(path) == path else {}
+    forms = {"sglang": "Or as SGLang's --deepep-config"} if "For SGLang" in lines else {}
+    forms |= {"megatron": "Or in Megatron's launch script", "python": "In your own DeepEP calls"}
+    for form, place in () if result.transport.plain else forms.items():
+        with contextlib.suppress(InputError):  # not every transport has every form
+            lines[place] = result.exported(form)
     return lines
+
+
+def _lines_with_path(result: Result, path: str) -> dict[str, str]:
+    word, text = shlex.quote(path), json.dumps(path, ensure_ascii=False)
+    if result.imported_from:
+        timing = f"epautotune bench CONFIG --result {word}"
+        return {"To time them": timing, "To tune against them": f"[deepep]\nbaseline = {text}"}
+    if result.is_inference and not result.transport.plain:
+        commands = {
+            "vLLM": f"EPAUTOTUNE_VLLM_RESULT={word} vllm serve ...",
+            "SGLang": f"epautotune run --result {word} -m sglang.launch_server ...",
+        }
+        return {
+            f"For {server}": "\n".join([command, *(f"# But {but}." for but in unlike_server(result, server))])
+            for server, command in commands.items()
+        }
+    script = {} if result.transport.plain else {"For an unmodified script": f"epautotune run --result {word} train.py"}
+    return {"In the training TOML": f"[deepep]\nresult = {text}", **script}

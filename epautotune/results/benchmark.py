@@ -1,5 +1,6 @@
 """The benchmark file."""
 
+import itertools
 from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator, Field
@@ -9,18 +10,12 @@ from epautotune.results.format import Duration, Gain, RankTimes, Record, Result,
 Variant = Literal["tuned", "baseline", "default", "all-to-all"]
 Call = Literal["dispatch", "combine", "combine backward", "dispatch backward"]
 Scope = Call | Literal["transfer", "layer"]  # the calls' sum; the whole MoE layer, experts included
-VARIANTS: tuple[Variant, ...] = ("tuned", "default", "all-to-all")  # in every file; older ones lack the baseline
 CALLS: tuple[Call, ...] = get_args(Call)
 
 Rate = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 VariantKey = Annotated[Variant, BeforeValidator(str.lower)]
 ScopeKey = Annotated[Scope, BeforeValidator(str.lower)]
-
-
-def chosen_in_steps(result: Result) -> bool:
-    """Tell whether the winner won by the job's step time, which it may do with slower transfers."""
-    return bool(result.steps and result.steps.gain)
 
 
 class Timing(Record):
@@ -88,6 +83,14 @@ class Benchmark(Record):
         return "baseline" if differs and "baseline" in self.main_point.timings else "default"
 
     @property
+    def variants(self) -> list[Variant]:
+        """The variants that differ. The tuned settings may be the baseline or the default, and that all-to-all."""
+        result, own = self.result, self.reference == "baseline"
+        same_as_default = own and result.default and result.default.pair == result.pair
+        differs = (not result.kept_baseline, own, not same_as_default, not result.transport.plain)
+        return list(itertools.compress(get_args(Variant), differs))
+
+    @property
     def gain(self) -> Gain | None:
         """The transfer time saved against the baseline, at the config's token count."""
         return self.main_point.gain(self.reference)
@@ -95,7 +98,10 @@ class Benchmark(Record):
     @property
     def refutes_winners(self) -> bool:
         """True if the winners are slower than the baseline beyond noise, in the measure that they were picked for."""
-        tuning, environment = self.result.tuning, self.result.environment
-        if (tuning and tuning.objective == "overlap") or (environment and environment.shared_gpu):
+        if self.result.shared_gpu or (self.result.tuning and self.result.tuning.objective == "overlap"):
             return False
-        return bool(self.gain and self.gain.high < 0) and not chosen_in_steps(self.result)
+        return bool(self.gain and self.gain.high < 0) and not self.result.chosen_in_steps
+
+
+def result_of(record: Result | Benchmark) -> Result:
+    return record.result if isinstance(record, Benchmark) else record

@@ -1,6 +1,6 @@
 """The winners in the forms that other tools read."""
 
-from epautotune.results.fit import other_options, spelt, tuned_options
+from epautotune.results.fit import other_options, spelt
 from epautotune.results.format import Result
 from epautotune.space.settings import BufferSize
 from epautotune.space.target import Gpu, Target
@@ -10,18 +10,12 @@ _B200_SMS = 148
 
 
 def export(result: Result, form: str) -> str:
-    transport, options = result.transport, tuned_options(result)
-    lines = [transport.export(form, result.pair, result.workload.num_ranks if result.workload else None)]
-    if form == "python":
-        if keywords := ", ".join(f"{name}={value}" for name, value in transport.unusual_options(options).items()):
-            lines.append(f"buffer_arguments = dict({keywords})  # the buffer that they were tuned on")
-        lines += transport.export_buffer(result.pair, transport.options | options)
-    return "\n".join(lines)
+    return result.exported(form)
 
 
 def options_text(result: Result) -> str:
     """Name the options of the buffer that the result was tuned on, where they are not the defaults."""
-    return spelt(result.transport.unusual_options(tuned_options(result)))
+    return spelt(result.transport.unusual_options(result.tuned_options))
 
 
 def unlike_server(result: Result, name: str) -> list[str]:

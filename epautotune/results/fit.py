@@ -24,7 +24,7 @@ _SURROUNDINGS = {"gpu": "GPU", "build": "DeepEP build", "torch": "torch", "cuda"
 
 def check_fit(result: Result, target: Target, origin: object, environment: Environment | None = None) -> list[str]:
     """Raise InputError where the winners are unsafe or meaningless. Return a warning for each milder difference."""
-    if result.environment and result.environment.shared_gpu:
+    if result.shared_gpu:
         raise InputError(f"{origin}: its ranks shared one GPU, so its winners mean nothing. Tune with a GPU for each.")
     misfits = _differences(result.transport, target.transport, {"name": "back end"})
     misfits += _differences(result.workload, target.workload, _DECISIVE)
@@ -50,7 +50,7 @@ def known_limits(result: Result) -> list[str]:
     found: dict[str, list[str]] = {}
     for place, (num_ranks, num_nodes) in places.items():
         work = mildest_workload(num_ranks)
-        target = Target(result.transport, "", ANY_GPU, work, num_nodes, options=tuned_options(result))
+        target = Target(result.transport, "", ANY_GPU, work, num_nodes, options=result.tuned_options)
         if reason := next(filter(None, (why_illegal(target, setting) for setting in result.pair)), None):
             found.setdefault(reason, []).append(place)
     return [f"These settings cannot run {' or '.join(where)}: {reason}." for reason, where in found.items()]
@@ -61,27 +61,20 @@ def check_given(result: Result, target: Target, deepep: DeepEP, environment: Env
     warnings = check_fit(result, target, deepep.result, environment)
     if not (misfit := options_misfit(result, target.options, deepep.result)):
         return warnings
-    # A config and a result that both date from before the options still go together.
-    if result.options or any(getattr(deepep, name) is not None for name in target.options):
+    if not result.options_assumed or target.transport.stated_options(deepep):
         raise InputError(f"{misfit} Or give [deepep] the result's values.")
     return [*warnings, misfit]
 
 
 def tuned_options(result: Result) -> Options:
-    """Return the options of the buffer that a result was tuned on, as far as they are known."""
-    transport = result.transport
-    if result.options is not None:
-        return {name: result.options[name] for name in transport.options if name in result.options}
-    if not result.environment:  # written by hand
-        return {}
-    return {name: value for name, value in transport.options.items() if name not in transport.late_options}
+    return result.tuned_options
 
 
 def other_options(result: Result, options: Mapping[str, bool]) -> Options:
     """Return those of `options` that a result was not tuned with. Settings that the user stated go with any."""
     if result.kept_baseline and result.baseline_source == "config":
         return {}
-    tuned = {name: value for name, value in tuned_options(result).items() if name not in result.transport.mild_options}
+    tuned = {name: value for name, value in result.tuned_options.items() if name not in result.transport.mild_options}
     return {name: not value for name, value in tuned.items() if options.get(name, value) != value}
 
 

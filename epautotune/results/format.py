@@ -1,5 +1,6 @@
 """The result file. Only `format`, `backend`, `dispatch` and `combine` are required."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -16,15 +17,14 @@ from epautotune.config.syntax import parse_json
 from epautotune.config.values import nearest
 from epautotune.errors import InputError
 from epautotune.files import read_text, write_atomically
-from epautotune.results.foreign import foreign_document
-from epautotune.results.statements import statements
+from epautotune.results.foreign import code_lines, exported_values, foreign_document
 from epautotune.space.settings import OPS, Op, Pair, Setting
 from epautotune.space.target import Target, Transport, Workload
 from epautotune.transports.registry import TRANSPORTS, transport_named
 
 FORMAT = 1
 MAX_FILE_MB = 64
-MAX_SCRIPT_CHARS = 2**18
+MAX_EXPORT_CHARS = 2**14
 MAX_TABLE_KEYS = 1000
 MIN_SAMPLES = 3  # of a rank, for anything to be said of it
 _NOISY_SPREAD = 0.2  # interquartile range over median
@@ -39,6 +39,19 @@ Status = Literal["ok", "wrong", "hang", "trap", "killed", "error", "skipped"]
 
 class NewerFormat(InputError):
     """A file that a later version wrote."""
+
+
+def migrate(data: dict[str, Any]) -> dict[str, Any]:
+    """Bring a record, or a line of a journal, from the form that an earlier release stored to today's."""
+    # The first release had no buffer modes, and always tuned with these.
+    if data.get("backend") == "deepep-v2" and data.get("environment") is not None and data.get("options") is None:
+        modes = ("prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction")
+        return data | {"options": dict.fromkeys(modes, True), "options_assumed": True}
+    # Its journals list a setting's values in this order, with no names.
+    if "event" in data and isinstance(setting := data.get("setting"), list) and setting[2:]:
+        knobs = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
+        return data | {"setting": [setting[0], dict(zip(knobs, setting[1:], strict=True))]}
+    return data
 
 
 def _lower_known(data: Any, known: Container[str], where: str = "") -> Any:
@@ -73,8 +86,8 @@ class Record(BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _take_any_case(cls, data: Any) -> Any:
-        return _lower_known(data, cls.model_fields)
+    def _take_any_case_and_age(cls, data: Any) -> Any:
+        return migrate(_lower_known(data, cls.model_fields)) if isinstance(data, dict) else data
 
     @pydantic.model_serializer(mode="wrap")
     def _keep_unknown_nulls(self, dump: Any) -> Any:
@@ -251,6 +264,7 @@ class Result(Choice):
     workload: _StoredWorkload | None = None
     environment: Environment | None = None
     options: Annotated[dict[str, pydantic.StrictBool], BeforeValidator(_refuse_long)] | None = None  # of its buffer
+    options_assumed: bool | None = None  # nobody chose them, so a job that chooses none either may differ
     num_qps_per_rank: Whole | None = None
     default: Choice | None = None
     baseline: Choice | None = None
@@ -304,9 +318,41 @@ class Result(Choice):
         return self.source == "default" or bool(self.reference and self.reference.pair == self.pair)
 
     @property
+    def on_gpu(self) -> bool:
+        return bool(self.environment and self.environment.device.startswith("cuda"))
+
+    @property
+    def shared_gpu(self) -> bool:
+        return bool(self.environment and self.environment.shared_gpu)
+
+    @property
+    def is_inference(self) -> bool:
+        return bool(self.workload and self.workload.mode == "inference")
+
+    @property
+    def chosen_in_steps(self) -> bool:
+        """True if the winner won by the job's step time, which it may do with slower transfers."""
+        return bool(self.steps and self.steps.gain)
+
+    @property
     def overrides_framework(self) -> bool:
         """True for a winner, and for settings that the user stated. Otherwise a framework keeps its own."""
         return not self.kept_baseline or self.baseline_source == "config"
+
+    def exported(self, form: str) -> str:
+        """Write the winners in another tool's form."""
+        transport, options = self.transport, self.tuned_options
+        lines = [transport.export(form, self.pair, self.workload.num_ranks if self.workload else None)]
+        if form == "python":
+            if keywords := ", ".join(f"{name}={value}" for name, value in transport.unusual_options(options).items()):
+                lines.append(f"buffer_arguments = dict({keywords})  # the buffer that they were tuned on")
+            lines += transport.export_buffer(self.pair, transport.options | options)
+        return "\n".join(lines)
+
+    @property
+    def tuned_options(self) -> dict[str, bool]:
+        """The options of the buffer that it was tuned on, as far as they are known."""
+        return {name: value for name, value in (self.options or {}).items() if name in self.transport.options}
 
 
 def _check_spelling(op: Op, knobs: Knobs, transport: Transport) -> None:
@@ -333,14 +379,31 @@ def read_given(path: str | os.PathLike[str]) -> dict[str, Any]:
     if _JSON_FOR_PATH.search(str(path)) and not os.path.exists(path):
         raise InputError(f"{str(path)[:60]}...: is JSON, where a path is needed. Save it to a file, and name that.")
     text = read_text(path, MAX_FILE_MB)
-    is_script = not text.lstrip().startswith("{") and len(text) <= MAX_SCRIPT_CHARS
-    if is_script and (foreign := foreign_document(statements(text, str(path)), path)):
-        return {"format": FORMAT, **foreign}
+    if not text.lstrip().startswith("{"):
+        return _exported_document(text, path)
     data = parse_json(text, str(path), "Correct it, or name a file that `epautotune tune` or `export` wrote")
-    is_foreign = isinstance(data, dict) and "format" not in map(str.lower, data)
-    if is_foreign and (foreign := foreign_document(list(data.items()), path)):
-        return {"format": FORMAT, **foreign}
-    return _own_document(data, path)
+    try:
+        sglangs = [item for item in data.items() if item[0].lower().startswith("normal_")]
+        foreign = None if "format" in map(str.lower, data) else foreign_document(sglangs)
+    except InputError as error:
+        raise InputError(f"{path}: {error}.") from None
+    return {"format": FORMAT, **foreign} if foreign else _own_document(data, path)
+
+
+def _exported_document(text: str, path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a script only if `export` writes each of its lines, in that order, for the settings that it seems to set."""
+    lines = code_lines(text) if len(text) <= MAX_EXPORT_CHARS else []
+    with contextlib.suppress(InputError):
+        if foreign := foreign_document(exported_values(lines)):
+            document = {"format": FORMAT, **foreign}
+            written = iter(code_lines(parse_record(Result, document, path).exported(foreign["imported_from"])))
+            if all(line in written for line in lines):
+                return document
+    raise InputError(
+        f"{path}: is neither a JSON object nor the lines that `epautotune export` writes, and what a script sets is "
+        "known only by running it. Set [deepep] backend and num_sms to the job's own, or start the job with "
+        "`epautotune run`, which takes all of its settings from its calls."
+    )
 
 
 def _own_document(data: Any, path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def list_items(folder: Path) -> list[Item]:
                     identity = path.stem if kind == "entry" else digest_of(name)
                     found.append(Item(kind, identity, path, age_days, state, record, record.key if record else None))
         items += sorted(found, key=lambda item: (item.age_days, item.id))
-    # Old bans, journals, configs and marks state no key, but are named after one that another file may state.
+    # A file that states no key is named after one that another file may state.
     keys = {digest_of(key): key for item in items if item.key for key in (item.key, calls_key(item.key))}
     return [dataclasses.replace(item, key=item.key or keys.get(_named_after(item))) for item in items]
 

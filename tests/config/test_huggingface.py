@@ -144,7 +144,7 @@ def test_explicit_keys_win_and_the_file_wins_over_a_flavor(load, save):
         (hf("a", 4096, num_experts=8, top_k=50), "Set top_k under [model]"),
         (QWEN | {"num_local_experts": 32}, "num_experts = 256 and num_local_experts = 32 disagree"),
         (QWEN | {"hidden_size": True}, "[model] dim = true (from "),
-        (QWEN | {"num_experts_per_tok": [8, 4]}, "is not a whole number"),
+        (QWEN | {"num_experts_per_tok": [8, 4]}, "8, 4"),
         ({"vision_config": {"hidden_size": 1152}}, "has no hidden_size"),
         ([1], "is not a JSON object"),
     ],
@@ -160,3 +160,44 @@ def test_a_missing_or_cut_file_names_both_files(refusal, tmp_path):
     assert f"train.toml: [model] hf_config: {tmp_path}/config.json: cannot be read" in refusal(TOML)
     (tmp_path / "config.json").write_text('{\n"hidden_size": ')
     assert "line 2" in refusal(TOML)
+
+
+def moe_block(experts, width):
+    return {"block_type": "moe", "n_routed_experts": experts, "num_experts_per_tok": 9, "moe_intermediate_size": width}
+
+
+BLOCKS = [{"block_type": "mamba"}, moe_block(240, 2048), moe_block(496, 2560)]
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"block_configs": BLOCKS},
+        {"block_configs": [{"attention": {"num_heads": 8}, "ffn": {"moe": block}} for block in BLOCKS]},
+        {"per_layer_config": {"3": BLOCKS[2]}, "num_experts": 240, "num_experts_per_tok": 9},
+        {"num_experts": [0, 240, 496], "num_experts_per_tok": [0, 9, 9], "moe_intermediate_size": 2560},
+    ],
+)
+def test_layers_that_differ_are_named_and_one_kind_can_be_picked(load, refusal, save, layers):
+    save(hf("nemotron_h", 4096, moe_latent_size=1024, num_experts=512) | layers)
+    for message in (refusal(TOML), refusal(TOML, "model.top_k=9")):
+        assert "240" in message and "496" in message and "512" not in message.rpartition("config.json")[2]
+    model = load(TOML, "model.num_experts=496").model
+    assert (model.dim, model.num_experts, model.top_k, model.moe_inter_dim) == (1024, 496, 9, 2560)
+
+
+def test_layers_that_agree_win_over_the_top_level(load, save):
+    save(hf("nemotron_h", 4096, num_experts=512, block_configs=BLOCKS[:2] * 3))
+    assert (load(TOML).model.num_experts, load(TOML).model.top_k) == (240, 9)
+
+
+def full_width(text):
+    return "".join(chr(ord(char) + 0xFEE0) for char in text)
+
+
+def test_full_width_letters_give_the_same_model(load, save):
+    data = routed("deepseek_v3", 7168, 256, 8, **GROUPS, topk_method="greedy", scoring_func="softmax")
+    save(data)
+    clean = load(TOML).model
+    save({full_width(key): full_width(str(value)) for key, value in data.items()})
+    assert load(TOML).model == clean and clean.route_norm

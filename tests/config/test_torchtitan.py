@@ -141,3 +141,19 @@ def test_num_tokens_changes_what_is_tuned_but_not_what_must_fit(load):
     assert (workload_of(config, 8, "torch").num_tokens, token_capacity(config)) == (128, 16384)
     alone = load_config({"model": {"dim": 256, "num_experts": 8, "top_k": 2}, "deepep": {"num_tokens": 128}})
     assert token_capacity(alone) == 128
+
+
+@pytest.mark.parametrize(
+    ("named", "stated", "backend"),
+    [
+        ("hybridep", "", "hybrid-ep"),
+        ("Hybrid_EP", "auto", "hybrid-ep"),
+        ("hybridep", "torch", "torch"),
+        ("deepep_v2", "", "deepep-v2"),
+        ("deepep", "", "auto"),
+        ("standard", "", "auto"),
+    ],
+)
+def test_the_back_end_that_torchtitans_key_names_is_the_default(load, named, stated, backend):
+    config = load(JOB.replace('"deepep"', f'"{named}"'), f"deepep.backend={stated}")
+    assert config.deepep.backend == backend

@@ -60,3 +60,27 @@ def start(config, env):
             return epautotune.setup(config).to_json(), os.getpid()
         finally:
             epautotune.shutdown()
+
+
+def step_config(**deepep):
+    """The config of `18f8d8a/`, whose finalists take turns in steps."""
+    search = {"objective": "step", "num_sms": [32], "dispatch_nvl_chunk": [4, 8, 16], "combine_nvl_chunk": [8]}
+    return config("deepep-v1", search, **deepep)
+
+
+def train(config, env, steps):
+    """Take steps with the default layer after `setup`. Returns what `start` does."""
+    import torch
+
+    import epautotune
+
+    with installation(config["deepep"]["backend"], env):
+        try:
+            result, layer = epautotune.setup(config), epautotune.MoE()
+            optimizer = torch.optim.SGD(layer.parameters(), 1e-3)
+            for _ in range(steps):
+                layer(torch.randn(24, 256, requires_grad=True)).sum().backward()
+                optimizer.step()
+            return result.to_json(), os.getpid()
+        finally:
+            epautotune.shutdown()

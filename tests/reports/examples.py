@@ -6,7 +6,7 @@ import random
 from rich.console import Console
 
 from epautotune.reports.terminal import print_report
-from epautotune.results.benchmark import CALLS, VARIANTS, Benchmark
+from epautotune.results.benchmark import CALLS, Benchmark
 from epautotune.results.format import RankTimes, Result, Steps
 from epautotune.results.steps import with_choice
 
@@ -101,7 +101,7 @@ def benchmark(times_us=None, **changes):
         {
             "num_tokens": num_tokens,
             "traffic": {"nvl_bytes": 100_000_000, "rdma_bytes": 20_000_000},
-            "timings": dict(zip(VARIANTS, map(timings, times), strict=True)),
+            "timings": dict(zip(("tuned", "default", "all-to-all"), map(timings, times), strict=True)),
             "gains": {"default": gain(times[0], times[1]), "all-to-all": gain(times[0], times[2])},
         }
         for num_tokens, times in (times_us or {2048: (300, 400, 900), 4096: (500, 800, 2000)}).items()

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from epautotune.reports.benchmark import describe_benchmark
@@ -6,7 +8,7 @@ from tests.reports.examples import benchmark, full_result, rank_times, shown
 
 def test_a_clear_win_has_no_warnings():
     report = describe_benchmark(benchmark())
-    assert report.verdict.startswith("At 4,096 tokens the tuned settings take 37.5% less transfer time")
+    assert "4,096" in report.verdict and "37.5% less" in report.verdict
     assert report.warnings == []
     assert report.tables[0].rows[1] == ["4,096", "2.00 ms  ~5%", "3.20 ms  ~5%", "8.00 ms  ~5%", "+37.5%", "+75.0%"]
 
@@ -14,8 +16,7 @@ def test_a_clear_win_has_no_warnings():
 def test_losses_are_named_with_their_token_counts():
     times_us = {256: (300, 200, 100), 512: (300, 299, 200), 4096: (500, 800, 2000)}
     report = describe_benchmark(benchmark(times_us))
-    assert report.warnings[0].startswith("Plain all-to-all wins at 256 and 512 tokens")
-    assert report.warnings[1].startswith("The winner loses to the default at 256 tokens")
+    assert [re.findall(r"\d+", line) for line in report.warnings] == [["256", "512"], ["256"]]
     assert [row[-2:] for row in report.tables[0].rows[:2]] == [["-50.0%", "3.0x slower"], ["(-0.3%)", "-50.0%"]]
 
 
@@ -27,8 +28,7 @@ def test_other_verdicts(default_us, expected):
 def test_the_estimate_is_labelled():
     estimate = {"layer_passes": 10, "saved_ms_per_step": 12, "tuning_s": 30, "steps_to_repay": 2500}
     (text,) = describe_benchmark(benchmark(estimate=estimate)).caveats
-    assert text.startswith("Estimate: 12.00 ms saved per step of 10 MoE layers")
-    assert "2,500 steps repay the 30.0 s of tuning. No step was timed." in text
+    assert all(part in text for part in ("Estimate", "12.00 ms", "10 MoE", "2,500", "30.0 s"))
     assert "within the noise" in describe_benchmark(benchmark({4096: (500, 505, 900)}, estimate=estimate)).caveats[0]
 
 

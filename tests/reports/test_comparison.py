@@ -40,14 +40,14 @@ def test_two_results(report):
     assert (found["same_settings"], found["environment_differences"]) == (False, ["gpu"])
     assert found["time_change"] == pytest.approx(-0.1)
     lines = [" ".join(line.split()) for line in report(full_result(), other).splitlines()]
-    assert "The settings differ. B takes 10.0% less transfer time than A." in lines
+    assert "10.0% less" in lines[1]
     assert {"dispatch nvl_chunk 16 8 differs", "num_sms 32 32", "gpu Example GPU Other GPU"} <= set(lines)
 
 
 def test_times_of_different_workloads_are_not_compared(report):
     both = full_result(), full_result(workload=workload(num_tokens=128), time_us=100)
     assert report(*both, flags=["--json"])["time_change"] is None
-    assert "the workloads differ in num_tokens" in report(*both)
+    assert report(*both, flags=["--json"])["workload_differences"] == ["num_tokens"]
 
 
 @pytest.mark.parametrize("second", [full_result, benchmark, minimal_result])

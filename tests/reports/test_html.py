@@ -12,6 +12,7 @@ import pytest
 
 from epautotune.cli.main import main
 from epautotune.results.format import Result
+from epautotune.results.summary import verdict
 from epautotune.space.target import NUM_SMS, Knob
 from epautotune.transports.registry import PLAIN, TRANSPORTS
 from tests.reports.examples import HOSTILE, benchmark, full_result, minimal_result, rank_times, workload
@@ -45,8 +46,8 @@ def page_of(tmp_path):
 
 def test_a_results_page(page_of, capsys):
     page = page_of(full_result(ranks=rank_times([0] * 15 + [400])))
-    assert "Confirmed" in capsys.readouterr().out
-    parts = ["Confirmed", "Rank 15 on node1", "Dispatch candidates", "Time against SMs", "Time by rank", "[deepep]"]
+    assert "25.0%" in capsys.readouterr().out
+    parts = ["25.0%", "Rank 15 on node1", "Dispatch candidates", "Time against SMs", "Time by rank", "[deepep]"]
     assert sorted(parts, key=page.text.index) == parts
     assert page.cells("is-winner") == ["winner, 1.01 ms", "winner, 1.02 ms"]
     assert page.cells("is-default") == ["default, 1.80 ms", "default, 1.63 ms"]
@@ -67,7 +68,7 @@ def test_one_node_has_one_map_for_each_op(page_of):
 
 @pytest.mark.parametrize("backend", ["deepep-v1", "deepep-v2", "torch"])
 def test_minimal_results(page_of, backend):
-    assert "have not been compared" in page_of(minimal_result(backend)).text
+    assert verdict(minimal_result(backend)) in page_of(minimal_result(backend)).text
 
 
 def test_text_from_files_stays_text_and_the_page_loads_nothing(page_of):

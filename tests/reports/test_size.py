@@ -1,27 +1,14 @@
-import random
-from statistics import median
-
-import numpy as np
 import pytest
 from pydantic import ValidationError
 
 from epautotune.config.syntax import MAX_JSON_BRACKETS, parse_json
 from epautotune.errors import InputError
-from epautotune.reports.fabric import _median_without, find_stragglers
-from epautotune.reports.figures import result_figures
+from epautotune.reports.fabric import find_stragglers
+from epautotune.reports.figures import figures_of
 from epautotune.reports.page import render_page
 from epautotune.reports.result import describe_result
 from epautotune.results.benchmark import Benchmark
 from tests.reports.examples import benchmark, full_result, rank_times
-
-
-def test_a_median_with_rows_left_out_is_exact():
-    rng = random.Random(0)
-    for _ in range(200):
-        table = np.array([[rng.randrange(6) for _ in range(3)] for _ in range(rng.randrange(2, 10))])
-        cut = rng.randrange(1, len(table))
-        expected = [median(column) for column in table[cut:].T.tolist()]
-        assert _median_without(np.sort(table, axis=0), table[:cut]).tolist() == expected
 
 
 def test_a_large_job_names_its_stragglers_on_a_small_page():
@@ -29,7 +16,7 @@ def test_a_large_job_names_its_stragglers_on_a_small_page():
     result = full_result(ranks=rank_times(lags_us))
     found = [slow.ranks for slow in find_stragglers(result.ranks, on_gpu=True)]
     assert found == [tuple(range(560, 568)), *((rank,) for rank in range(1, 4096, 100))]
-    page = render_page(describe_result(result), result_figures(result))
+    page = render_page(describe_result(result), figures_of(result))
     assert "Node node70" in page and "Rank 4001 on node500" in page and "<title>rank 4001, node500" in page
     assert len(page) < 150_000
 

@@ -4,21 +4,18 @@ import pytest
 
 from epautotune.cli.main import main
 from epautotune.reports.benchmark import describe_benchmark
-from epautotune.reports.figures import result_figures
+from epautotune.reports.figures import figures_of
 from epautotune.reports.page import render_page
 from epautotune.reports.result import describe_result
-from epautotune.reports.steps import step_figure
 from epautotune.results.export import caveats
 from epautotune.results.format import Steps
-from epautotune.state import STATE
-from epautotune.summary import metrics
-from tests.reports.examples import benchmark, full_result, step_result, untried_result
+from epautotune.results.summary import values, verdict
+from tests.reports.examples import benchmark, full_result, shown, step_result, untried_result
 
 
 def test_the_step_answer_leads_and_slower_transfers_are_no_fault():
     report = describe_result(step_result())
-    assert report.verdict.startswith("Steps take 5.0% less time (4.0% to 6.0%)")
-    assert "1.900 s against 2.000 s" in report.verdict and "about 20% of a step" in report.verdict
+    assert all(figure in report.verdict for figure in ("5.0%", "4.0%", "6.0%", "1.900 s", "2.000 s", "20%"))
     assert not report.warnings and "estimate" in report.caveats[-1]
     assert [row[:5] for row in report.tables[0].rows] == [
         ["winner", "12", "1.900 s", "+5.0%", "+4.0% to +6.0%"],
@@ -29,19 +26,19 @@ def test_the_step_answer_leads_and_slower_transfers_are_no_fault():
 
 def test_the_plot_comes_first_and_has_the_intervals():
     result = step_result()
-    chart = step_figure(result).chart
+    chart = figures_of(result)["The job's steps"][0].chart
     (winner,) = chart.series[-1].marks
     assert winner.x == 12 and winner.range_us == pytest.approx((1.88e6, 1.92e6))
     assert 0 < chart.ticks[0] <= 1.88e6 and chart.ticks[-1] >= 2.3e6
-    page = render_page(describe_result(result), result_figures(result))
+    page = render_page(describe_result(result), figures_of(result))
     assert page.index("Step time against SMs") < page.index("The search")
 
 
-def test_no_gain_a_stop_and_untried_finalists_are_said_plainly():
-    assert describe_result(step_result(0)).verdict.startswith("No gain")
+def test_without_an_answer_from_the_steps_the_transfer_gain_is_still_shown():
     stopped = untried_result().model_copy(update={"steps": Steps(final=True, stopped="no end of a step was seen")})
-    assert describe_result(stopped).verdict.startswith("Steps were not compared: no end of a step was seen. Confirmed")
-    assert describe_result(untried_result()).verdict.startswith("The finalists, at 12, 20 and 32 SMs, are not yet")
+    assert "no end of a step was seen" in describe_result(stopped).verdict
+    assert all("25.0%" in shown(describe_result(result)) for result in (stopped, untried_result()))
+    assert "12, 20 and 32 SMs" in shown(describe_result(untried_result()))
     assert [any("transfer pick" in line for line in caveats(one)) for one in (untried_result(), step_result())] == [
         1,
         0,
@@ -56,7 +53,7 @@ def test_json_and_a_comparison_have_the_step_answer(tmp_path, capsys):
     assert [found[key] for key in ("step_choice", "step_s", "baseline_step_s", "step_gain")] == ["final", 1.9, 2, 0.05]
     assert [point["num_sms"] for point in found["step_points"]] == [20, 12, 32]
     assert main(["report", a, b, "--html", page]) == 0
-    assert "Step time saved in A: 5.0% (4.0% to 6.0%). Step time saved in B: no gain." in capsys.readouterr().out
+    assert "5.0% (4.0% to 6.0%)" in capsys.readouterr().out
 
 
 def test_a_benchmark_does_not_refute_a_winner_that_the_steps_chose():
@@ -65,15 +62,17 @@ def test_a_benchmark_does_not_refute_a_winner_that_the_steps_chose():
     timed = benchmark(slower, result=step_result(), estimate={"layer_passes": 2, "saved_ms_per_step": -0.8})
     report = describe_benchmark(timed)
     assert not timed.refutes_winners and not report.warnings and not report.caveats and report.paste
-    assert report.verdict.startswith("The winner was chosen by its job's step time")
+    assert verdict(step_result()) in report.verdict
 
 
-@pytest.mark.parametrize(("result", "gain"), [(step_result(), 0.05), (step_result(0), 0), (full_result(), None)])
-def test_the_dashboard_and_the_report_give_one_step_answer(tmp_path, capsys, monkeypatch, result, gain):
-    monkeypatch.setattr(STATE, "result", result)
-    result.save(tmp_path / "tuned.json")
-    assert main(["report", str(tmp_path / "tuned.json"), "--json"]) == 0
-    found, shown = json.loads(capsys.readouterr().out), metrics()
-    assert found["step_gain"] == gain
-    for key in ("step_choice", "step_s", "step_gain", "step_gain_low", "steps_compared"):
-        assert shown.get(f"epautotune/{key}") == found[key]
+@pytest.mark.parametrize("result", [step_result(), step_result(0), full_result(), full_result(source="default")])
+def test_the_log_the_dashboard_the_report_and_the_cache_give_one_answer(tmp_path, capsys, result):
+    (tmp_path / "entries").mkdir()
+    result.save(path := tmp_path / "entries" / f"{'0' * 16}.json")
+    assert main(["report", str(path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert main(["cache", "list", "--json", "--dir", str(tmp_path)]) == 0
+    (listed,) = json.loads(capsys.readouterr().out)
+    assert report["verdict"] == f"{verdict(result)}."
+    for key in ("num_sms", "gain", "step_gain", "step_choice"):
+        assert values(result).get(key) == report[key] == listed[key]

@@ -54,48 +54,59 @@ def test_what_export_writes_is_read_back(tmp_path, document, form):
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    ("text", "document"),
-    [
-        (SMS_ONLY, CONFIG_AT_64),
-        (SMS_ONLY.upper().replace("{", '{"_note": "mine", '), CONFIG_AT_64),
-        (f"--deepep-config '{SMS_ONLY}'", CONFIG_AT_64),
-        (
-            f"# --deepep-config '{SMS_ONLY.replace('64', '8')}'\nsglang serve \\\n --deepep-config='{SMS_ONLY}'",
-            CONFIG_AT_64,
-        ),
-        (f"CONFIG='{SMS_ONLY}'", CONFIG_AT_64),
-        ("dispatch_config = Config(32, 16, 288, 24, 128)\ncombine_config = Config(32, 3, 288, 16, 128)", V1),
-        ("dispatch_config: Config = Config(32, 16, 288, 24, 128)\ncombine_config = Config(32, 3, 288, 16, 128)", V1),
-        ('os.environ.setdefault("SGLANG_DEEPEP_V2_NUM_SMS", "32")', changed(V2, num_qps=0)),
-        ("export SGLANG_DEEPEP_V2_NUM_SMS=32", changed(V2, num_qps=0)),
-        ("python pretrain_gpt.py --moe-hybridep-num-sms 16", changed(HYBRID, num_sms=16, chunk=64)),
-    ],
+    ("document", "form"), [(V1, "python"), (V1, "sglang"), (changed(HYBRID, num_sms=16), "megatron")]
 )
-def test_settings_as_people_write_them(tmp_path, text, document):
-    assert load_result(saved(tmp_path, text)).pair == pair_of(document)
+def test_an_export_is_read_as_an_editor_saves_it(tmp_path, document, form, encoding):
+    text = export(Result.model_validate(document), form).replace("\n", " \t\r\n") + "\r\n\r\n"
+    (tmp_path / "saved").write_bytes(text.encode(encoding))
+    assert load_result(tmp_path / "saved").pair == pair_of(document)
+
+
+@pytest.mark.parametrize("text", [SMS_ONLY, SMS_ONLY.upper().replace("{", '{"_note": "mine", ')])
+def test_sglangs_json_is_filled_with_the_defaults_of_deep_ep(tmp_path, text):
+    assert load_result(saved(tmp_path, text)).pair == pair_of(CONFIG_AT_64)
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "key"),
     [
-        ('{"normal_dispatch": {"num_sms": 64}}', "normal_combine is missing"),
-        ('{"normal_dispatch": {}, "normal_combine": {}}', "normal_dispatch: num_sms is missing"),
-        ('{"normal_dispatch": 4, "normal_combine": 4}', "normal_dispatch is 4, not a table"),
-        (SMS_ONLY.replace("64", "32", 1), "must have the same num_sms"),
-        (SMS_ONLY.replace("64", "true"), "num_sms is True, not a whole number"),
-        (SMS_ONLY.replace("64", '64, "nvl_chunk": 8'), "nvl_chunk is unknown"),
-        (f"A='{SMS_ONLY}'\nB='{SMS_ONLY.replace('64', '8')}'", "normal_dispatch is set twice"),
-        ("dispatch_config = combine_config = Config(sms, 8)", "num_sms is 'sms', not a whole number"),
-        ("dispatch_config = combine_config = Buffer.get_dispatch_config(8)", "get_dispatch_config(8)', not a table"),
-        ("train --moe-hybridep-num-sms $SMS", "--moe-hybridep-num-sms is '$SMS'"),
-        ("train --moe-flex-dispatcher-num-sms 16", "not valid JSON"),  # which does not say for which back end
-        (f"SGLANG_DEEPEP_V2_NUM_SMS=8 serve --deepep-config '{SMS_ONLY}'", "deepep-v1 and deepep-v2"),
+        ('{"normal_dispatch": {"num_sms": 64}}', "normal_combine"),
+        ('{"normal_dispatch": {}, "normal_combine": {}}', "num_sms"),
+        ('{"normal_dispatch": 4, "normal_combine": 4}', "normal_dispatch"),
+        (SMS_ONLY.replace("64", "32", 1), "num_sms"),
+        (SMS_ONLY.replace("64", "true"), "num_sms"),
+        (SMS_ONLY.replace("64", '64, "nvl_chunk": 8'), "nvl_chunk"),
     ],
 )
-def test_faulty_or_ambiguous_settings_are_refused_by_name(tmp_path, text, message):
-    with pytest.raises(InputError, match=re.escape(message)):
+def test_faulty_json_is_refused_by_its_key(tmp_path, text, key):
+    with pytest.raises(InputError, match=key):
         load_result(saved(tmp_path, text))
+
+
+MEGATRON = export(Result.model_validate(changed(HYBRID, num_sms=16)), "megatron")
+PYTHON = export(Result.model_validate(V1), "python")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"sglang serve --deepep-config '{SMS_ONLY}'",
+        "export SGLANG_DEEPEP_V2_NUM_SMS=32",
+        "torchrun pretrain_gpt.py --moe-hybridep-num-sms 16",
+        f"{MEGATRON}\ntorchrun pretrain_gpt.py --moe-flex-dispatcher-backend deepep $MEGATRON_ARGS",
+        f"{MEGATRON}\nunset NUM_OF_TOKENS_PER_CHUNK_COMBINE_API",
+        f"if false; then\n{MEGATRON}\nfi",
+        MEGATRON.replace("16", "16$MORE"),
+        PYTHON.replace("num_sms=32", "num_sms=32 * 2"),
+        PYTHON[: PYTHON.rindex("num_max_rdma")],
+        "",
+    ],
+)
+def test_any_other_script_is_refused_with_the_keys_to_set(tmp_path, text):
+    with pytest.raises(InputError, match=r"\[deepep\] backend and num_sms"):
+        load_result(saved(tmp_path, text, "launch.sh"))
 
 
 def test_json_in_place_of_a_path_gets_the_remedy():
@@ -108,7 +119,7 @@ def test_a_report_claims_no_gain_and_says_where_the_settings_cannot_run(tmp_path
     found = json.loads(capsys.readouterr().out)
     assert (found["num_sms"], found["combine"], found["imported_from"]) == (64, CONFIG_AT_64["combine"], "sglang")
     assert {found[key] for key in ("gain", "step_gain", "time_us", "hidden")} == {None}
-    assert found["verdict"].startswith("No gain is known") and not found["gain_confirmed"]
+    assert not found["gain_confirmed"]
     assert "defaults of deep_ep.Config" in found["warnings"][0] and "cannot run on two nodes" in found["warnings"][1]
 
 

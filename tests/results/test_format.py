@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from epautotune import InputError, Result, load_result
 from epautotune.results.benchmark import Benchmark
+from epautotune.results.format import migrate
 from tests.reports.examples import benchmark, full_result
 
 WINNER = {"num_sms": 32, "nvl_chunk": 16, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 128}
@@ -36,9 +37,9 @@ def test_other_encodings_read_the_same(tmp_path, encoding):
     ("text", "message"),
     [
         (json.dumps(LEAST) + "}garbage", "not valid JSON"),
-        ("[" * 100_000, "nested deeper"),
+        ('{"a":' + "[" * 100_000, "nested deeper"),
         (json.dumps({"format": 1, "kind": "benchmark"}), "is a benchmark"),
-        ("[]", "not an epautotune file"),
+        ("{}", "not an epautotune file"),
         (json.dumps({**LEAST, "format": 2}), "Upgrade epautotune"),
         (json.dumps({**LEAST, "format": "1"}), "not a whole number"),
         (json.dumps({**LEAST, "combine": {**WINNER, "num_sms": 24}}), "same num_sms"),
@@ -100,3 +101,9 @@ def test_a_misspelt_knob_is_refused_and_does_not_count_as_zero(load, typed):
             load(document)
     assert load(right | {"combine": {"num_sms": 8, "note": "mine"}}).pair.combine.num_qps == 0
     assert load(right | {"combine": {"num_sms": 8, "num_qps": 65, **typed}}).pair.combine.num_qps == 65
+
+
+def test_a_journal_line_with_unnamed_values_gets_their_names():
+    line = migrate({"event": "start", "setting": ["combine", 32, 8, 256, 6, 128, 0]})
+    knobs = {"num_sms": 32, "nvl_chunk": 8, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 128, "num_qps": 0}
+    assert line == migrate(line) == {"event": "start", "setting": ["combine", knobs]}
