@@ -50,7 +50,7 @@ def test_a_results_page(page_of, capsys):
     parts = ["25.0%", "Rank 15 on node1", "Dispatch candidates", "Time against SMs", "Time by rank", "[deepep]"]
     assert sorted(parts, key=page.text.index) == parts
     assert page.cells("is-winner") == ["winner, 1.01 ms", "winner, 1.02 ms"]
-    assert page.cells("is-default") == ["default, 1.80 ms", "default, 1.63 ms"]
+    assert page.cells("is-baseline") == ["baseline, 1.80 ms", "baseline, 1.63 ms"]
     assert page.cells("failed") == ["no answer in 30 s"]
     assert ("g", {"class": "slow"}) in page.elements
 
