@@ -103,3 +103,10 @@ def test_train_resumes_with_the_losses_of_an_unbroken_run(tmp_path):
         for path in (metrics, FILES / "unbroken.jsonl")
     )
     assert resumed == pytest.approx({step: unbroken[step] for step in (3, 4)}, rel=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(job.FILES.glob("**/export-*.txt")), ids=lambda path: path.name)
+def test_what_either_release_exported_is_read_back(path):
+    name = path.stem.split("-")[1]
+    (source,) = path.parent.glob("result.json" if name == "steps" else f"result-{name}.json")
+    assert load_result(path).pair == load_result(source).pair
