@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import os
 import sys
 from collections import Counter, defaultdict, deque
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -58,9 +58,15 @@ def record_routing(path: str | os.PathLike[str], max_calls: int = 8) -> Iterator
         backend, _ = STATE.active()
         keep(backend.group, backend.target.workload.num_experts, topk_idx)
 
+    def keep_theirs(patch: Patch, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
+        recomputing = in_backward()
+        if call.get("handle") is None and call.get("topk_idx") is not None and not recomputing:
+            keep(getattr(buffer, "group", None), patch.dispatch_of(buffer, call).num_experts, call["topk_idx"])
+        return proceed()
+
     with contextlib.ExitStack() as stack:
         for patch in _readers():
-            stack.enter_context(_watching(patch, keep))
+            stack.enter_context(intercepted(patch.kind, "dispatch", functools.partial(keep_theirs, patch)))
         stack.callback(setattr, STATE, "recorder", STATE.recorder)
         STATE.recorder = keep_own
         yield
@@ -88,28 +94,6 @@ def _readers() -> Iterator[Patch]:
         for transport in TRANSPORTS.values():
             if transport.releases and transport.patch.buffer_class(installed):
                 yield transport.patch(transport, installed, PatchPolicy())
-
-
-@contextlib.contextmanager
-def _watching(patch: Patch, keep: Callable[[Any, int, Tensor], None]) -> Iterator[None]:
-    def look(buffer: Any, call: Call) -> None:
-        recomputing = in_backward()
-        if call.get("handle") is None and call.get("topk_idx") is not None and not recomputing:
-            keep(getattr(buffer, "group", None), patch.dispatch_of(buffer, call).num_experts, call["topk_idx"])
-
-    def around(buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
-        if watching:
-            (torch.compiler.disable(look) if torch.compiler.is_compiling() else look)(buffer, call)
-        return proceed()
-
-    replacement, watching = intercepted(patch.kind, "dispatch", around), True
-    ours = replacement.__enter__()
-    try:
-        yield
-    finally:
-        watching = False
-        if patch.kind.dispatch is ours:  # or else a patch came or went in the block, and must stay as it is
-            replacement.__exit__(None, None, None)
 
 
 def _save(path: str | os.PathLike[str], layers: _Layers, mine: list[np.ndarray]) -> None:

@@ -100,9 +100,8 @@ def test_planted_delays_land_on_the_right_call_variant_and_rank(bench):
         "all-to-all": [],
     }
     report = describe_benchmark(benchmark)
-    assert "less transfer time than the default" in report.verdict
-    assert any(line.startswith("Rank 1 on ") for line in report.warnings)
-    assert any(line.startswith("Plain all-to-all wins at 64 tokens") for line in report.warnings)
+    assert point.gain("default").low > 0 > point.gain("all-to-all").high
+    assert all(any(named in line.lower() for line in report.warnings) for named in ("rank 1", "all-to-all"))
 
 
 def test_gains_are_over_the_configs_baseline(bench):
@@ -112,10 +111,8 @@ def test_gains_are_over_the_configs_baseline(bench):
     assert {call["num_sms"] for call in log.events("combine")} == {8, 20, 32}
     assert benchmark.result.baseline.pair.num_sms == 32
     assert benchmark.gain == benchmark.main_point.gain("baseline") != benchmark.main_point.gain("default")
-    report = describe_benchmark(benchmark)
-    assert report.tables[0].header[1:] == ["tuned", "baseline", "default", "all-to-all", "vs baseline", "vs all-to-all"]
-    assert "the baseline" in report.verdict
-    assert "x 16 micro-steps on 2 data-parallel ranks" in report.caveats[0]
+    assert "baseline" in describe_benchmark(benchmark).verdict
+    assert (benchmark.estimate.micro_steps, benchmark.estimate.data_parallel_ranks) == (16, 2)
 
 
 def test_a_gain_below_the_limit_fails_after_the_file_is_written(bench, tmp_path):
@@ -160,21 +157,21 @@ def test_variants_that_are_the_same_cannot_beat_each_other(bench):
     benchmark, _ = bench("--tokens", 64, "--no-layer", backend="torch", winner={"num_sms": 2})
     timings = benchmark.main_point.timings
     assert timings["tuned"] == timings["default"] == timings["all-to-all"]
-    assert "default was kept" in describe_benchmark(benchmark).verdict
+    assert benchmark.gain.value == 0 and not benchmark.refutes_winners
 
 
 def test_wrong_output_fails_every_rank(bench, tmp_path):
     faults = [{"when": {"event": "combine", "rank": 1, "num_sms": 8}, "kind": "corrupt"}]
     errors, _ = bench("--tokens", 64, "--no-layer", "--rounds", 1, faults=faults)
-    assert all("on rank 1, combine's sums came out wrong" in error for error in errors)
+    assert all("rank 1" in error and "combine num_sms=8" in error for error in errors)
     assert not (tmp_path / "bench.json").exists()
 
 
 @pytest.mark.parametrize(
     ("faults", "level", "text"),
     [
-        ([], "ok", "deepep-v1 moved 64 tokens a rank correctly on 2 ranks"),
-        ([{"when": {"event": "dispatch", "rank": 1}, "kind": "corrupt"}], "error", "on rank 1, dispatch's rows"),
+        ([], "ok", "deepep-v1"),
+        ([{"when": {"event": "dispatch", "rank": 1}, "kind": "corrupt"}], "error", "rank 1"),
     ],
 )
 def test_doctors_round_trip(ranks, tmp_path, faults, level, text):

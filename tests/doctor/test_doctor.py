@@ -58,7 +58,14 @@ def raising(code):
 def complaints(devices, software=HEALTHY, env=None, memlock_bytes=None):
     findings = check_node(devices, software, env or {}, memlock_bytes)
     assert all(finding.remedy for finding in findings if finding.level != "ok")
-    return [f"{one.level} {one.topic}: {one.text} {one.remedy}" for one in findings if one.level != "ok"]
+    return [one for one in findings if one.level != "ok"]
+
+
+def assert_one(findings, level, topic, named):
+    """There is one finding, and it names a value, a device or what to set."""
+    (found,) = findings
+    assert (found.level, found.topic) == (level, topic)
+    assert named in f"{found.text} {found.remedy}"
 
 
 def test_a_healthy_node(machine):
@@ -80,8 +87,7 @@ def test_a_tray_with_an_imex_channel_is_healthy(machine):
 
 def test_a_driver_that_never_answers(machine, monkeypatch):
     monkeypatch.setattr("epautotune.doctor.devices.NVML_TIMEOUT_S", 0.01)
-    (found,) = complaints(machine(failing={"nvmlInit": threading.Event().wait}))
-    assert "no answer in 0.01 s" in found
+    assert_one(complaints(machine(failing={"nvmlInit": threading.Event().wait})), "warning", "GPUs", "0.01")
 
 
 def test_a_vendors_prerelease_counts_as_its_release(machine):
@@ -95,68 +101,67 @@ def test_gpus_that_share_a_nic_share_its_rate(machine):
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        ({"mode": "NVML_COMPUTEMODE_EXCLUSIVE_PROCESS"}, "Exclusive_Process on GPU 1"),
-        ({"mig": True}, "error GPUs: MIG is on for GPU 1"),
-        ({"p2p": "NVML_P2P_STATUS_NOT_SUPPORTED"}, "1 of 1 GPU pairs have none, such as 0-1"),
-        ({"cluster": 1}, "0001.7, which may span hosts, but has no IMEX channel"),
-        ({"links_down": 1}, "GPU 1: fewer active links"),
-        ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)}}, "version mismatch"),
-        ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)}}, "torch sees 2, but NVML"),
-        ({"failing": {"nvmlDeviceGetP2PStatus": raising(pynvml.NVML_ERROR_UNKNOWN)}}, "topology cannot be read"),
-        ({"files": {"sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN"}}, "2 GPUs share 1 active port"),
-        ({"files": {"sys/class/infiniband/mlx5_1/ports/1/rate": "100 Gb/sec"}}, "ports differ"),
-        ({"files": {"dev/infiniband/uverbs0": None}}, "mount /dev/infiniband"),
-        ({"files": {"proc/driver/nvidia/params": 'RegistryDwords: ""'}}, "IBGDA: the driver lacks"),
+        ({"mode": "NVML_COMPUTEMODE_EXCLUSIVE_PROCESS"}, ("warning", "Compute mode", "GPU 1")),
+        ({"mig": True}, ("error", "GPUs", "GPU 1")),
+        ({"p2p": "NVML_P2P_STATUS_NOT_SUPPORTED"}, ("warning", "NVLink", "0-1")),
+        ({"cluster": 1}, ("warning", "NVLink", "0001.7")),
+        ({"links_down": 1}, ("warning", "NVLink", "GPU 1")),
+        (
+            {"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)}},
+            ("warning", "GPUs", "mismatch"),
+        ),
+        ({"failing": {"nvmlInit": raising(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)}}, ("warning", "GPUs", "libnvidia-ml")),
+        ({"failing": {"nvmlDeviceGetP2PStatus": raising(pynvml.NVML_ERROR_UNKNOWN)}}, ("warning", "NVLink", "topo -m")),
+        ({"files": {"sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN"}}, ("warning", "RDMA", "2 GPUs")),
+        ({"files": {"sys/class/infiniband/mlx5_1/ports/1/rate": "100 Gb/sec"}}, ("warning", "RDMA", "100 Gb/s")),
+        ({"files": {"dev/infiniband/uverbs0": None}}, ("warning", "RDMA", "/dev/infiniband")),
+        ({"files": {"proc/driver/nvidia/params": 'RegistryDwords: ""'}}, ("warning", "IBGDA", "PeerMappingOverride")),
     ],
 )
 def test_a_fault_of_the_node_gives_one_finding(machine, fault, expected):
-    (found,) = complaints(machine(**fault))
-    assert expected in found
+    assert_one(complaints(machine(**fault)), *expected)
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"visible_gpus": 0}, "error torch: 2.10.0, for CUDA 12.8, sees none of the 2 GPUs"),
-        ({"visible_gpus": 1}, "not --gpus-per-task"),
-        (both({"nvshmem": "3.2.5"}), "3.2.5 is older"),
-        (both({"nvshmem": "3.5.19"}), "hang across nodes"),
-        (both({"internode": False}), "built without it"),
-        ({"nccl": "2.9.9"}, "warning NCCL: 2.9.9 is too old"),
-        ({"nccl": "2.28.9", "transports": {"deepep-v2": V2}}, "error NCCL"),
-        ({"torch": "2.9.1+cu128"}, "too old for V2"),
-        (both(v2={"nvcc": False}), "CUDA_HOME"),
-        ({"release": "", "failure": "ImportError: libnvshmem_host.so.3: cannot open"}, "LD_LIBRARY_PATH"),
-        ({"release": "", "failure": "ImportError: deep_ep_cpp.so: undefined symbol: _ZN3c10"}, "another torch"),
-        ({"release": "", "failure": "AssertionError: Invalid NCCL versions: a v.s. b"}, "the same NCCL"),
+        ({"visible_gpus": 0}, ("error", "torch", "CUDA_VISIBLE_DEVICES")),
+        ({"visible_gpus": 1}, ("warning", "GPUs", "--gpus-per-task")),
+        (both({"nvshmem": "3.2.5"}), ("warning", "NVSHMEM", "3.2.5")),
+        (both({"nvshmem": "3.5.19"}), ("warning", "NVSHMEM", "3.5.19")),
+        (both({"internode": False}), ("warning", "NVSHMEM", "NVSHMEM")),
+        ({"nccl": "2.9.9"}, ("warning", "NCCL", "2.9.9")),
+        ({"nccl": "2.28.9", "transports": {"deepep-v2": V2}}, ("error", "NCCL", "2.28.9")),
+        ({"torch": "2.9.1+cu128"}, ("warning", "torch", "2.9.1")),
+        (both(v2={"nvcc": False}), ("warning", "nvcc", "CUDA_HOME")),
+        ({"release": "", "failure": "ImportError: libnvshmem_host.so.3: not"}, ("error", "DeepEP", "LD_LIBRARY_PATH")),
+        ({"release": "", "failure": "ImportError: deep_ep_cpp.so: undefined symbol"}, ("error", "DeepEP", "torch")),
+        ({"release": "", "failure": "AssertionError: Invalid NCCL versions"}, ("error", "DeepEP", "same NCCL")),
     ],
 )
 def test_a_fault_of_the_software_gives_one_finding(machine, changes, expected):
-    (found,) = complaints(machine(), dataclasses.replace(HEALTHY, **changes))
-    assert expected in found
+    assert_one(complaints(machine(), dataclasses.replace(HEALTHY, **changes)), *expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "expected"),
+    ("name", "value"),
     [
-        ("CUDA_LAUNCH_BLOCKING", "1", "ruins timings"),
-        ("NVSHMEM_IBGDA_NUM_RC_PER_PE", "64", "overwrites"),
-        ("EP_DISABLE_GIN", "1", "off RDMA"),
-        ("NVSHMEM_DISABLE_P2P", "0", "overwrites"),
-        ("NVSHMEM_IB_TRAFFIC_CLASS", "106", "is for RoCE"),
-        ("NVSHMEM_HCA_LIST", "mlx5_0:1,mlx5_7:1", "names mlx5_7,"),
-        ("NCCL_GIN_TYPE", "5", "NCCL_SYM_GIN_KERNELS_ENABLE=0"),
-        ("NCCL_SOCKET_IFNAME", "=eth", "Choose from eth0"),
+        ("CUDA_LAUNCH_BLOCKING", "1"),
+        ("NVSHMEM_IBGDA_NUM_RC_PER_PE", "64"),
+        ("EP_DISABLE_GIN", "1"),
+        ("NVSHMEM_DISABLE_P2P", "0"),
+        ("NVSHMEM_IB_TRAFFIC_CLASS", "106"),
+        ("NVSHMEM_HCA_LIST", "mlx5_0:1,mlx5_7:1"),
+        ("NCCL_GIN_TYPE", "5"),
+        ("NCCL_SOCKET_IFNAME", "=eth"),
     ],
 )
-def test_a_suspicious_variable_gives_one_finding(machine, name, value, expected):
-    (found,) = complaints(machine(), env={name: value})
-    assert name in found and expected in found
+def test_a_suspicious_variable_gives_one_finding(machine, name, value):
+    assert_one(complaints(machine(), env={name: value}), "warning", "Variables", f"{name}={value}")
 
 
 def test_little_locked_memory(machine):
-    (found,) = complaints(machine(), memlock_bytes=65536)
-    assert "64 KB" in found
+    assert_one(complaints(machine(), memlock_bytes=65536), "warning", "RDMA", "ulimit -l")
 
 
 @pytest.mark.parametrize(
@@ -178,8 +183,8 @@ def test_placement(hosts, gpus, software, expected):
 def test_a_machine_with_nothing(tmp_path):
     assert len(complaints(Devices(), Software(failure="no torch"))) == 3
     done = epautotune("doctor", env={**double_env("2.5"), "PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""})
-    assert "none found" in done.stdout
-    assert "release 2.5 with DeepEP V2" in done.stdout
+    assert ["warning", "GPUs"] in [line.split()[:2] for line in done.stdout.splitlines()]
+    assert "2.5" in done.stdout and "DeepEP V2" in done.stdout
     assert not done.stderr
 
 

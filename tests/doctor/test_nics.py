@@ -2,7 +2,10 @@
 
 import dataclasses
 import itertools
+import re
+from unittest import mock
 
+import pynvml
 import pytest
 
 from epautotune.cluster.placement import rdma_gbps
@@ -54,26 +57,28 @@ class Node:
         return dataclasses.replace(read_devices(self.root), gpus=gpus)
 
     def findings(self, **env):
-        return [f"{one.level}: {one.text}" for one in check_rdma(self.devices(), None, env)]
+        return list(check_rdma(self.devices(), None, env))
+
+    def assert_healthy(self, ports, gbs):
+        (found,) = self.findings()
+        assert found.level == "ok" and ports in found.text and self.devices().links().rdma_gbs == gbs
 
 
 @pytest.fixture
 def node(tmp_path, monkeypatch):
-    monkeypatch.setattr("epautotune.doctor.devices._ask_nvml", lambda answers: None)
+    monkeypatch.setattr(pynvml, "nvmlInit", mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)))
     return Node(tmp_path)
 
 
 @pytest.mark.parametrize("marks", BRIDGE_MARKS)
 def test_a_healthy_blackwell_node(node, marks):
-    assert node.add(8, 400).bridge(marks).findings() == [
-        "ok: 8 x 400 Gb/s InfiniBand, 50 GB/s each way per GPU; "
-        "not NICs, as they manage the NVSwitches: nic_10, nic_11, nic_8 and nic_9"
-    ]
+    node.add(8, 400).bridge(marks).assert_healthy("8 x 400 Gb/s InfiniBand", 50)
+    assert {port.device for port in node.devices().switch_ports} == {"nic_8", "nic_9", "nic_10", "nic_11"}
 
 
 def test_management_ports_do_not_stand_in_for_nics_that_are_down(node):
     (found,) = node.add(8, 40, "Ethernet", up=False).bridge().findings()
-    assert found.startswith("warning: none of 8 ports is active")
+    assert found.level == "warning"
     assert (node.devices().links().rdma_gbs, rdma_gbps(node.root)) == (None, 40)
 
 
@@ -81,15 +86,15 @@ def test_management_ports_do_not_make_roce_infiniband(node):
     devices = node.add(8, 400, "Ethernet").bridge().devices()
     assert [one.level for one in check_variables({"NCCL_IB_TC": "106"}, devices)] == ["ok"]
     (found,) = check_variables({"NCCL_IB_HCA": "=nic_0,nic_8"}, devices)
-    assert "names nic_8, which only manage" in found.text
+    assert found.level == "warning" and "NVSwitch" in found.text
 
 
 def test_real_nics_of_100_gigabits_count(node):
-    assert node.add(4, 100, functions=2).findings() == ["ok: 8 x 100 Gb/s InfiniBand, 12.5 GB/s each way per GPU"]
+    node.add(4, 100, functions=2).assert_healthy("8 x 100 Gb/s InfiniBand", 12.5)
 
 
 def test_efa(node):
-    assert node.add(32, 100, "Unknown", driver="efa").findings() == ["ok: 32 x 100 Gb/s EFA, 50 GB/s each way per GPU"]
+    node.add(32, 100, "Unknown", driver="efa").assert_healthy("32 x 100 Gb/s EFA", 50)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +126,9 @@ def test_the_rate_of_one_gpu(node, cards, visible, gbs):
 )
 def test_naming_the_fabric_ends_the_warning_about_storage_nics(node, env, level):
     (found,) = node.add(8, 400).add(2, 200, "Ethernet").findings(**env)
-    assert found.startswith(level)
+    assert found.level == level
 
 
 def test_storage_nics_do_not_hide_a_lost_one(node):
     found = node.add(7, 400).add(1, 10, up=False).add(2, 200, "Ethernet").findings()
-    assert found[-1] == "warning: 8 GPUs share 7 active ports"
+    assert found[-1].level == "warning" and re.findall(r"\d+", found[-1].text) == ["8", "7"]

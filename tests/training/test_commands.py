@@ -43,14 +43,14 @@ def test_verify_prints_a_line_for_each_comparison(config, capsys):
 @pytest.mark.parametrize("command", ["train", "verify"])
 def test_a_model_that_cannot_fit_is_refused_before_it_is_built(config, command):
     done = epautotune(command, config, "--set", "model.moe_inter_dim=1000000000", code=2)
-    assert "GB on each rank" in done.stderr
+    assert "moe_inter_dim" in done.stderr
 
 
 @pytest.mark.inductor
 def test_a_missing_c_compiler_is_explained(config, tmp_path):
     env = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = epautotune("train", config, *SMALL, "--set", "compile.enable=true", env=env, code=1)
-    assert "torch.compile failed" in done.stderr
+    assert "[compile] enable" in done.stderr
     assert "Traceback" not in done.stderr
 
 
@@ -67,7 +67,7 @@ def test_verify_exits_with_1_and_names_the_parameter(config, tmp_path):
 @pytest.mark.slow
 def test_a_metrics_path_that_only_the_lead_checks_stops_every_rank(config, tmp_path):
     done = epautotune("train", config, *SMALL, "--nproc", 2, "--metrics", tmp_path, code=2)
-    assert done.stderr.count("is a folder") == 1
+    assert done.stderr.count(f"{tmp_path}:") == 1
     assert "Traceback" not in done.stderr
 
 

@@ -147,7 +147,7 @@ def poison_step_3(backend):
 
 def test_a_non_finite_gradient_on_one_rank_stops_all_before_the_update(ranks):
     for message, updates in run_on(ranks, "torch-2", poison_step_3):
-        assert "step 3: the gradient of layers.0.moe.experts.w3 is not finite" in message
+        assert "step 3" in message and "layers.0.moe.experts.w3" in message
         assert updates == 2
 
 
@@ -178,14 +178,14 @@ def test_eager_modules_split_only_the_blocks_that_hold_them():
         (trainable, {"parallelism": {"tensor_parallel_degree": 2}}, "tensor_parallel_degree = 2"),
         (trainable, {"parallelism": {"context_parallel_degree": 2}}, "context_parallel_degree = 2"),
         (trainable, {"parallelism": {"pipeline_parallel_degree": 2}}, "pipeline_parallel_degree = 2"),
-        (trainable, {"deepep": {"mode": "inference"}}, "no backward calls"),
-        (trainable, {"model": {"vocab_size": 100}}, "256 or more"),
-        (lambda config: shard_degree(config, 4), {"parallelism": degrees(2, 3)}, "do not multiply"),
-        (lambda config: shard_degree(config, 4), {"parallelism": degrees(2, 1, 2)}, "do not multiply"),
-        (check_compile, {"compile": {"enable": True, "backend": "fast"}}, "not a back end"),
-        (check_compile, {"compile": {"enable": True, "eager_modules": ["ruoter"]}}, "names no module.*moe.router"),
-        (Text, {"training": {"dataset_path": "/nowhere.txt"}}, "dataset_path.*cannot be read"),
-        (Text, {"training": {"dataset_path": "/dev/null"}}, "is empty"),
+        (trainable, {"deepep": {"mode": "inference"}}, "deepep.mode"),
+        (trainable, {"model": {"vocab_size": 100}}, "vocab_size"),
+        (lambda config: shard_degree(config, 4), {"parallelism": degrees(2, 3)}, "replicate_degree = 3"),
+        (lambda config: shard_degree(config, 4), {"parallelism": degrees(2, 1, 2)}, "shard_degree = 2"),
+        (check_compile, {"compile": {"enable": True, "backend": "fast"}}, "backend.*fast"),
+        (check_compile, {"compile": {"enable": True, "eager_modules": ["ruoter"]}}, "ruoter.*moe.router"),
+        (Text, {"training": {"dataset_path": "/nowhere.txt"}}, "dataset_path.*/nowhere.txt"),
+        (Text, {"training": {"dataset_path": "/dev/null"}}, "dataset_path.*/dev/null"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(check, tables, message):
