@@ -7,12 +7,15 @@ import sys
 import weakref
 from typing import Any
 
+import torch.distributed as dist
+
+from epautotune.cluster import channel
 from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError, RunError
-from epautotune.frameworks.agreement import compare_winners
 from epautotune.frameworks.switch import UNTUNED_IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
+from epautotune.results.cache import digest_of
 from epautotune.results.format import Result, load_result
 from epautotune.space.settings import Op, Pair
 from epautotune.state import STATE
@@ -24,6 +27,8 @@ from epautotune.transports.untuned import LOW_LATENCY
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
 _SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
 _SIZES = ("num_nvl_bytes", "num_rdma_bytes", "num_qps_per_rank", "num_allocated_qps")  # that follow the winners
+# A rank with no patch has gone on into DeepEP, which gives up after 100 s. A late rank can double this wait.
+ARRIVAL_S = 30
 
 
 class Applied:
@@ -96,7 +101,12 @@ class OwnSettings(PatchPolicy):
         name_untuned(LOW_LATENCY)
 
     def give_up_backend(self) -> DeepEPBackend | None:
-        return give_up_backend()
+        """Take `setup`'s DeepEP back end out of the state, so that neither the layer nor `shutdown` touches it."""
+        if not isinstance(backend := STATE.backend, DeepEPBackend):
+            return None
+        STATE.end_steps()
+        STATE.backend = STATE.settings = None
+        return backend
 
 
 class _FixedPolicy(OwnSettings):
@@ -115,7 +125,7 @@ class _FixedPolicy(OwnSettings):
     def agree_on_sizes(self, buffer: Any, call: Call) -> None:
         """Build a buffer of one size on all ranks, as DeepEP needs, also where they hold different winners."""
         sizes = {name: call[name] for name in _SIZES if call.get(name)}
-        sizes, problem = compare_winners(call.get("group"), self._pair, sizes)
+        sizes, problem = _compare_winners(call.get("group"), self._pair, sizes)
         if problem:
             call.update(sizes)
             self._disagree(buffer, problem)
@@ -134,7 +144,7 @@ class _FixedPolicy(OwnSettings):
         shape = {key: getattr(seen, key) for key in ("num_experts", "top_k", "num_tokens")}
         if seen.topk_idx is None:
             del shape["top_k"]
-        self._seen, problem = compare_winners(getattr(buffer, "group", None), self._pair, shape)
+        self._seen, problem = _compare_winners(getattr(buffer, "group", None), self._pair, shape)
         self._agreed[buffer] = True
         if problem:
             self._disagree(buffer, problem)
@@ -214,6 +224,26 @@ class _FixedPolicy(OwnSettings):
             )
 
 
+def _compare_winners(group: Any, pair: Pair, numbers: dict[str, int]) -> tuple[dict[str, int], str]:
+    """Return the largest of each number over the group, and why its ranks cannot use the pair, if they cannot.
+
+    It goes through the job's store, with no tensor op. Every rank that takes part gets a reason, or none does.
+    """
+    # An MPI communicator, or a group made apart from the default one, has no store that we can reach.
+    members = list(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
+    if len(members) < 2:
+        return numbers, ""
+    store = dist.PrefixStore("winners", channel.job_store())
+    try:
+        with channel.open_channel(store, dist.get_rank(), members=members, arrival_s=ARRIVAL_S) as ranks:
+            digests, offers = zip(*ranks.all_gather([digest_of(pair), numbers]), strict=True)
+    except RunError as error:
+        return numbers, f"not all ranks showed their winners ({str(error).partition('. ')[0]})"
+    largest = {name: max(offer.get(name, 0) for offer in offers) for offer in offers for name in offer}
+    others = [rank for rank, digest in zip(members, digests, strict=True) if digest != digests[0]]
+    return largest, f"ranks {members[0]} and {others[0]} hold different winners" if others else ""
+
+
 def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) -> Applied:
     """Make this process's normal-mode DeepEP calls use the winners, whatever settings their caller passes.
 
@@ -233,8 +263,8 @@ def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) 
     if result.untried and is_first_rank():
         logger.info("apply() uses the transfer pick. To compare the finalists in steps, use epautotune.enable()")
     applied = _override(result, origin, warn_unused) if result.overrides_framework else _leave(result, origin)
-    for name in _SILENT_GLUE:
-        if not getattr(sys.modules.get(name), result.transport.glue_flag, True):
+    for name in _SILENT_GLUE if result.transport.releases else ():
+        if not getattr(sys.modules.get(name), result.transport.patch.glue_flag, True):
             logger.warning("%s was imported before apply() and did not find DeepEP. Call apply() first.", name)
     return applied
 
@@ -262,12 +292,3 @@ def _leave(result: Result, origin: str) -> Applied:
     if is_first_rank():
         logger.info("%s has no confirmed winner, so the framework keeps its own settings", origin)
     return Applied(result, policy, patch)
-
-
-def give_up_backend() -> DeepEPBackend | None:
-    """Take `setup`'s DeepEP back end out of the state, so that neither the layer nor `shutdown` touches it again."""
-    if not isinstance(backend := STATE.backend, DeepEPBackend):
-        return None
-    STATE.end_steps()
-    STATE.backend = STATE.settings = None
-    return backend

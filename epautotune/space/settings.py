@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 INT_MAX = 2**31 - 1
 Op = Literal["dispatch", "combine"]
 OPS: tuple[Op, Op] = ("dispatch", "combine")
-# The first release knew these alone. Its journals list them in this order, and its users read them off any setting.
+# The first release knew these alone. Its journals list them in this order.
 FORMAT_1_KNOBS = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
 ALWAYS_IN_CACHE_KEY = {"nvl_buffer": 0, "rdma_buffer": 0}  # stored entries have these, whatever their back end
 Values = tuple[tuple[str, int], ...]
@@ -41,8 +41,6 @@ class Setting(NamedTuple):
         for knob, value in self.swept + self.pinned:
             if knob == name:
                 return value
-        if name in FORMAT_1_KNOBS:
-            return 0
         raise AttributeError(f"{self} has no {name}")
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from epautotune.errors import InputError
 from epautotune.space.settings import BufferSize, Op, Pair, Setting
@@ -93,6 +93,15 @@ class Workload:
         return self.num_experts // self.num_ranks
 
 
+class Table(Protocol):
+    """What a transport reads of a config's [deepep] table. It also has a key for each of the buffer's options."""
+
+    isolate: bool | None
+    nvl_buffer_size: int | None
+    rdma_buffer_size: int | None
+    search: Any  # [deepep.search], which has a key for each axis
+
+
 @dataclass(frozen=True)
 class Target:
     transport: "Transport"
@@ -111,10 +120,10 @@ class Target:
         object.__setattr__(self, "num_nodes", self.transport.count_nodes(self.workload.num_ranks, self.num_nodes))
         object.__setattr__(self, "token_capacity", max(self.token_capacity, self.workload.num_tokens))
 
-    def default(self, deepep: "DeepEP | None" = None) -> Pair:
+    def default(self, deepep: Table | None = None) -> Pair:
         return self.transport.default(self, deepep)
 
-    def untuned(self, deepep: "DeepEP") -> Pair:
+    def untuned(self, deepep: Table) -> Pair:
         """Return what the job runs without tuning."""
         return self.baseline or self.default(deepep)
 
@@ -184,13 +193,6 @@ def _shape_problems(target: Target) -> Iterator[str]:
         yield f"FP8 dispatch needs a hidden size that is a multiple of {FP8_BLOCK}, not {work.hidden}. Set fp8 = false"
 
 
-if TYPE_CHECKING:
-    from epautotune.config.schema import DeepEP
-    from epautotune.transports.checks import Checks
-    from epautotune.transports.installed import Installed
-    from epautotune.transports.patch import Patch
-    from epautotune.transports.protocol import Backend
-
 Axes = dict[str, tuple[int, ...]]
 Options = dict[str, bool]
 
@@ -238,7 +240,6 @@ class Transport(ABC):
     mild_options: ClassVar[tuple[str, ...]] = ()  # select no kernels, so a given result goes with either value
     releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
     buffer_title: ClassVar[str] = "its buffer"
-    glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
     sized_by: ClassVar[tuple[str, ...]] = ("num_sms",)  # the knobs that `size` reads
     reallocating: ClassVar[tuple[str, ...]] = ()  # the knobs whose change makes a live buffer allocate again
     plain: ClassVar[bool] = False  # torch's own all-to-all, which takes no SMs and says nothing about DeepEP
@@ -250,15 +251,15 @@ class Transport(ABC):
     orders_rows: ClassVar[bool] = True  # dispatch delivers them by source rank and token
 
     @abstractmethod
-    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+    def default(self, target: Target, deepep: Table | None = None) -> Pair:
         """Return the transport's own choice. With `deepep`, its pinned knobs are the config's."""
 
     @abstractmethod
-    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+    def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         """Return the values to try for each knob that has an effect on the target, where the config lists none."""
 
-    def stated_options(self, deepep: "DeepEP") -> Options:
-        return deepep.model_dump(include=set(self.options), exclude_none=True)
+    def stated_options(self, deepep: Table) -> Options:
+        return {name: value for name in self.options if (value := getattr(deepep, name)) is not None}
 
     def choose_options(self, workload: Workload, stated: Options) -> Options:
         """Return the options for a config that states these."""
@@ -292,15 +293,12 @@ class Transport(ABC):
 
     def sharing_problem(self, num_ranks: int) -> str | None:
         """Say why so many ranks cannot share one GPU."""
-        return (
-            f"[deepep] share_gpu is for two ranks of DeepEP V1, and this group has {num_ranks} of {self.name}. "
-            'Remove it, or set backend = "deepep-v1" and [parallelism] expert_parallel_degree = 2.'
-        )
+        return f"[deepep] share_gpu does not work on {self.title}. Remove it."
 
     def count_nodes(self, num_ranks: int, given: int) -> int:
         return given
 
-    def facts(self, target: Target, installed: "Installed", visible_gpus: int) -> dict[str, int]:
+    def facts(self, target: Target, installed: Any, visible_gpus: int) -> dict[str, int]:
         """Read what the rules need off the installed DeepEP. `visible_gpus` is 0 where it does not matter."""
         return {}
 
@@ -308,7 +306,7 @@ class Transport(ABC):
         """List the user's variables that select its kernels. Ranks must agree on them, and the cache goes by them."""
         return ""
 
-    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+    def remarks(self, target: Target, deepep: Table) -> list[str]:
         """Name what is not as the config or the user would expect."""
         return []
 
@@ -352,7 +350,7 @@ class Transport(ABC):
         """Name the key of [deepep.search] that lists an axis."""
         return f"{op}_{axis}" if self.knob(axis).per_op else axis
 
-    def axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+    def axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         """Return one op's swept values. A list for a knob that has no effect on the target is ignored."""
         default, axes = getattr(self.default(target), op), {}
         for axis, built_in in self.built_in_axes(target, deepep, op).items():
@@ -362,16 +360,18 @@ class Transport(ABC):
         return axes
 
     @property
-    def backend(self) -> "type[Backend]":
+    def backend(self) -> Any:
+        """Load the folder's subclass of `Backend`, which needs torch."""
         return self._module("backend").BACKEND
 
     @property
-    def patch(self) -> "type[Patch]":
+    def patch(self) -> Any:
+        """Load its subclass of `Patch`."""
         return self._module("patch").PATCH
 
     @property
-    def checks(self) -> "Checks | None":
-        """Return what the folder adds to `doctor`, if it has a `checks.py`."""
+    def checks(self) -> Any:
+        """Load the `Checks` that the folder adds to `doctor`, if it has a `checks.py`."""
         folder = type(self).__module__.rpartition(".")[0]
         return self._module("checks").CHECKS if importlib.util.find_spec(f"{folder}.checks") else None
 

@@ -6,14 +6,31 @@ import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from packaging.version import Version
 
 from epautotune.transports.installed import Installed
 
-if TYPE_CHECKING:
-    from epautotune.doctor.devices import Devices
+
+class Software(Protocol):
+    """What `doctor` has found installed."""
+
+    torch: str
+    nccl: str
+    visible_gpus: int
+    capability: list[int]
+    release: str
+    transports: dict[str, dict[str, Any]]
+
+
+class Devices(Protocol):
+    """What it has found in the machine."""
+
+    active_ports: list[Any]
+    only_infiniband: bool
+    peer_mapping: bool
+    gdrcopy: bool
 
 
 class Finding(NamedTuple):
@@ -30,8 +47,8 @@ ROCE_ONLY = ("is for RoCE, and has crashed the start-up on InfiniBand", "Unset i
 
 class Checks(NamedTuple):
     inspect: Callable[[Installed], dict[str, Any] | None]  # in a child process. None if this DeepEP lacks the transport
-    findings: "Callable[..., Iterator[Finding]]"  # from the software and devices, with `inspect`'s facts as keywords
-    variables: "Callable[[Devices], dict[str, tuple[str, str]]]"  # what each does if it is set here, and the remedy
+    findings: Callable[..., Iterator[Finding]]  # from the software and devices, with `inspect`'s facts as keywords
+    variables: Callable[[Devices], dict[str, tuple[str, str]]]  # what each does if it is set here, and the remedy
     import_remedies: dict[str, str]  # by a pattern of the error
     nic_variables: tuple[str, ...] = ()
     interface_variables: tuple[str, ...] = ()

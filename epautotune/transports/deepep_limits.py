@@ -1,19 +1,33 @@
 """Limits that DeepEP's transports have in common."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from epautotune.space.settings import round_up
-from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Target, Workload, model_named
-
-if TYPE_CHECKING:
-    from epautotune.config.schema import DeepEP
+from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Table, Target, Transport, Workload, model_named
 
 OTHERWISE = 'or set [deepep] backend = "torch"'
 _MAX_TOP_K = 32
 
 
-def sm_counts(target: Target, deepep: "DeepEP", ladder: tuple[int, ...]) -> tuple[int, ...]:
+class DeepEPTransport(Transport):
+    """A transport that a release of DeepEP provides."""
+
+    def sharing_problem(self, num_ranks: int) -> str | None:
+        return (
+            f"[deepep] share_gpu is for two ranks of DeepEP V1, and this group has {num_ranks} of {self.name}. "
+            'Remove it, or set backend = "deepep-v1" and [parallelism] expert_parallel_degree = 2.'
+        )
+
+    def remarks(self, target: Target, deepep: Table) -> list[str]:
+        """Warn of cards whose NVLink cannot join a node's ranks, and that DeepEP's own assertion lets through."""
+        model, per_node = model_named(target.gpu.name), target.workload.num_ranks // target.num_nodes
+        if model is None or not model.linked < min(per_node, NVLINK_DOMAIN):
+            return []
+        links = f"NVLink between at most {model.linked} cards" if model.linked > 1 else "no NVLink"
+        return [f"{target.gpu.name} has {links}, and DeepEP expects it between all {per_node} ranks of a node."]
+
+
+def sm_counts(target: Target, deepep: Table, ladder: tuple[int, ...]) -> tuple[int, ...]:
     """Keep the steps of `ladder`, and the user's cap, that are safe to try on the target."""
     if deepep.isolate is False and target.num_nodes > 1:
         return ()  # only the default: in the trainer's process one trap would end the job
@@ -48,15 +62,6 @@ def pcie_pairs(target: Target) -> Iterator[str]:
     name, ranks = target.gpu.name, target.workload.num_ranks
     if "PCIE" in name and ranks > 2:
         yield f"on PCIe GPUs ({name}) DeepEP runs on 2 ranks only, not {ranks}. Use 2, {OTHERWISE}"
-
-
-def link_remarks(target: Target) -> list[str]:
-    """Warn of cards whose NVLink cannot join a node's ranks, and that DeepEP's own assertion lets through."""
-    model, per_node = model_named(target.gpu.name), target.workload.num_ranks // target.num_nodes
-    if model is None or not model.linked < min(per_node, NVLINK_DOMAIN):
-        return []
-    links = f"NVLink between at most {model.linked} cards" if model.linked > 1 else "no NVLink"
-    return [f"{target.gpu.name} has {links}, and DeepEP expects it between all {per_node} ranks of a node."]
 
 
 def hidden_multiple(work: Workload, step: int, who: str) -> Iterator[str]:

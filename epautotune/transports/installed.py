@@ -1,17 +1,22 @@
-"""The deep_ep that this process would use: importing it, and telling its releases apart by their classes."""
+"""The deep_ep that this process would use: importing it, telling its releases apart, and wrapping its functions."""
 
+import ast
 import contextlib
 import filecmp
+import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from epautotune.errors import RunError
 
@@ -20,6 +25,10 @@ PACKAGES = ("deep_ep", "deep_ep_v25")  # SGLang ships 2.5 under the second name,
 _SUPPRESS = "EP_SUPPRESS_NCCL_CHECK"
 _RUNTIME = re.compile(r"libnccl(-[0-9a-f]{8})?\.so(\.\d+)*")  # a wheel may add a hash to its own copy
 _MAPS = Path("/proc/self/maps")
+_V2_CLASSES = {"EPBuffer": "2.5", "ElasticBuffer": "2.1"}
+
+Function = Callable[..., Any]
+_REMOVED: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by wrapper: what it had replaced
 
 
 def package_name(backend: str = "") -> str:
@@ -73,9 +82,6 @@ def _nccl_problem(runtimes: list[Path], root: Path) -> str | None:
     if runtimes and not (runtimes[0].samefile(linked) or filecmp.cmp(runtimes[0], linked, shallow=False)):
         return f"Invalid NCCL versions: this process has loaded {runtimes[0]}, and DeepEP uses {linked}"
     return None
-
-
-_V2_CLASSES = {"EPBuffer": "2.5", "ElasticBuffer": "2.1"}
 
 
 @dataclass(frozen=True)
@@ -159,3 +165,55 @@ def find_deep_ep(backend: str = "") -> Installed:
             'Build that from its repository, or set [deepep] backend = "torch".'
         )
     return installed
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, around: Function, decorator: Function = lambda same: same) -> Iterator[Function]:
+    """Have `around(function, *args, **kwargs)` stand in for a function of a class or module, and yield the wrapper.
+
+    Someone else may wrap it in turn. Then ours stays in place afterwards, and only passes the calls on.
+    """
+    before, declared, active = vars(owner).get(name), inspect.getattr_static(owner, name), True
+    function = declared.__func__ if isinstance(declared, classmethod) else getattr(owner, name)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(function, *args, **kwargs) if active else function(*args, **kwargs)
+
+    # Not its attributes, by which torch.compile would go straight to the function.
+    ours = functools.update_wrapper(decorator(wrapper), function, updated=())
+    installed = type(declared)(ours) if isinstance(declared, classmethod | staticmethod) else ours
+    setattr(owner, name, installed)
+    try:
+        yield ours
+    finally:
+        active, _REMOVED[ours] = False, before
+        top = vars(owner).get(name)
+        while inspect.isfunction(plain := getattr(top, "__func__", top)) and plain in _REMOVED:
+            if (top := _REMOVED.pop(plain)) is None:  # it was inherited
+                delattr(owner, name)
+            else:
+                setattr(owner, name, top)
+
+
+@functools.cache
+def pristine(kind: type) -> Any:
+    """Return a copy of one of DeepEP's classes as its source defines it, which nobody can have wrapped.
+
+    A wrapper need not tell what it wraps, so the class statement is run again, on the globals of its module.
+    """
+    packages = tuple(f"{name}." for name in (*PACKAGES, package_name()))
+    for base in (base for base in kind.__mro__ if f"{base.__module__}.".startswith(packages)):
+        module, defined = sys.modules[base.__module__], dict[str, Any]()
+        tree = ast.parse(inspect.getsource(module))
+        tree.body = [node for node in tree.body if _defines(node, base.__name__)]
+        exec(compile(tree, inspect.getfile(module), "exec"), vars(module), defined)
+        if base.__name__ in defined:
+            return defined[base.__name__]
+    raise RunError(f"{kind.__module__}.{kind.__name__} is not a class of DeepEP. Install DeepSeek's DeepEP.")
+
+
+def _defines(node: ast.stmt, name: str) -> bool:
+    """Tell whether a statement is that of the class, or one that changes how it is compiled."""
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "__future__"
+    return isinstance(node, ast.ClassDef) and node.name == name

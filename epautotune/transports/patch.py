@@ -14,10 +14,9 @@ import torch
 from epautotune.errors import InputError
 from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting
 from epautotune.space.target import NVLINK_DOMAIN, Options, Transport
-from epautotune.transports.installed import Installed
+from epautotune.transports.installed import Function, Installed, pristine, wrapped
 from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.transports.wrapping import Function, pristine, wrapped
 
 _SETTINGS = "_epautotune_settings"  # on a handle: its later calls' arguments by op, empty for the framework's own
 
@@ -142,6 +141,7 @@ class Patch(ABC):
 
     methods: ClassVar[dict[str, Op]] = {op: op for op in OPS}  # the calls, by name
     rows: ClassVar[str] = "x"  # the calls' argument that has the tokens
+    glue_flag: ClassVar[str] = ""  # in which Megatron's and NeMo's code notes that its import worked
 
     def __init__(self, transport: Transport, installed: Installed, policy: PatchPolicy, hidden: int = 0) -> None:
         self.transport, self.installed, self.policy, self.hidden = transport, installed, policy, hidden

@@ -13,8 +13,7 @@ from torch import Tensor
 from epautotune.errors import InputError
 from epautotune.space.settings import BufferSize, Setting
 from epautotune.space.target import Target
-from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.wrapping import pristine
+from epautotune.transports.installed import find_deep_ep, pristine
 
 T = TypeVar("T")
 Payload = Tensor | tuple[Tensor, Tensor]  # rows, or FP8 rows with their [rows, hidden / 128] float32 scales
@@ -137,6 +136,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
+    """Return the largest of the ranks' values."""
+    tensor = torch.tensor([value], device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return int(tensor)
+
+
 class DeepEPBackend(Backend):
     buffer: Any = None
     borrowed = False
@@ -144,7 +150,6 @@ class DeepEPBackend(Backend):
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
         super().__init__(target, group, device, size)
         self.installed = find_deep_ep(target.transport.name)
-        self._configs: dict[Setting, Any] = {}
         self.index_dtype = getattr(self.installed.module, "topk_idx_t", torch.int64)  # a build option
         filling = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         if filling:
@@ -167,7 +172,7 @@ class DeepEPBackend(Backend):
         self.buffer.__dict__ = vars(buffer)
         return self
 
-    def _synchronize(self) -> None:
+    def settle(self) -> None:
         if not self.borrowed:
             synchronize(self.device)
         elif self.device.type == "cuda":
@@ -176,6 +181,13 @@ class DeepEPBackend(Backend):
 
     def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16
+
+    def check_capacity(self, num_tokens: int, capacity: int) -> None:
+        if num_tokens > capacity:
+            raise InputError(
+                f"dispatch got {num_tokens} tokens, and DeepEP's buffer was built for max_tokens = {capacity}. "
+                "Set [deepep] max_tokens to the most that one call carries on any rank."
+            )
 
     def close(self) -> None:
         buffer, self.buffer = self.buffer, None

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from epautotune.transports.wrapping import Function, wrapped
+from epautotune.transports.installed import Function, wrapped
 
 LOW_LATENCY = "DeepEP's low-latency mode"
 BUILDERS = {  # by module: the transport, and the function that builds its buffers

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 import epautotune
 from epautotune.errors import InputError
-from epautotune.frameworks import agreement
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.frameworks import glue
 from tests.frameworks.scenes import apply, play
@@ -244,7 +243,7 @@ def each_its_own(results, generation, built_before):
     import deep_ep
 
     options = {"buffer": deep_ep.Buffer(dist.group.WORLD, 2**28)} if built_before else {}
-    with mock.patch.object(agreement, "ARRIVAL_S", 30 if all(results) else 0.2):
+    with mock.patch("epautotune.frameworks.apply.ARRIVAL_S", 30 if all(results) else 0.2):
         if result := results[dist.get_rank()]:
             apply(result)
         getattr(glue, generation)(**options).step()

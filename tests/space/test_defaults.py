@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from epautotune.space.target import why_illegal
-from epautotune.transports.deepep_v1.tables import defaults_of
+from epautotune.transports.deepep_v1.spec import defaults_of
 from tests.space.targets import LATER_RANKS, TAGGED_RANKS, config, target, v1_setting
 
 # DeepEP's tables by rank count: NVL slots, then dispatch's and combine's NVL and RDMA chunks.

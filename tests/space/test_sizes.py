@@ -1,7 +1,7 @@
 import pytest
 
 from epautotune.space.settings import BufferSize
-from epautotune.transports.deepep_v1.tables import nvl_hint, rdma_hint
+from epautotune.transports.deepep_v1.spec import nvl_hint, rdma_hint
 from tests.space.targets import target, v1_setting
 
 # Answers of DeepEP's own Config class, the same in v1.2.1, 567632d and dd758ca:

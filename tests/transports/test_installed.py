@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from epautotune.errors import InputError, RunError
-from epautotune.transports.deepep_v1.tables import defaults_of
+from epautotune.transports.deepep_v1.spec import defaults_of
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.registry import PLAIN, RELEASES, choose_transport
 from tests.double.fresh import fresh_deep_ep

@@ -10,7 +10,7 @@ from epautotune.errors import InputError
 from epautotune.results.fit import with_baseline
 from epautotune.search.candidates import build_space
 from epautotune.space.target import Gpu
-from epautotune.transports.deepep_v1.tables import defaults_of
+from epautotune.transports.deepep_v1.spec import defaults_of
 from epautotune.transports.registry import transport_named
 from tests.double.deep_ep import _rules as deepep
 

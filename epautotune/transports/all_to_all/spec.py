@@ -1,12 +1,7 @@
 """Plain all-to-all's knobs. They borrow DeepEP V1's names, so that one [deepep.search] table serves both."""
 
-from typing import TYPE_CHECKING
-
 from epautotune.space.settings import OPS, Op, Pair
-from epautotune.space.target import NUM_SMS, Axes, Knob, Target, Transport
-
-if TYPE_CHECKING:
-    from epautotune.config.schema import DeepEP
+from epautotune.space.target import NUM_SMS, Axes, Knob, Table, Target, Transport
 
 
 class AllToAllTransport(Transport):
@@ -17,10 +12,10 @@ class AllToAllTransport(Transport):
         *(Knob(name, zero="unused") for name in ("nvl_buffer", "rdma_chunk", "rdma_buffer")),
     )
 
-    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+    def default(self, target: Target, deepep: Table | None = None) -> Pair:
         return Pair(*(self.setting(op, num_sms=2) for op in OPS))
 
-    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+    def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         tokens = target.workload.num_tokens
         return {"num_sms": (2, 4, 8), "nvl_chunk": tuple(max(tokens // parts, 1) for parts in (2, 4, 8))}
 

@@ -1,5 +1,6 @@
 """The four calls on DeepEP V1's `Buffer`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,14 +8,16 @@ from torch import Tensor
 
 from epautotune.errors import RunError
 from epautotune.space.settings import Setting
-from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
-from epautotune.transports.deepep_v1.spec import config_keywords
-from epautotune.transports.deepep_v1.tables import size_of
+from epautotune.transports.deepep_v1.spec import FABRIC, config_keywords, fabric_keyword, size_of
+from epautotune.transports.installed import pristine
 from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, pending
-from epautotune.transports.wrapping import pristine
 
 
 class DeepEPV1(DeepEPBackend):
+    @functools.cached_property
+    def _configs(self) -> dict[Setting, Any]:
+        return {}
+
     def build(self) -> None:
         if self.buffer is None:
             fabric = {fabric_keyword(self.installed) or FABRIC: True} if self.target.options[FABRIC] else {}
@@ -74,7 +77,7 @@ class DeepEPV1(DeepEPBackend):
         # One more launch on DeepEP's own stream; this one is local and takes no settings.
         nowhere = torch.full((1, 1), -1, dtype=self.index_dtype, device=self.device)
         self.buffer.get_dispatch_layout(nowhere, self.target.workload.num_experts)
-        self._synchronize()
+        super().settle()
 
 
 BACKEND = DeepEPV1

@@ -1,14 +1,20 @@
 """`doctor`'s checks of what DeepEP V1 crosses nodes with: NVSHMEM and IBGDA."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from epautotune.transports.checks import ROCE_ONLY, Checks, Finding, library_version, ok, older, warning
+from epautotune.transports.checks import (
+    ROCE_ONLY,
+    Checks,
+    Devices,
+    Finding,
+    Software,
+    library_version,
+    ok,
+    older,
+    warning,
+)
 from epautotune.transports.installed import Installed
-
-if TYPE_CHECKING:
-    from epautotune.doctor.devices import Devices
-    from epautotune.doctor.software import Software
 
 MIN_NVSHMEM = "3.3.9"
 NEW_NVSHMEM = "3.5.19"  # lays out its queue pairs in a way that only the last V1 commit knows
@@ -25,7 +31,7 @@ def _inspect(installed: Installed) -> dict[str, Any] | None:
     return {"internode": True, "nvshmem": library_version("libnvshmem_host", "nvidia-nvshmem")}
 
 
-def _findings(software: "Software", devices: "Devices", internode: bool, nvshmem: str) -> Iterator[Finding]:
+def _findings(software: Software, devices: Devices, internode: bool, nvshmem: str) -> Iterator[Finding]:
     if not internode:
         remedy = f"For more than 8 ranks, install NVSHMEM {MIN_NVSHMEM} or later and build DeepEP again."
         yield warning("NVSHMEM", "DeepEP was built without it, so V1 runs on one node only", remedy)
@@ -49,7 +55,7 @@ def _findings(software: "Software", devices: "Devices", internode: bool, nvshmem
         )
 
 
-def _variables(devices: "Devices") -> dict[str, tuple[str, str]]:
+def _variables(devices: Devices) -> dict[str, tuple[str, str]]:
     found = {f"NVSHMEM_{name}": ("has no effect, as DeepEP V1 overwrites it", "Unset it.") for name in _OVERWRITTEN}
     return found | ({"NVSHMEM_IB_TRAFFIC_CLASS": ROCE_ONLY} if devices.only_infiniband else {})
 

@@ -10,12 +10,17 @@ from typing import Any
 from epautotune.errors import InputError
 from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting
 from epautotune.space.target import NVLINK_DOMAIN
-from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword
-from epautotune.transports.deepep_v1.spec import CONFIG_KEYWORDS, config_keywords
-from epautotune.transports.deepep_v1.tables import CONFIG_DEFAULTS, DEFAULT_QPS, DEFAULT_SMS
-from epautotune.transports.installed import Installed
+from epautotune.transports.deepep_v1.spec import (
+    CONFIG_DEFAULTS,
+    CONFIG_KEYWORDS,
+    DEFAULT_QPS,
+    DEFAULT_SMS,
+    FABRIC,
+    config_keywords,
+    fabric_keyword,
+)
+from epautotune.transports.installed import Function, Installed, pristine
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, untraced
-from epautotune.transports.wrapping import Function, pristine
 
 _WIDEST_ROW_BYTES = 16352  # a wider row does not pass through V1's shared memory
 _MOST_BYTES = INT_MAX // 128 * 128
@@ -24,6 +29,8 @@ _TOO_LATE = "Call epautotune.apply() before the framework builds its Buffer."
 
 
 class PatchV1(Patch):
+    glue_flag = "HAVE_DEEP_EP"
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._hinted_row_bytes = 0

@@ -1,34 +1,60 @@
-"""DeepEP V1's knobs, defaults, axes and exported forms."""
+"""DeepEP V1's knobs, defaults, sizes, rules, axes and exported forms.
+
+Its `Config` cannot be read back, so the defaults and size hints are restated here. The rules name the settings and
+shapes that raise, trap or hang.
+"""
 
 import functools
 import inspect
 import json
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.log import logger
-from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
+from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting, round_up
 from epautotune.space.stated import Imported, Stated
-from epautotune.space.target import NUM_SMS, NVLINK_DOMAIN, Axes, Knob, Options, Placement, Target, Transport
-from epautotune.transports.deepep_limits import link_remarks, sm_counts
-from epautotune.transports.deepep_v1.fabric import FABRIC, fabric_keyword, uses_fabric
-from epautotune.transports.deepep_v1.rules import RULES, shape_problems
-from epautotune.transports.deepep_v1.tables import (
-    CONFIG_DEFAULTS,
-    DEFAULT_QPS,
-    DEFAULT_RDMA_BUFFER,
-    DEFAULT_SMS,
-    defaults_of,
-    size_of,
+from epautotune.space.target import (
+    EVEN_SMS,
+    GPU_SMS,
+    NUM_SMS,
+    NVLINK_DOMAIN,
+    SM80,
+    SM90,
+    TWO_SMS,
+    Axes,
+    Knob,
+    Options,
+    Placement,
+    Rule,
+    Rules,
+    Table,
+    Target,
+    Workload,
 )
-from epautotune.transports.installed import Installed
-from epautotune.transports.wrapping import pristine
+from epautotune.transports.deepep_limits import (
+    OTHERWISE,
+    DeepEPTransport,
+    group_problems,
+    hidden_multiple,
+    local_experts,
+    needs_sm90,
+    pcie_pairs,
+    sm_counts,
+)
+from epautotune.transports.installed import Installed, pristine
 
-if TYPE_CHECKING:
-    from epautotune.config.schema import DeepEP
-
+DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128
+EARLY_RELEASES = ("1.2.1", "hybrid")  # the Hybrid-EP branch left the main line just after the tag
+CONFIG_DEFAULTS = {"num_sms": 20, "nvl_chunk": 6, "nvl_buffer": 256, "rdma_chunk": 6, "rdma_buffer": 256}
+# What DeepEP's hints allow per slot beside the row itself: 128 top-k entries, 128 scales and source data.
+_NVL_EXTRA_BYTES = 2056
+_RDMA_EXTRA_BYTES = 2072
+FABRIC = "use_fabric"
+_OTHERWISE = 'or set [deepep] backend = "deepep-v2" or "torch".'
+_UPGRADE = "Install DeepEP at commit 9249c25 or later, or its hybrid-ep branch"
+_ONE_HOST = f"Make expert parallelism the innermost dimension on nodes of {NVLINK_DOMAIN} GPUs"
 # DeepEP's own grids end at dispatch 32 and combine 16 on one node, which is where B200's optima lie.
 _ONE_NODE: dict[Op, Axes] = {
     "dispatch": {"nvl_chunk": (*range(2, 33, 2), 40, 48, 64, 96, 128)},
@@ -54,7 +80,296 @@ _PARTIAL = (
 )
 
 
-class DeepEPV1Transport(Transport):
+class _Row(NamedTuple):
+    nvl_buffer: int
+    dispatch: tuple[int, int]  # NVL chunk, RDMA chunk
+    combine: tuple[int, int]
+
+
+_ALL_RELEASES = {
+    2: _Row(256, (24, 6), (10, 6)),
+    4: _Row(256, (6, 6), (9, 6)),
+    8: _Row(256, (6, 6), (4, 6)),
+    16: _Row(288, (36, 20), (4, 12)),
+    144: _Row(720, (32, 12), (2, 8)),
+    160: _Row(720, (28, 12), (2, 8)),
+}
+# The tag also lists 24 ranks, but has no kernel for them.
+_TAGGED = _ALL_RELEASES | {
+    32: _Row(288, (32, 32), (1, 8)),
+    64: _Row(288, (20, 28), (1, 20)),
+    128: _Row(560, (20, 32), (1, 12)),
+}
+_LATER = _ALL_RELEASES | {
+    **dict.fromkeys((24, 32, 48, 64), _Row(288, (32, 8), (1, 8))),
+    96: _Row(480, (20, 12), (1, 8)),
+    128: _Row(560, (20, 12), (1, 8)),
+}
+
+
+def defaults_of(release: str) -> dict[int, _Row]:
+    """Return a release's defaults, by the rank counts that it has kernels for."""
+    return _TAGGED if release in EARLY_RELEASES else _LATER
+
+
+def rdma_slots(setting: Setting) -> int:
+    """Round the RDMA queue up to whole chunks as DeepEP does, so that the chunk changes the size."""
+    return round_up(setting.rdma_buffer, setting.rdma_chunk)
+
+
+def nvl_hint(setting: Setting, hidden_bytes: int, num_ranks: int) -> int:
+    """Work out `Config.get_nvl_buffer_size_hint`."""
+    nodes = max(num_ranks // NVLINK_DOMAIN, 1)
+    queues = setting.num_sms // 2 * min(num_ranks, NVLINK_DOMAIN)
+    return round_up(queues * (4 * (2 * nodes + 3) + setting.nvl_buffer * (hidden_bytes + _NVL_EXTRA_BYTES)), 128)
+
+
+def rdma_hint(setting: Setting, hidden_bytes: int, num_ranks: int) -> int:
+    """Work out `Config.get_rdma_buffer_size_hint`."""
+    if num_ranks <= NVLINK_DOMAIN:
+        return 0
+    queues = setting.num_sms // 2 * (num_ranks // NVLINK_DOMAIN)
+    return round_up(queues * (144 + 2 * rdma_slots(setting) * (hidden_bytes + _RDMA_EXTRA_BYTES)), 128)
+
+
+def size_of(target: Target, setting: Setting) -> BufferSize:
+    # BF16 even with FP8 dispatch, since combine and the backward pass are BF16.
+    shape = 2 * target.workload.hidden, target.workload.num_ranks
+    # Fewer queue pairs than SMs is a device trap across nodes.
+    return BufferSize(nvl_hint(setting, *shape), rdma_hint(setting, *shape), max(setting.num_sms, DEFAULT_QPS))
+
+
+def internode_token_bytes(workload: Workload, op: str = "dispatch") -> int:
+    """Size one slot of V1's internode queues, for the larger of an op's two calls."""
+    return round_up(2 * workload.hidden + 8 + (8 if op == "dispatch" else 4) * workload.top_k, 16)
+
+
+def _intranode(target: Target, setting: Setting) -> bool:
+    return target.num_nodes == 1
+
+
+def _internode(target: Target, setting: Setting) -> bool:
+    return target.num_nodes > 1
+
+
+def _internode_combine(target: Target, setting: Setting) -> bool:
+    return _internode(target, setting) and setting.op == "combine"
+
+
+def _forwarders(target: Target) -> int:
+    """Count the warps that forward one node's rows in an internode combine."""
+    return max(24 // target.num_nodes, 1)
+
+
+def _share(target: Target, setting: Setting) -> int:
+    """Count the NVL slots that an internode combine gives to each node."""
+    return setting.nvl_buffer // target.num_nodes
+
+
+def _offsets_fit(target: Target, setting: Setting) -> bool:
+    """Check what DeepEP computes in 32 bits: byte offsets in early releases, and the count of elements in all."""
+    work = target.workload
+    slots = setting.num_sms // 2 * work.num_ranks * setting.nvl_buffer
+    per_slot = 2 * work.hidden + 4 + 12 * work.top_k if target.release in EARLY_RELEASES else work.hidden
+    return slots * per_slot < INT_MAX
+
+
+def _counts_fit(target: Target, setting: Setting) -> bool:
+    nodes, channels, token = target.num_nodes, setting.num_sms // 2, internode_token_bytes(target.workload)
+    token = token // 2 if target.workload.fp8 else token
+    per_node = target.workload.num_experts // nodes
+    rdma = 8 * (9 + per_node) <= 2 * channels * rdma_slots(setting) * token
+    return rdma and per_node + 4 * nodes <= channels * setting.nvl_buffer * token
+
+
+_SM_RULES = (
+    TWO_SMS,
+    EVEN_SMS,
+    GPU_SMS,
+    Rule(
+        "num_sms",
+        lambda t, s: 4 <= s.num_sms <= 56,
+        lambda t, s: "across nodes num_sms must be 4 to 56, or combine's set-up kernel does not fit one block",
+        _internode,
+    ),
+)
+_CHUNK_RULES = (
+    Rule(
+        "nvl_chunk",
+        lambda t, s: 0 < s.nvl_chunk < s.nvl_buffer,
+        lambda t, s: f"the NVL chunk must be 1 to {s.nvl_buffer - 1}, below the queue's {s.nvl_buffer} slots",
+    ),
+    Rule(
+        "rdma_chunk",
+        lambda t, s: 0 < s.rdma_chunk <= s.rdma_buffer // 2,
+        lambda t, s: f"the RDMA chunk must be 1 to {s.rdma_buffer // 2}, half the queue's {s.rdma_buffer} slots",
+    ),
+    Rule(
+        "nvl_chunk",
+        lambda t, s: s.nvl_buffer - s.nvl_chunk >= 22,
+        lambda t, s: f"combine hangs with an NVL chunk above {s.nvl_buffer - 22}, as it releases 22 slots late",
+        lambda t, s: _intranode(t, s) and s.op == "combine",
+    ),
+    Rule(
+        "nvl_buffer",
+        lambda t, s: s.nvl_buffer % t.num_nodes == 0,
+        lambda t, s: f"combine cannot split {s.nvl_buffer} NVL slots evenly between {t.num_nodes} nodes",
+        _internode_combine,
+    ),
+    Rule(
+        "nvl_chunk",
+        lambda t, s: s.nvl_chunk <= _share(t, s) - _forwarders(t),
+        lambda t, s: f"on {t.num_nodes} nodes combine needs an NVL chunk of {_share(t, s) - _forwarders(t)} or less",
+        _internode_combine,
+    ),
+    Rule(
+        "rdma_chunk",
+        lambda t, s: s.rdma_chunk >= _forwarders(t),
+        lambda t, s: f"on {t.num_nodes} nodes combine needs an RDMA chunk of {_forwarders(t)} or more",
+        _internode_combine,
+    ),
+    Rule(
+        "rdma_chunk",
+        lambda t, s: s.rdma_chunk < _share(t, s),
+        lambda t, s: f"on {t.num_nodes} nodes combine needs an RDMA chunk below {_share(t, s)}",
+        _internode_combine,
+    ),
+)
+_SIZE_RULES = (
+    Rule(
+        "num_sms",
+        _offsets_fit,
+        lambda t, s: f"at hidden size {t.workload.hidden} the NVL queues would overflow DeepEP's 32-bit offsets",
+        _intranode,
+    ),
+    Rule(
+        "num_sms",
+        lambda t, s: size_of(t, s).nvl_bytes // 16 < INT_MAX,
+        lambda t, s: "the NVL buffer would reach DeepEP's limit of 32 GiB",
+        _intranode,
+    ),
+    Rule(
+        "num_sms",
+        lambda t, s: size_of(t, s).nvl_bytes < INT_MAX,
+        lambda t, s: "the NVL buffer would reach 2 GiB, DeepEP's limit across nodes",
+        _internode,
+    ),
+    Rule(
+        "num_sms",
+        lambda t, s: size_of(t, s).rdma_bytes < INT_MAX,
+        lambda t, s: "the RDMA buffer would reach DeepEP's limit of 2 GiB",
+        _internode,
+    ),
+    Rule(
+        "num_sms",
+        _counts_fit,
+        lambda t, s: "the queues are too small to hold the exchange of token counts",
+        lambda t, s: _internode(t, s) and s.op == "dispatch",
+    ),
+)
+_RULES: Rules = {
+    ("num_sms",): _SM_RULES,
+    ("nvl_chunk", "rdma_chunk"): _CHUNK_RULES,
+    ("num_sms", "rdma_chunk"): _SIZE_RULES,
+}
+
+
+def shape_problems(target: Target) -> Iterator[str]:
+    yield from group_problems(target)
+    work, counts = target.workload, sorted(defaults_of(target.release))
+    if work.num_ranks not in counts:
+        yield (
+            f"DeepEP V1 (release {target.release}) has no kernels for {work.num_ranks} ranks. Set [parallelism] "
+            f"expert_parallel_degree to one of {', '.join(map(str, counts))}, {OTHERWISE}"
+        )
+    yield from pcie_pairs(target)
+    if target.gpu.older_than(SM90):
+        yield from _sm80_problems(target)
+        return
+    internode = work.num_ranks > NVLINK_DOMAIN
+    if internode_token_bytes(work) + 8 > 16384 if internode else work.hidden > 8176:
+        yield (
+            f"hidden size {work.hidden} is too wide for DeepEP V1, which passes each row through 16 KB of shared "
+            f'memory and traps on a wider one. Use DeepEP 2.x with backend = "deepep-v2", {OTHERWISE}'
+        )
+    if not internode:
+        yield from _one_node_problems(target)
+        return
+    yield from hidden_multiple(work, 256, "DeepEP V1 across nodes")
+    yield from local_experts(work, 64, "DeepEP V1 across nodes")
+    if (reach := _nodes_in_reach(work, target.num_nodes)) > 8:
+        yield (
+            f"DeepEP V1 sends a token to at most 8 nodes, and top_k = {work.top_k} can reach {reach}. "
+            f"Use fewer nodes or group-limited routing, {OTHERWISE}"
+        )
+
+
+def _sm80_problems(target: Target) -> Iterator[str]:
+    """Apply the limits of a build with DISABLE_SM90_FEATURES. Its rows do not pass through shared memory."""
+    work, name = target.workload, target.gpu.name
+    if target.release == "2.1" or target.gpu.older_than(SM80):
+        yield from needs_sm90(target, f"DeepEP {target.release}")
+    if work.num_ranks > NVLINK_DOMAIN:
+        yield (
+            f"{name} needs DeepEP's SM80 build, which has no internode kernels, so it cannot join {work.num_ranks} "
+            f"ranks. Set [parallelism] expert_parallel_degree to {NVLINK_DOMAIN} or less, {OTHERWISE}"
+        )
+    if work.fp8:
+        yield f"{name} needs DeepEP's SM80 build, which has no FP8. Set fp8 = false"
+    yield from _one_node_problems(target)
+
+
+def _one_node_problems(target: Target) -> Iterator[str]:
+    step = 256 if target.release == "1.2.1" else 16
+    yield from hidden_multiple(target.workload, step, f"DeepEP release {target.release}")
+    yield from local_experts(target.workload, 128, "DeepEP V1 on one node")
+
+
+def _nodes_in_reach(work: Workload, nodes: int) -> int:
+    per_group, per_node = work.num_experts // work.num_expert_groups, work.num_experts // nodes
+    starts = range(0, work.num_experts, per_group)
+    spans = sorted((start + per_group - 1) // per_node - start // per_node + 1 for start in starts)
+    return min(work.top_k, nodes, sum(spans[-work.num_limited_groups :]))
+
+
+def fabric_keyword(installed: Installed) -> str | None:
+    """Name the argument of `Buffer` that turns fabric memory on. Before 2.0, `allow_mnnvl` only concerns NVSHMEM."""
+    if FABRIC in inspect.signature(pristine(installed.module.Buffer).__init__).parameters:
+        return FABRIC
+    return "allow_mnnvl" if installed.release == "2.1" else None
+
+
+def uses_fabric(placement: Placement, stated: bool | None, offered: bool) -> bool:
+    """Decide on fabric memory, or refuse the group. Hosts whose domain is unknown are taken to share one.
+
+    Each run of 8 ranks maps each other's memory: on one host, or as fabric memory across hosts.
+    """
+    ranks, hosts, domains = placement
+    runs = (slice(start, start + NVLINK_DOMAIN) for start in range(0, len(ranks), NVLINK_DOMAIN))
+    if (run := next((run for run in runs if len(set(hosts[run])) > 1), None)) is None:
+        if stated and not offered:
+            raise InputError(f"[deepep] use_fabric is set, and this DeepEP has no fabric memory. {_UPGRADE}.")
+        return bool(stated)
+    known = set(domains) - {None}
+    if len(ranks) > NVLINK_DOMAIN:
+        why, remedy = f"with fabric memory it is tuned for at most {NVLINK_DOMAIN} ranks", _ONE_HOST
+    elif "" in known or len(known) > 1:
+        why = "these hosts share no NVLink domain"
+        remedy = f"{_ONE_HOST}, or ask for hosts with one ClusterUUID and CliqueId in `nvidia-smi -q`"
+    elif not offered:
+        why, remedy = "this DeepEP has no fabric memory, with which hosts of one NVLink domain can do that", _UPGRADE
+    elif stated is False:
+        why, remedy = "[deepep] use_fabric is false", "Remove that if the hosts share an NVLink domain"
+    else:
+        return True
+    raise InputError(
+        f"ranks {', '.join(map(str, ranks[run]))} of an expert-parallel group are spread over the hosts "
+        f"{', '.join(dict.fromkeys(hosts[run]))}. In DeepEP V1 each run of {NVLINK_DOMAIN} group ranks maps each "
+        f"other's memory, and {why}. {remedy}, {_OTHERWISE}"
+    )
+
+
+class DeepEPV1Transport(DeepEPTransport):
     name, title, buffer_title = "deepep-v1", "DeepEP V1", "DeepEP V1's Buffer"
     knobs = (
         NUM_SMS,
@@ -66,11 +381,10 @@ class DeepEPV1Transport(Transport):
     releases = ("1", "1.2.1", "2.1", "hybrid")  # "1" is the last commit before 2.0, which still calls itself 1.2.1
     options: ClassVar[Options] = {FABRIC: False}
     mild_options = (FABRIC,)
-    glue_flag = "HAVE_DEEP_EP"
-    rules, sized_by = RULES, ("num_sms", "rdma_chunk")
+    rules, sized_by = _RULES, ("num_sms", "rdma_chunk")
     shape_problems = staticmethod(shape_problems)
 
-    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+    def default(self, target: Target, deepep: Table | None = None) -> Pair:
         row = defaults_of(target.release)[target.workload.num_ranks]
         queues = {"nvl_buffer": target.facts.get("nvl_buffer", row.nvl_buffer), "rdma_buffer": DEFAULT_RDMA_BUFFER}
         if deepep:
@@ -82,7 +396,7 @@ class DeepEPV1Transport(Transport):
             *(self.setting(op, num_sms=DEFAULT_SMS, nvl_chunk=n, rdma_chunk=r, **queues) for op, (n, r) in chunks)
         )
 
-    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+    def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         ladder, chunks = (_SMS_ONE_NODE, _ONE_NODE) if target.num_nodes == 1 else (_SMS_ACROSS_NODES, _ACROSS_NODES)
         return {"num_sms": sm_counts(target, deepep, ladder), **chunks[op]}
 
@@ -119,8 +433,8 @@ class DeepEPV1Transport(Transport):
         slots, rest = divmod(hint(2048, num_ranks) - hint(1024, num_ranks), 1024 * queues)
         return {"fabric": int(bool(fabric_keyword(installed))), **({} if rest else {"nvl_buffer": slots})}
 
-    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
-        return link_remarks(target) + [
+    def remarks(self, target: Target, deepep: Table) -> list[str]:
+        return super().remarks(target, deepep) + [
             f"[deepep] {name}_size = {asked} is raised to {used}: on {target.workload.num_ranks} ranks a queue must be "
             "no shallower than DeepEP's default, as smaller ones have crashed, and must split evenly between the nodes"
             for name, used in self.default(target, deepep).dispatch.pinned

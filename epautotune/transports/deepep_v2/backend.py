@@ -8,27 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.space.settings import BufferSize, Setting
 from epautotune.space.target import Target
 from epautotune.transports.deepep_v2.spec import AUTOMATIC_QPS, HYBRID, OVERLAP, REDUCTION, modes_to_build
-from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, pending
-from epautotune.transports.wrapping import pristine
-
-
-def _largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
-    tensor = torch.tensor([value], device=device)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-    return int(tensor)
+from epautotune.transports.installed import find_deep_ep, pristine
+from epautotune.transports.protocol import DeepEPBackend, Payload, Pending, Received, Route, largest, pending
 
 
 def _shape(target: Target, group: dist.ProcessGroup, device: torch.device) -> dict[str, int]:
     """Return the arguments that decide the buffer's bytes."""
     return {
         # The capacity is part of the layout, so all ranks need the same. This also creates the NCCL communicator.
-        "num_max_tokens_per_rank": _largest(target.token_capacity, group, device),
+        "num_max_tokens_per_rank": largest(target.token_capacity, group, device),
         "hidden": target.workload.hidden,
         "num_topk": target.workload.top_k,
         "use_fp8_dispatch": False,  # the backward dispatch is BF16
@@ -56,10 +48,10 @@ class DeepEPV2(DeepEPBackend):
         if size.num_qps:
             least, most = AUTOMATIC_QPS[target.options[HYBRID]]
             module = sys.modules[self.buffer.get_theoretical_num_qps.__module__]  # 2.1 and 2.5 name it differently
-            self.automatic_qps = _largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
+            self.automatic_qps = largest(least if module.check_fast_rdma_atomic_support() else most, group, device)
         # The formula reads each host's link rates, so ranks can differ.
-        facts = {"formula_sms": _largest(self._formula(), group, device), "buffer_bytes": self.buffer.num_bytes}
-        facts["automatic_qps"] = _largest(self.automatic_qps, group, device)
+        facts = {"formula_sms": largest(self._formula(), group, device), "buffer_bytes": self.buffer.num_bytes}
+        facts["automatic_qps"] = largest(self.automatic_qps, group, device)
         self.target = dataclasses.replace(target, num_nodes=self.buffer.num_rdma_ranks, facts=facts)
 
     def _qps(self, setting: Setting, num_sms: int) -> int:
@@ -84,11 +76,7 @@ class DeepEPV2(DeepEPBackend):
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
     ) -> Pending[Received]:
-        if len(topk_idx) > (capacity := self.buffer.num_max_tokens_per_rank):
-            raise InputError(
-                f"dispatch got {len(topk_idx)} tokens, and DeepEP's buffer was built for max_tokens = {capacity}. "
-                "Set [deepep] max_tokens to the most that one call carries on any rank."
-            )
+        self.check_capacity(len(topk_idx), self.buffer.num_max_tokens_per_rank)
         rows, recv_idx, recv_weights, handle, event = self.buffer.dispatch(
             x,
             topk_idx=topk_idx.to(self.index_dtype, copy=True),  # the handle keeps it, and 2.5 will not copy it
@@ -139,7 +127,7 @@ class DeepEPV2(DeepEPBackend):
 
     def settle(self) -> None:
         self.buffer.barrier()
-        self._synchronize()
+        super().settle()
 
 
 BACKEND = DeepEPV2

@@ -3,14 +3,10 @@
 import os
 import shutil
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from epautotune.transports.checks import UNSET, Checks, Finding, error, ok, older, warning
+from epautotune.transports.checks import UNSET, Checks, Devices, Finding, Software, error, ok, older, warning
 from epautotune.transports.installed import Installed
-
-if TYPE_CHECKING:
-    from epautotune.doctor.devices import Devices
-    from epautotune.doctor.software import Software
 
 MIN_NCCL = "2.30.4"
 MIN_TORCH = "2.10"
@@ -29,7 +25,7 @@ def _inspect(installed: Installed) -> dict[str, Any] | None:
     return {"nvcc": any(map(shutil.which, compilers))} if installed.v2_class else None
 
 
-def _findings(software: "Software", devices: "Devices", nvcc: bool) -> Iterator[Finding]:
+def _findings(software: Software, devices: Devices, nvcc: bool) -> Iterator[Finding]:
     # A release that also has V1 still works without these.
     level = error if software.visible_gpus and len(software.transports) == 1 else warning
     if older(software.nccl, MIN_NCCL):
@@ -48,7 +44,7 @@ def _findings(software: "Software", devices: "Devices", nvcc: bool) -> Iterator[
         yield level("GPUs", f"compute capability {found} is too old for V2", "Use Hopper or later, or DeepEP V1.")
 
 
-def _variables(devices: "Devices") -> dict[str, tuple[str, str]]:
+def _variables(devices: Devices) -> dict[str, tuple[str, str]]:
     found = {"EP_SUPPRESS_NCCL_CHECK": ("hides a mismatch between torch's NCCL and DeepEP's", UNSET)}
     return found | ({"EP_DISABLE_GIN": ("keeps DeepEP V2 off RDMA", UNSET)} if devices.active_ports else {})
 

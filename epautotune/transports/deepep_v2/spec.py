@@ -6,7 +6,7 @@ sees them.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from epautotune.errors import InputError
 from epautotune.files import MB
@@ -23,23 +23,20 @@ from epautotune.space.target import (
     Options,
     Rule,
     Rules,
+    Table,
     Target,
-    Transport,
     Workload,
 )
 from epautotune.transports.deepep_limits import (
     OTHERWISE,
+    DeepEPTransport,
     group_problems,
     hidden_multiple,
-    link_remarks,
     local_experts,
     needs_sm90,
     pcie_pairs,
     sm_counts,
 )
-
-if TYPE_CHECKING:
-    from epautotune.config.schema import DeepEP
 
 OVERLAP, HYBRID, REDUCTION = "prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction"
 MODES = {OVERLAP: True, HYBRID: True, REDUCTION: True, "deterministic": False}  # with DeepEP's defaults
@@ -68,7 +65,7 @@ _RULES: Rules = {
 }
 
 
-class DeepEPV2Transport(Transport):
+class DeepEPV2Transport(DeepEPTransport):
     name, title, buffer_title = "deepep-v2", "DeepEP V2", "DeepEP 2.x's ElasticBuffer or EPBuffer"
     knobs = (NUM_SMS, Knob("num_qps", "QPs", zero="auto", per_op=False))
     releases, rules, sized_by = ("2.1", "2.5"), _RULES, ("num_qps",)
@@ -80,11 +77,11 @@ class DeepEPV2Transport(Transport):
     def choose_options(self, workload: Workload, stated: Options) -> Options:
         return (_SERVERS["vLLM"] if workload.mode == "inference" else MODES) | stated
 
-    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+    def default(self, target: Target, deepep: Table | None = None) -> Pair:
         num_sms = target.facts.get("formula_sms") or fallback_sms(target.options[OVERLAP], target.gpu.num_sms)
         return Pair(*(self.setting(op, num_sms=num_sms) for op in OPS))
 
-    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+    def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         num_qps = (0,) if target.num_nodes == 1 else (0, 17, 65) if is_hybrid(target) else (0, 17)
         return {"num_sms": sm_counts(target, deepep, _SMS), "num_qps": num_qps}
 
@@ -126,9 +123,9 @@ class DeepEPV2Transport(Transport):
                 yield f"across nodes DeepEP 2.x cannot follow FP8 with BF16 at hidden size {hidden}. Set fp8 = false"
             yield from local_experts(work, 128 - per_node, f"DeepEP 2.x on nodes of {per_node} ranks")
 
-    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
+    def remarks(self, target: Target, deepep: Table) -> list[str]:
         failed = f"DeepEP's formula for num_sms failed here, so the default is {self.default(target).num_sms} SMs."
-        return link_remarks(target) + ([failed] if target.facts.get("formula_sms") == 0 else [])
+        return super().remarks(target, deepep) + ([failed] if target.facts.get("formula_sms") == 0 else [])
 
     def describe_buffer(self, target: Target, size: BufferSize, default: Pair) -> tuple[list[str], dict[str, Any]]:
         lines = [

@@ -14,6 +14,7 @@ from epautotune.space.settings import BufferSize, Op, Setting, round_up
 from epautotune.space.target import Target, check_shape
 from epautotune.transports.hybrid_ep.checks import REBUILD, is_for_one_domain, ranks_in_domain
 from epautotune.transports.hybrid_ep.spec import HIDDEN_STEP, capacity, fit_capacity
+from epautotune.transports.installed import pristine
 from epautotune.transports.protocol import (
     DeepEPBackend,
     Payload,
@@ -22,9 +23,9 @@ from epautotune.transports.protocol import (
     PermutingBackend,
     Received,
     Route,
+    largest,
     synchronize,
 )
-from epautotune.transports.wrapping import pristine
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
         self.buffer = _steered(pristine(self.installed.module.HybridEPBuffer), self._settings)(
             group,
             hidden_dim=work.hidden,
-            max_num_of_tokens_per_rank=self._largest(capacity(target)),
+            max_num_of_tokens_per_rank=largest(capacity(target), group, device),
             num_local_experts=work.local_experts,
             num_sms_dispatch_api=size.num_qps or None,
             num_sms_combine_api=size.num_qps or None,
@@ -96,11 +97,6 @@ class HybridEP(DeepEPBackend, PermutingBackend):
         self._settings, self._capacity = {}, buffer.configurer.buffer_config.max_num_of_tokens_per_rank
         self.buffer.__class__ = _steered(type(self.buffer), self._settings)
         return self
-
-    def _largest(self, value: int) -> int:
-        tensor = torch.tensor([value], device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
-        return int(tensor)
 
     def expect(self, combine: Setting) -> None:
         self._settings["combine"] = combine
@@ -157,11 +153,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
     ) -> Pending[Received]:
         if isinstance(x, tuple):
             raise InputError("dispatch got FP8 rows, which are not run on Hybrid-EP. Set [deepep] fp8 = false.")
-        if len(x) > self._capacity:
-            raise InputError(
-                f"dispatch got {len(x)} tokens, and Hybrid-EP's buffer was built for max_tokens = {self._capacity}. "
-                "Set [deepep] max_tokens to the most that one call carries on any rank."
-            )
+        self.check_capacity(len(x), self._capacity)
         work = self.target.workload
         length, counts, recv_idx, recv_weights = self._exchange_routing(x, topk_idx, topk_weights)
         routing_map = _dense(topk_idx >= 0, topk_idx, work.num_experts)
@@ -232,9 +224,6 @@ class HybridEP(DeepEPBackend, PermutingBackend):
             return rows, dense.gather(1, sent.topk_idx.clamp(min=0)).masked_fill_(sent.topk_idx < 0, 0)
 
         return self._call(call, overlap, x, probs, sent.topk_idx)
-
-    def settle(self) -> None:
-        self._synchronize()
 
     def close(self) -> None:
         if self.buffer is not None and not self.borrowed:

@@ -5,15 +5,11 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from epautotune.transports.checks import Checks, Finding, error, ok, warning
+from epautotune.transports.checks import Checks, Devices, Finding, Software, error, ok, warning
 from epautotune.transports.hybrid_ep.spec import DOMAIN_VARIABLE, age_problem, variable_problems
 from epautotune.transports.installed import Installed
-
-if TYPE_CHECKING:
-    from epautotune.doctor.devices import Devices
-    from epautotune.doctor.software import Software
 
 REBUILD = "Build it with HYBRID_EP_MULTINODE=1, or keep each expert-parallel group within one NVLink domain."
 _EXTENSION = "hybrid_ep_cpp"
@@ -45,7 +41,7 @@ def _inspect(installed: Installed) -> dict[str, Any] | None:
 
 
 def _findings(
-    software: "Software", devices: "Devices", nvcc: bool, one_domain: bool, too_old: str | None
+    software: Software, devices: Devices, nvcc: bool, one_domain: bool, too_old: str | None
 ) -> Iterator[Finding]:
     # Most are warnings, as the same package's V1 works without them.
     if too_old:

@@ -40,7 +40,7 @@ class PatchHybridEP(Patch):
         "dispatch": "dispatch",
         "combine": "combine",
     }
-    rows = "hidden"
+    rows, glue_flag = "hidden", "HAVE_HYBRIDEP"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

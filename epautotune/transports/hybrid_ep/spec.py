@@ -4,26 +4,33 @@ import inspect
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
 from epautotune.space.stated import Imported, Stated
-from epautotune.space.target import FP8_BLOCK, GPU_SMS, NUM_SMS, Axes, Kernels, Knob, Rule, Rules, Target, Transport
+from epautotune.space.target import (
+    FP8_BLOCK,
+    GPU_SMS,
+    NUM_SMS,
+    Axes,
+    Kernels,
+    Knob,
+    Rule,
+    Rules,
+    Table,
+    Target,
+)
 from epautotune.transports.deepep_limits import (
     OTHERWISE,
+    DeepEPTransport,
     group_problems,
     hidden_multiple,
-    link_remarks,
     needs_sm90,
     sm_counts,
 )
-from epautotune.transports.installed import Installed
-from epautotune.transports.wrapping import pristine
-
-if TYPE_CHECKING:
-    from epautotune.config.schema import DeepEP
+from epautotune.transports.installed import Installed, pristine
 
 CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}
 DOMAIN_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
@@ -119,21 +126,21 @@ _RULES: Rules = {
 }
 
 
-class HybridEPTransport(Transport):
+class HybridEPTransport(DeepEPTransport):
     name, title, buffer_title = "hybrid-ep", "Hybrid-EP", "the hybrid-ep branch's HybridEPBuffer"
     knobs = (NUM_SMS, Knob("chunk", "chunk"))
-    releases, rules, glue_flag = ("hybrid",), _RULES, "HAVE_HYBRIDEP"
+    releases, rules = ("hybrid",), _RULES
     compiles = fixed_bytes = default_is_formula = True  # its default goes by the domains, which a buffer finds out
     shares_sms, forgets_kernels = False, True
     reallocating = ("chunk",)
 
-    def default(self, target: Target, deepep: "DeepEP | None" = None) -> Pair:
+    def default(self, target: Target, deepep: Table | None = None) -> Pair:
         num_sms = 24 if target.num_nodes == 1 else 8
         return Pair(
             *(self.setting(op, num_sms=num_sms, chunk=_number(CHUNK_VARIABLES[op], DEFAULT_CHUNK)) for op in OPS)
         )
 
-    def built_in_axes(self, target: Target, deepep: "DeepEP", op: Op) -> Axes:
+    def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         ladder = _SMS_ONE_DOMAIN if target.num_nodes == 1 else _SMS_ACROSS
         return {"num_sms": sm_counts(target, deepep, ladder), "chunk": _CHUNKS[op]}
 
@@ -189,9 +196,6 @@ class HybridEPTransport(Transport):
         if problem := age_problem(installed):
             raise InputError(f"{problem}. Build a later commit of the branch.")
         return {}
-
-    def remarks(self, target: Target, deepep: "DeepEP") -> list[str]:
-        return link_remarks(target)
 
     def variables(self) -> str:
         return " ".join(f"{name}={value}" for name, value in _users_variables().items())
