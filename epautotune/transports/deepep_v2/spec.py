@@ -152,8 +152,6 @@ class DeepEPV2Transport(DeepEPTransport):
         if any(f"{op}_arguments" in stated for op in OPS):
             defaults = {"num_sms": None, "num_qps": 0}
             return Imported("python", {op: stated.arguments(f"{op}_arguments", defaults) for op in OPS})
-        if num_sms := stated.count("SGLANG_DEEPEP_V2_NUM_SMS", 0, least=0):
-            return Imported("sglang", {op: {"num_sms": num_sms} for op in OPS})
         return None
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:

@@ -231,12 +231,9 @@ class HybridEPTransport(DeepEPTransport):
 
     def read_exported(self, stated: Stated) -> Imported | None:
         built_with = Stated(stated.table("buffer_arguments").items() if "buffer_arguments" in stated else ())
-        chunked = any(name in stated for name in CHUNK_VARIABLES.values())
         if any(f"num_sms_{op}_api" in built_with for op in OPS):
             form, counts = "python", [built_with.count(f"num_sms_{op}_api") for op in OPS]
-        elif _OLD_SMS_FLAG in stated and _SMS_FLAG not in stated:
-            form, counts = "megatron", [stated.count(_OLD_SMS_FLAG)] * 2
-        elif chunked or stated.get("--moe-flex-dispatcher-backend") == "hybridep":  # the flag serves DeepEP too
+        elif any(name in stated for name in CHUNK_VARIABLES.values()):  # Megatron's flag serves DeepEP too
             form, counts = "megatron", [stated.count(_SMS_FLAG)] * 2
         else:
             return None
