@@ -29,6 +29,7 @@ class AfterTorch:
         import_torch = spec.loader.exec_module
 
         def exec_module(module):
+            ctypes.CDLL(os.environ["CUDASIM_GUARD"])  # torch looks for CUDA's hooks only once
             import_torch(module)
             add_device()
 
