@@ -236,7 +236,6 @@ class Transport(ABC):
     rules: ClassVar[Rules] = {("num_sms",): (TWO_SMS, EVEN_SMS)}
     options: ClassVar[Options] = {}  # of its buffer, with their defaults. Each is a key of [deepep], never searched
     server_options: ClassVar[dict[str, Options]] = {}  # what each server builds its buffer with unless told otherwise
-    late_options: ClassVar[tuple[str, ...]] = ()  # on which a tuned result that records no options is silent
     mild_options: ClassVar[tuple[str, ...]] = ()  # select no kernels, so a given result goes with either value
     releases: ClassVar[tuple[str, ...]] = ()  # of DeepEP that have it, the one that `plan` assumes first
     buffer_title: ClassVar[str] = "its buffer"

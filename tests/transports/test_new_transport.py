@@ -85,9 +85,10 @@ def test_an_unknown_transport_is_an_error_that_lists_the_known():
         load_config({"model": {"dim": 128, "num_experts": 4, "top_k": 2}, "deepep": {"backend": "toy"}})
 
 
-def test_few_files_name_a_generation_of_deepep_or_its_chunks():
+def test_only_stored_formats_and_adapters_name_a_generation_of_deepep_or_its_chunks():
     files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
-    outside = [path for path in files if path.parts[0] not in ("transports", "sweeps", "config")]
-    naming = [str(path) for path in outside if GENERATION.search((PACKAGE / path).read_text())]
-    assert "space/settings.py" in naming
-    assert len(naming) <= 4, naming
+    naming = [path.as_posix() for path in files if GENERATION.search((PACKAGE / path).read_text())]
+    adapters = ("transports/", "sweeps/", "config/", "frameworks/torchtitan/", "cli/import_log.py")
+    stored_formats = ("results/format.py", "space/settings.py")
+    assert "transports/deepep_v1/spec.py" in naming
+    assert [path for path in naming if not path.startswith(adapters + stored_formats)] == []

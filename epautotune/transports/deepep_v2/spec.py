@@ -72,7 +72,6 @@ class DeepEPV2Transport(DeepEPTransport):
     compiles = fixed_bytes = default_is_formula = True
     orders_rows = False
     options, server_options = MODES, _SERVERS
-    late_options = ("deterministic",)  # it adds a sort, which takes as long with any setting
 
     def choose_options(self, workload: Workload, stated: Options) -> Options:
         return (_SERVERS["vLLM"] if workload.mode == "inference" else MODES) | stated
