@@ -1,4 +1,4 @@
-"""Tests a winner against the default on fresh samples, since the samples that chose it flatter it."""
+"""The one test of whether a setting beats another: rounds that time both, on samples that did not choose it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from epautotune.space.settings import OPS, Op, Setting
 
 CONFIDENCE = 0.99  # of the interval, two-sided
 # Each early test is another chance to be fooled, so there are few and they ask for more.
-_EARLY_ROUNDS, _EARLY_CONFIDENCE = (4, 6, 9, 14, 20, 30, 45), 0.998
+LOOKS, EARLY_CONFIDENCE = (4, 6, 9, 14, 20, 30, 45, 65, 100), 0.998
 _NEGLIGIBLE = 0.005  # a gain this small is not worth more rounds
 _TRIM = 0.2  # of the rounds, at each end
 
@@ -80,9 +80,11 @@ def confirm(
     return comparison.result()
 
 
-def paired_gain(winner_us: Sequence[float], default_us: Sequence[float]) -> tuple[float, float, float]:
-    """Return the gain and its interval at `CONFIDENCE`, from one or more rounds that timed both sides."""
-    return _gain([_lead(*times_us) for times_us in zip(winner_us, default_us, strict=True)], CONFIDENCE)
+def paired_gain(
+    winner_us: Sequence[float], default_us: Sequence[float], confidence: float = CONFIDENCE
+) -> tuple[float, float, float]:
+    """Return the gain and its interval, from one or more rounds that timed both sides."""
+    return _gain([_lead(*times_us) for times_us in zip(winner_us, default_us, strict=True)], confidence)
 
 
 def _lead(winner_us: float, default_us: float) -> float:
@@ -91,9 +93,9 @@ def _lead(winner_us: float, default_us: float) -> float:
 
 
 def _is_plain(leads: Sequence[float]) -> bool:
-    if len(leads) not in _EARLY_ROUNDS:
+    if len(leads) not in LOOKS:
         return False
-    _, low, high = _gain(leads, _EARLY_CONFIDENCE)
+    _, low, high = _gain(leads, EARLY_CONFIDENCE)
     return low > 0 or high < _NEGLIGIBLE
 
 

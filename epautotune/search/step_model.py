@@ -69,12 +69,7 @@ class StepModel:
         log_sms = np.log(np.maximum(num_sms, 1))
         likeness = np.exp(-abs(log_sms[:, None] - log_sms)) + 0.1 * np.eye(len(num_sms))
         self._cov[:, _FIRST_EFFECT:, _FIRST_EFFECT:] = effect[:, None, None] ** 2 * likeness
-        self._first_size: float | None = None
-        self._has_level = False
-
-    def restart(self) -> None:
-        """Forget the level, as a new run of the job may have another speed."""
-        self._has_level = False
+        self._first_size = 0.0
 
     def advance(self) -> None:
         """Let one step's worth of drift pass."""
@@ -89,10 +84,10 @@ class StepModel:
 
     def observe(self, finalist: int, time_s: float, size: float) -> None:
         """Take in the time of the current step."""
-        self._first_size = self._first_size or size
+        if not self._first_size:
+            self._first_size = size
+            self._start_level(math.log(time_s))
         log_time, log_size = math.log(time_s), math.log(size / self._first_size)
-        if not self._has_level:
-            self._start_level(log_time)
         terms = np.zeros(self._mean.shape[1])
         terms[[_LEVEL, _SIZE, _SIZE_SQUARED, _FIRST_EFFECT + finalist]] = 1, log_size, log_size**2, 1
 
@@ -122,9 +117,12 @@ class StepModel:
 
     def _start_level(self, log_time: float) -> None:
         self._cov[:, :_SIZE] = self._cov[:, :, :_SIZE] = 0
-        self._mean[:, _LEVEL], self._mean[:, _SLOPE] = log_time, 0
+        self._mean[:, _LEVEL] = log_time
         self._cov[:, _LEVEL, _LEVEL], self._cov[:, _SLOPE, _SLOPE] = 3.0**2, (2 * self._drift) ** 2
-        self._has_level = True
+
+    def size_power(self) -> float:
+        """Return the power of a batch's size with which a step's time grows."""
+        return float(self._weight @ self._mean[:, _SIZE])
 
     def effects(self) -> Floats:
         """Return each finalist's expected effect. Only their differences have a meaning."""

@@ -6,9 +6,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from epautotune.errors import InputError
-from epautotune.search.steps import StepComparison
+from epautotune.search.guard import MAX_STEPS, WARMUP_STEPS, Guard
 
 WORSE = 0.005  # than the baseline, for a pick to count as harm
+_LEAST_ROWS = 98  # a shorter trace must last until the comparison ends by itself
 
 
 class StepRun(NamedTuple):
@@ -37,23 +38,23 @@ def replay_steps(
 ) -> StepRun:
     """Compare the curve's SM counts from row `start` on, with each time read `ahead` steps late."""
     counts = sorted(curve)
-    comparison = StepComparison(counts, counts.index(baseline_sms))
-    schedule: list[int] = []
+    own = counts.index(baseline_sms)
+    guard = Guard(counts, own, own, min(MAX_STEPS, max(len(trace_s) - start - WARMUP_STEPS, _LEAST_ROWS)))
+    schedule = [baseline_sms] * WARMUP_STEPS
     unread = deque[float]()
-    while (finalist := comparison.next()) is not None:
+    while (num_sms := counts[guard.next()]) and guard.comparing:
         row = start + len(schedule)
         if row >= len(trace_s):
             raise InputError(
                 f"too short: it has {len(trace_s)} steps, and the run that starts at row {start} needs more. "
                 "Record more steps, or lower --runs or --seed."
             )
-        schedule.append(counts[finalist])
-        unread.append(trace_s[row] * curve[counts[finalist]] / curve[baseline_sms])
+        schedule.append(num_sms)
+        unread.append(trace_s[row] * curve[num_sms] / curve[baseline_sms])
         if len(unread) > ahead:
-            comparison.record(unread.popleft())
-    outcome = comparison.outcome()
-    estimate = outcome.estimates[outcome.winner]
-    return StepRun(counts[outcome.winner], schedule, estimate.gain, estimate.low, estimate.high)
+            guard.record(unread.popleft())
+    estimate = guard.estimates[guard.choice]
+    return StepRun(counts[guard.choice], schedule, estimate.gain, estimate.low, estimate.high)
 
 
 def score(runs: Iterable[tuple[Mapping[int, float], StepRun]], baseline_sms: int) -> StepScore:
