@@ -37,7 +37,9 @@ class Run(NamedTuple):
     left_after: int | None  # steps from the change until another choice was in force; None if it was at home
 
 
-def replay(curve: Curve, trace_s: Sequence[float], own_sms: int, start: int, args: argparse.Namespace, change: int) -> Run:
+def replay(
+    curve: Curve, trace_s: Sequence[float], own_sms: int, start: int, args: argparse.Namespace, change: int
+) -> Run:
     counts, cost = sorted(curve), {num_sms: time / curve[own_sms] for num_sms, time in curve.items()}
     guard, unread = Guard(counts, counts.index(own_sms), counts.index(own_sms)), deque[float]()
     guarded = once = float(WARMUP_STEPS)
@@ -102,7 +104,9 @@ def main() -> None:
                 for group in ("all", f"curve {curve_name}", f"trace {trace_name}"):
                     rows.setdefault(group, []).append(pair)
     print("Run time as a share of never tuning. Left of the bar: no change. Right: after one.")
-    print(f"{'':32}    once  guarded  trials  regret  steps  compared  a gain |    once  guarded  left in {PATIENCE_STEPS}")
+    print(
+        f"{'':32}    once  guarded  trials  regret  steps  compared  a gain |    once  guarded  left in {PATIENCE_STEPS}"
+    )
     for group in sorted(rows):
         print_row(group, rows[group])
 

@@ -28,9 +28,10 @@ from epautotune.cluster import channel as channels
 from epautotune.cluster import processes
 from epautotune.cluster.job import agree_on_degree
 from epautotune.config.load import load_config
+from epautotune.hook import share_result
 from epautotune.tuning import group as groups
-from epautotune.tuning.joining import share_result
 from epautotune.tuning.result import build_result
+from epautotune.tuning.session import Session
 from epautotune.workers.messages import Measure, Measured, Reply
 from epautotune.workers.pool import WorkerPool
 
@@ -212,7 +213,7 @@ class Job:
                     else:
                         pool.follow()
             group.channel.broadcast(self.result.to_json() if channel.leads else None)
-            share_result(channel, group, self.result)
+            share_result(channel, Session(group, config), self.result)
 
     def _lead(self, pool: WorkerPool, group: groups.TuningGroup) -> None:
         setting = group.target.untuned(self.config.deepep)[0]

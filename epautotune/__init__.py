@@ -38,7 +38,7 @@ _HOMES = {
     "record_routing": "recording",
     "SAVED_OPS": "moe.checkpointing",
     "selective_contexts": "moe.checkpointing",
-    "metrics": "summary",
+    "metrics": "hook",
     "enable": "frameworks.switch",
     "setup": "hook",
     "shutdown": "hook",
@@ -49,13 +49,12 @@ if TYPE_CHECKING:
     from epautotune.errors import EpautotuneError, InputError, RunError
     from epautotune.frameworks.apply import apply
     from epautotune.frameworks.switch import enable
-    from epautotune.hook import setup, shutdown, step
+    from epautotune.hook import metrics, setup, shutdown, step
     from epautotune.moe.checkpointing import SAVED_OPS, selective_contexts
     from epautotune.moe.exchange import combine, dispatch
     from epautotune.moe.layer import MoE
     from epautotune.recording import record_routing
     from epautotune.results.format import Result, load_result
-    from epautotune.summary import metrics
 
 
 def __getattr__(name: str) -> Any:

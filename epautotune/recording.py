@@ -17,7 +17,7 @@ from torch import Tensor
 from epautotune.cluster.channel import job_store, open_channel
 from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable
-from epautotune.frameworks.learning import unseen
+from epautotune.frameworks.watch import unseen
 from epautotune.log import ensure_visible, logger
 from epautotune.measure.recorded import Recording
 from epautotune.state import STATE

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import epautotune
 from epautotune import hook
+from epautotune.config.load import load_config
 from epautotune.state import STATE
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.support.clock import deadlines_by
@@ -276,22 +277,8 @@ def test_only_v1_can_share_a_gpu(ranks):
     assert all(error.startswith("input") and "share_gpu is for two ranks of DeepEP V1" in error for error in errors)
 
 
-def resolve_in_the_first_group_only(config, env):
-    group, _ = dist.new_subgroups(2)
-    if dist.get_rank() >= 2:
-        return None
-    with fresh_deep_ep("1", env):
-        return planted.winners_of(hook.resolve(config, group, job_wide=False).model_dump()), STATE.backend
-
-
-def test_one_group_decides_alone_and_keeps_no_buffer(ranks, tmp_path):
-    log, config = planted.slow_elsewhere(tmp_path), planted.config(cache=False, isolate=False)
-    assert ranks(4).run(resolve_in_the_first_group_only, config, log.env) == [(planted.WINNERS, None)] * 2 + [None] * 2
-    assert len(log.events("buffer")) == len(log.events("destroy"))
-
-
 def start_with_metrics(config, env):
-    with fresh_deep_ep("1", env), mock.patch("epautotune.tuning.announcing.logger") as logger:
+    with fresh_deep_ep("1", env), mock.patch("epautotune.tuning.session.logger") as logger:
         before = epautotune.metrics()
         epautotune.setup(config, dist.group.WORLD)
         step()
@@ -322,7 +309,7 @@ def test_the_gain_is_in_the_log_and_the_metrics_until_tuning_is_disabled(ranks, 
 
 def groups_left_behind(config):
     before = len(dist.distributed_c10d._world.pg_map)
-    hook.resolve(config)
+    hook.tune(load_config(config), torch.device("cpu"), force=False)
     epautotune.setup(config)
     during = len(dist.distributed_c10d._world.pg_map)
     epautotune.shutdown()

@@ -13,9 +13,8 @@ from epautotune.results.cache import BAN_DAYS, calls_key, withdraw
 from epautotune.results.format import Result, Trial
 from epautotune.space.settings import Pair, Setting
 from epautotune.state import STATE
-from epautotune.tuning.decide import open_cache
-from epautotune.tuning.group import TuningGroup
-from epautotune.tuning.joining import join_group
+from epautotune.tuning.group import TuningGroup, join_group
+from epautotune.tuning.session import Session
 from epautotune.workers.worker import failure_of
 
 _POLL_S = 0.1
@@ -30,9 +29,10 @@ def withdraw_winners(
     if not group.channel.leads or result.source == "default":
         return
     try:
-        cache = open_cache(group, config.with_deepep(autotune=True, result=None))
+        cache = Session(group, config.with_deepep(autotune=True, result=None)).cache
     except InputError:  # its routing cannot be read, so no start with this config gets to an entry
         return
+    assert cache is not None
     withdraw(config.deepep, result.model_copy(update={"key": cache.key}), reason)
     if result.key and calls_key(result.key) == calls_key(cache.key):  # another search for the same calls
         withdraw(config.deepep, result, reason)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from epautotune.cli.options import add_overrides
 from epautotune.errors import InputError, RunError
+from epautotune.frameworks.process import switched_off
 from epautotune.frameworks.script import Script
-from epautotune.frameworks.switch import load_switch, switch_on, switched_off
+from epautotune.frameworks.switch import load_switch, switch_on
 from epautotune.frameworks.winners import load_given
 from epautotune.transports.installed import package_name
 

@@ -13,12 +13,11 @@ from epautotune.cli.ranks import on_ranks
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable
-from epautotune.results.steps import describe
+from epautotune.results.summary import step_verdict
 from epautotune.training.settings import trainable
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
-    from epautotune.steps.stepper import Stepper
     from epautotune.training.saves import Saves
     from epautotune.training.text import Text
 
@@ -87,16 +86,11 @@ def _take_steps(args: argparse.Namespace, config: Config, job: "Job", text: "Tex
             print(line, flush=True)
             if args.metrics:
                 _log(args.metrics, step._asdict(), first=step.step == first_step)
-    if leads and STATE.stepper:
-        STATE.stepper.close()
-        print(_ending(STATE.stepper), flush=True)
+    STATE.end_steps()
+    if leads and STATE.layer and (result := STATE.layer.result) and result.steps:
+        found = step_verdict(result) or "The comparison of steps is not over: train for more steps."
+        print(f"ended on {result.pair}. {found}", flush=True)
     return 0
-
-
-def _ending(stepper: "Stepper") -> str:
-    steps = stepper.result.steps
-    found = describe(steps) if steps else "The comparison of steps is not over: train again, or for more steps."
-    return f"ended on {stepper.pair}. {found}"
 
 
 def _log(path: Path, record: dict[str, float], first: bool) -> None:

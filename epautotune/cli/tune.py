@@ -29,12 +29,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("EPAUTOTUNE_DISABLE is set, which forbids tuning. Unset it for this command.")
 
     def body(config: Config, job: "Job") -> int:
-        from epautotune.hook import resolve
-        from epautotune.tuning.decide import Purpose
+        from epautotune.hook import tune
 
         check_outputs(args.output)
         config = config.with_deepep(autotune=True, result=None)
-        result = resolve(config, device=job.device, purpose=Purpose(standalone=True, force=args.force))
+        result = tune(config, job.device, args.force)
         if job.rank == 0:
             _deliver(result, args.output)
         return 0

@@ -10,15 +10,17 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from epautotune.cluster.processes import Stopwatch
+from epautotune.cluster.processes import STARTED, Stopwatch
 from epautotune.errors import EpautotuneError, InputError, RunError
 
 ARRIVAL_S = 1800  # a rank may still be loading its model
 SILENCE_S = 60
+ORDER_S = 20  # for the ranks of a group to reach one dispatch. DeepEP itself gives up after 100 s
 _BEATS = 6  # in that time
 _IDLE_POLL_S = 3  # two operations each, which with the heartbeats makes under one a second
 _LINGER_S = 10
@@ -118,6 +120,13 @@ class Channel:
     def barrier(self) -> None:
         self.gather(None)
         self.broadcast()
+
+    def orders(self, ranks: Sequence[int]) -> "Orders":
+        """Open a line among some of the members, which outlasts the channel. The lead gives its orders if it is one."""
+        first = self.members[0] if self.members[0] in ranks else min(ranks)
+        self._parts += 1
+        store = dist.PrefixStore(f"{self._name}/{self._turn}.{self._parts}/orders/{first}", self.store)
+        return Orders(store, self.rank == first, len(ranks))
 
     def alarm(self, scope: str = "") -> int:
         """Tell the members that listen to `scope` to cut this turn short. The first to do so gets 1."""
@@ -225,6 +234,114 @@ class Channel:
             for waited_s in _polls(idle=False) if self.leads else ():
                 if waited_s > _LINGER_S or self.store.add("left", 0) >= len(self.members):
                     break
+
+
+class Orders:
+    """A line from a group's first rank to the group, on which all take an order or none does.
+
+    A rank that is late or has lost the store gets None, and so then do the others: nobody acts alone.
+    """
+
+    def __init__(self, store: dist.Store, leads: bool, size: int) -> None:
+        self._store, self.leads, self._size, self._turn = store, leads, size, 0
+        self._unread: list[int] = []  # turns whose keys a rank may still need
+
+    def agree(self, order: Any) -> Any:
+        """Return the lead's order, or None. All ranks call this at the same point of their work."""
+        if self._size == 1:
+            return order
+        self._turn += 1
+        store, key, text = self._store, str(self._turn), "null"
+        try:
+            if not self.leads and store.add(f"{key}/here", 1) == self._size - 1:
+                store.set(f"{key}/all", "")
+            with contextlib.suppress(TimeoutError):
+                _wait(store, f"{key}/all" if self.leads else key)
+                text = json.dumps(order) if self.leads else text
+            agreed = json.loads(store.compare_set(key, "", text))  # the first word stands
+        except RuntimeError:
+            return None
+        if self.leads:
+            self._tidy(all_here=agreed is not None)
+        return agreed
+
+    def _tidy(self, all_here: bool) -> None:
+        with contextlib.suppress(RuntimeError):
+            while all_here and self._unread:
+                turn = self._unread.pop()
+                for suffix in ("", "/here", "/all"):
+                    self._store.delete_key(f"{turn}{suffix}")
+        self._unread.append(self._turn)
+
+
+def _wait(store: dist.Store, key: str) -> None:
+    try:
+        store.wait([key], timedelta(seconds=ORDER_S))
+    except dist.DistNetworkError:
+        raise
+    except RuntimeError as error:  # each kind of store has its own way of timing out
+        raise TimeoutError from error
+
+
+class Notices:
+    """Values that ranks leave for each other in the job's store. No call waits for another rank."""
+
+    def __init__(self, name: str, store: dist.Store | None = None, written: list[Any] | None = None) -> None:
+        self._store = dist.PrefixStore(name, store or dist.PrefixStore("epautotune", job_store()))
+        self._written = [] if written is None else written
+
+    def under(self, name: str) -> "Notices":
+        return Notices(name, self._store, self._written)
+
+    def _text(self, key: str) -> str:
+        return self._store.compare_set(key, "", "").decode()  # a read that cannot block
+
+    def read(self, key: str) -> Any:
+        return json.loads(self._text(key) or "null")
+
+    def post(self, key: str, value: Any) -> None:
+        self._store.set(key, json.dumps(value))
+        self._note(key)
+
+    def append(self, key: str, entry: Any) -> None:
+        self._store.append(key, json.dumps(entry) + "\n")  # type: ignore[attr-defined]
+        self._note(key)
+
+    def entries(self, key: str) -> list[Any]:
+        return [json.loads(line) for line in self._text(key).splitlines()]
+
+    def swap(self, key: str, seen: Any, value: Any) -> bool:
+        """Post a value if the key still holds what was `seen` there, and tell whether it did."""
+        text = json.dumps(value)
+        if swapped := self._store.compare_set(key, "" if seen is None else json.dumps(seen), text).decode() == text:
+            self._note(key)
+        return swapped
+
+    def claim(self, key: str) -> tuple[str, bool]:
+        """Take a role unless another rank has it. Return a name for the holder's term, and whether that is new."""
+        mine = [dist.get_rank() if dist.is_initialized() else 0, time.time()]
+        # What is older than this process was left by an attempt that torchrun has restarted.
+        while (seen := self.read(key)) is None or seen[1] < STARTED:
+            if self.swap(key, seen, mine):
+                return str(mine), True
+        return str(seen), False
+
+    def is_first(self, what: str) -> bool:
+        """Tell whether no other rank has done this, so that a job of many says a thing once."""
+        with contextlib.suppress(RuntimeError):
+            return self.claim(f"first/{zlib.crc32(what.encode())}")[1]
+        return True
+
+    def _note(self, key: str) -> None:
+        if (self._store, key) not in self._written:
+            self._written.append((self._store, key))
+
+    def withdraw(self) -> None:
+        """Take back what this rank has left, so that a later start in the same job begins afresh."""
+        with contextlib.suppress(RuntimeError):  # the rank that served the store may have left
+            while self._written:
+                store, key = self._written.pop()
+                store.delete_key(key)
 
 
 def _absent(rank: int, arrival_s: float) -> OutOfStep:

@@ -102,8 +102,8 @@ class _Search(Table):
     budget_s: Amount | None = None
     max_sms: Count | None = None
     sm_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.03
-    objective: Literal["transfer", "overlap", "step"] = "transfer"
-    max_steps: Count = 100
+    objective: Literal["transfer", "overlap", "step"] = "step"
+    max_steps: Count = 400
     routing: str = "round-robin"  # or "skewed", or the path of a recording
     routing_seed: Whole = 0
     max_buffer_mb: Amount | None = None
@@ -127,6 +127,7 @@ else:  # each transport adds its name, a key for each list of values that it swe
 
 class DeepEP(_Options):
     autotune: bool = False
+    name: str | None = None
     autotune_warmup: Whole = 5
     autotune_repeat: Count = 10
     autotune_verbose: bool = False

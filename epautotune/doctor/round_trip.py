@@ -22,9 +22,8 @@ from epautotune.reports.report import counted, duration, listed, rate
 from epautotune.results.format import RankTimes, Result
 from epautotune.space.settings import Setting
 from epautotune.transports.checks import Finding, error, ok, warning
-from epautotune.tuning.announcing import announce_sizes
-from epautotune.tuning.decide import agree_on_baseline, look_up, open_cache
-from epautotune.tuning.group import TuningGroup, form_group
+from epautotune.tuning.group import TuningGroup, agree_on_baseline, form_group
+from epautotune.tuning.session import Session
 from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
 
@@ -94,9 +93,9 @@ def round_trip_findings(config: Config, job: Job) -> list[Finding]:
     with open_channel() as channel:
         group = form_group(channel, config, expert_group(config), job.device, everyone=True)
         assert group is not None
-        announce_sizes(config, group)
-        group = agree_on_baseline(group, config)
-        stored = look_up(group, config, open_cache(group, config))[0] if group.channel.leads else None
+        session = Session(group := agree_on_baseline(group, config), config)
+        session.announce_sizes()
+        stored = session.look_up() if group.channel.leads else None
         with group.open_pool(config) as pool, contextlib.ExitStack() as stack:
             if not pool.isolated:
                 stack.enter_context(_killed_after(config.deepep.startup_timeout_s))

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from epautotune.cluster import channel
 from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError, RunError
-from epautotune.frameworks.switch import UNTUNED_IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
+from epautotune.frameworks.process import UNTUNED_IN_USE, is_first_rank, is_launcher, switched_off
+from epautotune.frameworks.watch import OwnSettings, watch
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.cache import digest_of
@@ -20,9 +21,7 @@ from epautotune.results.format import Result, load_result
 from epautotune.space.settings import Op, Pair
 from epautotune.state import STATE
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.patch import BufferInfo, Call, Patch, PatchPolicy
-from epautotune.transports.protocol import DeepEPBackend
-from epautotune.transports.untuned import LOW_LATENCY
+from epautotune.transports.patch import BufferInfo, Call, Patch
 
 # These decide at import whether DeepEP exists, and say nothing when they decide that it does not.
 _SILENT_GLUE = ("megatron.core.transformer.moe.fused_a2a", "nemo_automodel.components.moe.megatron.fused_a2a")
@@ -36,11 +35,11 @@ class Applied:
 
     _in_force = False
 
-    def __init__(self, result: Result | None, policy: PatchPolicy | None = None, patch: Patch | None = None) -> None:
-        """Install the patch. With no policy the handle is inert, and `result` is None if no file was read."""
-        self._result, self._policy, self._patch = result, policy, patch
+    def __init__(self, result: Result | None, patches: list[Patch] | None = None) -> None:
+        """Install the patches. With None for them the handle is inert, and `result` is None if no file was read."""
+        self._result, self._patches, self._policy = result, patches or [], patches[0].policy if patches else None
         self._open = contextlib.ExitStack()
-        if policy is None:
+        if patches is None:
             return
         for earlier in _stack()[-1:]:
             earlier._lift()
@@ -57,9 +56,9 @@ class Applied:
 
     def _install(self) -> None:
         self._in_force = True
-        if self._patch:
-            self._patch.install()
-            self._open.callback(self._patch.remove)
+        for patch in self._patches:
+            patch.install()
+            self._open.callback(patch.remove)
 
     def _lift(self) -> None:
         self._in_force = False
@@ -92,21 +91,6 @@ class Applied:
 
 def _stack() -> list[Applied]:
     return [callback for callback in STATE.on_shutdown if isinstance(callback, Applied)]
-
-
-class OwnSettings(PatchPolicy):
-    """Leaves every call to the framework, whose buffer takes the place of `setup`'s."""
-
-    def before_low_latency(self) -> None:
-        name_untuned(LOW_LATENCY)
-
-    def give_up_backend(self) -> DeepEPBackend | None:
-        """Take `setup`'s DeepEP back end out of the state, so that neither the layer nor `shutdown` touches it."""
-        if not isinstance(backend := STATE.backend, DeepEPBackend):
-            return None
-        STATE.end_steps()
-        STATE.backend = STATE.settings = None
-        return backend
 
 
 class _FixedPolicy(OwnSettings):
@@ -250,7 +234,7 @@ def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) 
     Call it on every rank, before the framework is imported or at least before it builds its buffer. It needs neither
     torch.distributed nor a GPU. `warn_unused=False` is for a process that may rightly make no DeepEP call.
     With no confirmed winner, on a buffer that the winners do not fit, or with EPAUTOTUNE_DISABLE set, the framework
-    keeps its own settings.
+    keeps its own settings. The result of this process's `setup` is guarded by the job's steps, as under `enable`.
     """
     ensure_visible()
     if not isinstance(result, Result | str | os.PathLike):
@@ -260,13 +244,23 @@ def apply(result: Result | str | os.PathLike[str], *, warn_unused: bool = True) 
     result, origin = (result, "the result") if isinstance(result, Result) else (load_result(result), os.fspath(result))
     if result.environment and result.environment.shared_gpu:
         check_winners(result, origin)  # refuses it, whatever its meaningless timings picked
-    if result.untried and is_first_rank():
-        logger.info("apply() uses the transfer pick. To compare the finalists in steps, use epautotune.enable()")
-    applied = _override(result, origin, warn_unused) if result.overrides_framework else _leave(result, origin)
+    applied = _guard(result, warn_unused) or (
+        _override(result, origin, warn_unused) if result.overrides_framework else _leave(result, origin)
+    )
     for name in _SILENT_GLUE if result.transport.releases else ():
         if not getattr(sys.modules.get(name), result.transport.patch.glue_flag, True):
             logger.warning("%s was imported before apply() and did not find DeepEP. Call apply() first.", name)
     return applied
+
+
+def _guard(result: Result, warn_unused: bool) -> Applied | None:
+    config, work = STATE.config, result.workload
+    if result is not STATE.result or not (config and work) or result.source in ("file", "default"):
+        return None
+    if config.deepep.search.objective != "step" or result.transport.plain:
+        return None
+    config = config.with_deepep(num_tokens=work.num_tokens)
+    return Applied(result, watch(find_deep_ep(result.backend), config, warn_unused, known=result))
 
 
 def _override(result: Result, origin: str, warn_unused: bool) -> Applied:
@@ -280,15 +274,15 @@ def _override(result: Result, origin: str, warn_unused: bool) -> Applied:
         )
     policy = _FixedPolicy(result, origin, installed.release, warn_unused)
     hidden = result.workload.hidden if result.workload else 0
-    return Applied(result, policy, transport.patch(transport, installed, policy, hidden))
+    return Applied(result, [transport.patch(transport, installed, policy, hidden)])
 
 
 def _leave(result: Result, origin: str) -> Applied:
     """Change no call. The framework still finds DeepEP as it does with winners, and `setup`'s buffer makes way."""
-    policy, patch, transport = OwnSettings(), None, result.transport
+    patches, transport = [], result.transport
     with contextlib.suppress(RunError):  # whether it needs DeepEP is the framework's affair
         if not transport.plain and (installed := find_deep_ep(result.backend)).release in transport.releases:
-            patch = transport.patch(transport, installed, policy)
+            patches.append(transport.patch(transport, installed, OwnSettings()))
     if is_first_rank():
         logger.info("%s has no confirmed winner, so the framework keeps its own settings", origin)
-    return Applied(result, policy, patch)
+    return Applied(result, patches)

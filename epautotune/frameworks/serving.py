@@ -13,7 +13,8 @@ def serve() -> None:
     asked = value.lower() not in ("", "0", "false", "no", "off")
     if not asked and not os.environ.get(SWITCH_VARIABLE):
         return
-    from epautotune.frameworks.switch import load_switch, resume, switch_on, switched_off
+    from epautotune.frameworks.process import switched_off
+    from epautotune.frameworks.switch import load_switch, resume, switch_on
 
     if os.environ.get(SWITCH_VARIABLE):
         resume()  # Ray forwards the switch without the PYTHONPATH that would have done this

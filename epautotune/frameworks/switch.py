@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 from epautotune.cluster.processes import SWITCH_VARIABLE
 from epautotune.errors import InputError
+from epautotune.frameworks.process import UNTUNED_IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.log import ensure_visible, logger
-from epautotune.transports.installed import PACKAGES, sparing_plugins
+from epautotune.transports.installed import PACKAGES, Installed, find_deep_ep, sparing_plugins
 from epautotune.transports.untuned import BUILDERS, notice_calls
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 _SITE = str(Path(__file__).with_name("site"))
 _STATE = "epautotune.state"  # imports torch, so it is waited for too
 _AWAITED = (_STATE, *PACKAGES, *BUILDERS)
-UNTUNED_IN_USE: set[str] = set()  # named already, which leaves nothing to explain at exit
-_WORKER_S = 0.5  # of CPU time: less than importing torch takes, and more than a library's look at the machine
 
 
 class Switch:
@@ -77,17 +76,25 @@ class Switch:
         if module.__name__ in BUILDERS:
             self._name_when_built(module, *BUILDERS[module.__name__])
             return
-        from epautotune.transports.installed import Installed
-
         if imitation := Installed(module).imitation:
             self._name_when_built(module, f"{imitation}'s stand-in for DeepEP", "Buffer.__init__")
             return
         from epautotune.config.schema import Config, is_disabled
+        from epautotune.frameworks.apply import apply
         from epautotune.frameworks.watch import watch
+        from epautotune.results.format import load_result
 
         atexit.unregister(self._report)
-        if not is_disabled():  # a script may set it for itself, or for one of its processes
-            self._undo += watch(module, Config.model_validate_json(self.config_json), warn_unused=not self._quiet)
+        if is_disabled():  # a script may set it for itself, or for one of its processes
+            return
+        ensure_visible()
+        config = Config.model_validate_json(self.config_json)
+        if not (path := config.deepep.result):
+            for patch in watch(Installed(module), config, warn_unused=not self._quiet):
+                patch.install()
+                self._undo.append(patch.remove)
+        elif find_deep_ep(load_result(path).backend).module is module:
+            self._undo.append(apply(path, warn_unused=not self._quiet).undo)
 
     def _name_when_built(self, module: ModuleType, title: str, builder: str) -> None:
         self._undo.append(notice_calls(module, builder, functools.partial(name_untuned, title)))
@@ -104,16 +111,6 @@ class Switch:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             _stop_passing_on()
-
-
-def name_untuned(title: str) -> None:
-    """Say, once in a job, that the framework is building a transport that is not tuned."""
-    from epautotune.config.schema import is_disabled
-
-    if title not in UNTUNED_IN_USE and is_first_rank() and not is_disabled():
-        ensure_visible()
-        logger.warning("the framework uses %s, which epautotune does not tune. It keeps its own settings there", title)
-    UNTUNED_IN_USE.add(title)
 
 
 def _current() -> Switch | None:
@@ -182,25 +179,3 @@ def resume() -> None:
         _stop_passing_on()
     else:
         Switch(config_json, quiet=True)
-
-
-def is_launcher() -> bool:
-    """Tell, as it ends, whether this process is no rank and has left the work to others that got the switch."""
-    started_workers = "ray" in sys.modules or os.times().children_user > _WORKER_S
-    return started_workers and "RANK" not in os.environ and bool(os.environ.get(SWITCH_VARIABLE))
-
-
-def is_first_rank() -> bool:
-    """Tell whether this process speaks for the job, also before torch.distributed is up."""
-    dist = sys.modules.get("torch.distributed")
-    return bool(dist.get_rank() == 0 if dist and dist.is_initialized() else os.environ.get("RANK", "0") == "0")
-
-
-def switched_off() -> bool:
-    """Tell whether the framework must be left alone, and say so if it must."""
-    from epautotune.config.schema import is_disabled
-
-    if is_disabled() and is_first_rank():
-        ensure_visible()
-        logger.info("EPAUTOTUNE_DISABLE is set, so nothing is tuned or patched: the framework keeps its own settings")
-    return is_disabled()

@@ -22,7 +22,7 @@ def register() -> None:
 
 def _apply_given(path: str) -> None:
     # Imported late, so that an installation that does not use the plugin pays nothing for it.
-    from epautotune.frameworks.switch import switched_off
+    from epautotune.frameworks.process import switched_off
 
     if switched_off():
         return

@@ -1,41 +1,43 @@
-"""The policy behind the switch: it watches a framework's calls, and gives each shape the settings learnt for it."""
+"""The policy behind the switch: it watches a framework's calls, and gives each shape a selector and a session."""
 
 import atexit
-import statistics
-import sys
+import contextlib
+import dataclasses
+import functools
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
-from epautotune.cluster.channel import OutOfStep, Relayed, open_channel
+from epautotune.cluster.channel import Orders, OutOfStep, open_channel
 from epautotune.cluster.hardware import device_of
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.frameworks.apply import OwnSettings, apply
-from epautotune.frameworks.learning import learn
-from epautotune.frameworks.passes import OpenPasses
-from epautotune.frameworks.room import room_for
-from epautotune.frameworks.shape import states_baseline
-from epautotune.frameworks.switch import UNTUNED_IN_USE, is_launcher
-from epautotune.log import ensure_visible, logger
+from epautotune.frameworks.process import UNTUNED_IN_USE, is_launcher, name_untuned
+from epautotune.frameworks.shape import agree_on_shape, offer_config, room_for, states_baseline
+from epautotune.live.selector import Selector, home_of, with_choice
+from epautotune.log import logger
+from epautotune.results.cache import digest_of
 from epautotune.results.export import starved_gemms
-from epautotune.results.format import load_result
+from epautotune.results.format import Result
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
-from epautotune.steps.stepper import Stepper, pair_for_framework
-from epautotune.transports.installed import Installed, find_deep_ep
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, in_backward, is_capturing
+from epautotune.transports.installed import Installed
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, in_backward, is_capturing
+from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.tuning.sharing import FAR_OFF
+from epautotune.transports.untuned import LOW_LATENCY
+from epautotune.tuning.session import Session
+from epautotune.tuning.sharing import FAR_OFF, SharedTunes, timeout_s
 
-_REVIEWS = (4, 16, 64, 256, 1024)  # forward dispatches after which the ranks compare their token counts with the tuned
-_MOST_LOOKS = 1024  # for the end of a step, while new settings wait
+_REVIEWS = frozenset(4**power for power in range(1, 9))  # forward dispatches at which the tuned size is reviewed
 
 
 @dataclass
@@ -43,45 +45,70 @@ class _Shape:
     """One kind of layer on one buffer. It changes only by counts of calls, which are equal throughout a group."""
 
     call: Dispatch  # the latest forward one
-    pair: Pair | None = None  # None: the framework's own
-    waiting: list[Pair | None] = field(default_factory=list)  # new settings, until no recomputation is due
+    selector: Selector
     own: dict[Op, Setting | None] = field(default_factory=dict)
+    theirs: Pair | None = None  # the framework's own settings, which it is left to pass itself
     tuned_tokens: int = 0  # 0 until something is learnt
-    tokens: list[int] = field(default_factory=list)
-    looks: int = 0
+    tokens: deque[int] = field(default_factory=lambda: deque(maxlen=512))
+    reviews: Orders | None = None
     combined: bool = False
     serves: bool = False
-    stepper: Stepper | None = None  # while its settings follow a comparison in steps
+
+
+class OwnSettings(PatchPolicy):
+    """Leaves every call to the framework, whose buffer takes the place of `setup`'s."""
+
+    def before_low_latency(self) -> None:
+        name_untuned(LOW_LATENCY)
+
+    def give_up_backend(self) -> DeepEPBackend | None:
+        """Take `setup`'s back end out of the state, so that neither the layer nor `shutdown` touches it again."""
+        if not isinstance(backend := STATE.backend, DeepEPBackend):
+            return None
+        STATE.backend = STATE.layer = None
+        return backend
 
 
 class Watcher(OwnSettings):
-    """The policy for one transport."""
+    """The policy for one transport. `known` is a result that this process has already."""
 
     patch: Patch
-    watches = True
 
-    def __init__(self, config: Config, installed: Installed) -> None:
-        self._config, self._release = config, installed.release
+    def __init__(self, config: Config, installed: Installed, known: Result | None = None) -> None:
+        self._config, self._release, self._known = config, installed.release, known
         self._shapes: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Shape]] = weakref.WeakKeyDictionary()
         self._last: _Shape | None = None
-        self.passes = OpenPasses()
-        self._stepped: tuple[int, ...] | None = None  # the shape and ranks of the first comparison in steps
-        self._stepping: weakref.WeakSet[Any] = weakref.WeakSet()  # the buffers of that shape
+        self._differentiated = False  # autograd has made a dispatch, so this job does not only serve
         self._warned: set[str] = set()
         self.used = False
 
     def settings(self, info: BufferInfo) -> Pair | None:
-        return self._last.pair if self._last else None
+        shape = self._last
+        return shape.selector.pair if shape and shape.selector.pair != shape.theirs else None
 
     def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
         if call.get("handle") is None:
             self._fresh_dispatch(buffer, call)
         elif op == "dispatch":
-            self.passes.backward()
-            if (stepper := STATE.stepper) and stepper.active and buffer in self._stepping:
-                stepper.before_backward()
+            self._backward_dispatch(buffer, call)
         elif (shape := self._last) and not shape.combined and patch.row_width(call) == shape.call.hidden:
-            _eagerly(self._first_combine)(shape, buffer, call)
+            shape.combined = True
+            if (own := shape.own | patch.own_settings("combine", buffer, call)) != shape.own:
+                shape.own = own
+                self._learn(shape, buffer, shape.call.num_tokens)
+
+    def dispatch_failed(self) -> None:
+        if self._last and not in_backward():
+            self._last.selector.failed()
+
+    def _backward_dispatch(self, buffer: Any, call: Call) -> None:
+        self._differentiated = self._differentiated or in_backward()
+        shapes, shape = self._shapes.get(buffer, {}), self._last
+        if len(shapes) > 1:
+            width = self.patch.row_width(call)
+            shape = max(shapes.values(), key=lambda shape: (shape.call.hidden == width, shape.selector.open))
+        if shape:
+            shape.selector.backward(recomputes=False)
 
     def _fresh_dispatch(self, buffer: Any, call: Call) -> None:
         try:
@@ -91,114 +118,96 @@ class Watcher(OwnSettings):
             return
         shapes, key = self._shapes.setdefault(buffer, {}), seen[:4]
         if (shape := shapes.get(key)) is None:
-            shape = shapes[key] = _Shape(seen)
-            _eagerly(self._meet)(shape, buffer, call)
+            shape = shapes[key] = _Shape(seen, Selector(seen.device))
+            STATE.selectors[self.patch.transport.name, self.patch.info(buffer, 0).num_ranks, key] = shape.selector
+            self.used, shape.own = True, self.patch.own_settings("dispatch", buffer, call)
+            if "combine" in shape.own:  # or else the first combine will show it
+                self._learn(shape, buffer, seen.num_tokens)
         self._last = shape
-        if not in_backward():  # or else it is a recomputation
-            self._forward(shape, buffer, seen)
-        elif shape.stepper:
-            shape.stepper.before_backward()
-
-    def _meet(self, shape: _Shape, buffer: Any, call: Call) -> None:
-        """Decide at a shape's first dispatch, when nothing of it is in flight, unless combine's setting is unknown."""
-        self.used = True
-        shape.own = self.patch.own_settings("dispatch", buffer, call)
-        if "combine" in shape.own:
-            self._learn(shape, buffer, shape.call.num_tokens)
-            shape.pair = shape.waiting.pop() if shape.waiting else None
-
-    def _first_combine(self, shape: _Shape, buffer: Any, call: Call) -> None:
-        shape.combined = True
-        if (own := shape.own | self.patch.own_settings("combine", buffer, call)) != shape.own:
-            shape.own = own
-            self._learn(shape, buffer, shape.call.num_tokens)
-
-    def _forward(self, shape: _Shape, buffer: Any, seen: Dispatch) -> None:
+        if in_backward():
+            shape.selector.backward(recomputes=True)
+            return
         shape.call = seen
-        if len(shape.tokens) < _REVIEWS[-1]:
-            shape.tokens.append(seen.num_tokens)
-            if len(shape.tokens) in _REVIEWS and shape.tuned_tokens and not self._config.deepep.num_tokens:
-                _eagerly(self._review)(shape, buffer)
+        shape.tokens.append(seen.num_tokens)
+        if shape.reviews and shape.selector.forwards + 1 in _REVIEWS:
+            self._review(shape, buffer, shape.reviews)
         if shape.serves and self._trains_after_all():
-            shape.serves = False
-            _eagerly(self._learn)(shape, buffer, seen.num_tokens)
-        if shape.waiting and shape.looks < _MOST_LOOKS and self.passes.step_may_have_ended:
-            shape.looks += 1
-            _eagerly(self.passes.look_for_step)(buffer.group)
-        if shape.waiting and (shape.serves or self.passes.none_due) and not is_capturing(seen.device):
-            shape.pair, shape.waiting = shape.waiting[-1], []
-            self.passes.stop_looking()
-        if shape.stepper:
-            _eagerly(self._follow)(shape, shape.stepper)
-        self.passes.forward()
+            self._learn(shape, buffer, seen.num_tokens)
+        shape.selector.forward(seen.num_tokens, self.patch.is_recorded(call))
 
     def _trains_after_all(self) -> bool:
         """Tell whether a shape that was met under inference_mode, as in a first validation, is now trained."""
         stated = "mode" in self._config.deepep.model_fields_set
-        return self.passes.differentiated and not stated and not torch.is_inference_mode_enabled()
+        return self._differentiated and not stated and not torch.is_inference_mode_enabled()
 
-    def _follow(self, shape: _Shape, stepper: Stepper) -> None:
-        if stepper is not STATE.stepper:  # it was given up in mid-step
-            shape.stepper, shape.waiting = None, [pair_for_framework(stepper.pair, stepper.tuned)]
-            return
-        before = stepper.orders
-        if stepper.active:
-            stepper.before_forward(shape.call.num_tokens)
-        if stepper.orders != before:
-            self.passes.forget()
-            self.passes.stop_looking()
-            shape.waiting = []
-        if not shape.waiting:
-            shape.pair = pair_for_framework(stepper.pair, stepper.tuned)
-            shape.stepper = stepper if stepper.active else None
-
-    def _review(self, shape: _Shape, buffer: Any) -> None:
-        """Learn once more if the first call was not typical, as a short warm-up pass is not."""
+    def _review(self, shape: _Shape, buffer: Any, orders: Orders) -> None:
+        """Learn once more if most tokens now travel in far larger calls, as after a short warm-up pass."""
         if is_capturing(shape.call.device):
             return
-        try:
-            with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel:
-                typical = max(channel.all_gather(statistics.median_high(shape.tokens[len(shape.tokens) // 2 :])))
-        except Relayed:  # training does not need the store
-            shape.tuned_tokens = 0
-            return
-        if typical >= FAR_OFF * shape.tuned_tokens:
+        recent = np.sort(list(shape.tokens)[len(shape.tokens) // 2 :])
+        typical = orders.agree(int(recent[recent.cumsum().searchsorted(recent.sum() / 2)]))
+        if typical and typical >= FAR_OFF * shape.tuned_tokens:
             self._learn(shape, buffer, typical)
 
     def _learn(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
-        dispatch, combine = shape.own["dispatch"], shape.own["combine"]
-        own, earlier = Pair(dispatch, combine) if dispatch and combine else None, STATE.stepper
+        """Find a shape's settings. Collective over its expert-parallel group, and over no other rank."""
+        shape.serves, shape.reviews = False, None
         try:
             if is_capturing(shape.call.device) or not isinstance(getattr(buffer, "group", None), dist.ProcessGroup):
                 raise InputError("it is first used in a CUDA graph's capture, or on no torch process group")
             if shape.call.topk_idx is None and shape.call.routing_map is None:
                 raise InputError("it dispatches without topk_idx, so its routing cannot be seen")
-            kind = (*shape.call[:4], *dist.get_process_group_ranks(buffer.group))  # another group has another lead
-            steps = self._stepped in (None, kind)
-            learnt = learn(self._config, self.patch, buffer, shape.call, own, num_tokens, steps)
+            self._run_session(shape, buffer, num_tokens)
         except Exception as error:  # the channel has told the other ranks, so all go on alike
             if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
                 raise
-            if STATE.stepper is shape.stepper or STATE.stepper is not earlier:
-                STATE.end_steps()
-            shape.tuned_tokens, shape.stepper = 0, None
-            shape.waiting.append(None)
+            shape.selector.fix(None, None)
             self.passed_over(self.patch.info(buffer, shape.call.hidden), error, prepared=False)
-            return
-        work = learnt.group.target.workload
-        shape.tuned_tokens, shape.serves = work.num_tokens, work.mode == "inference"
-        for warning in starved_gemms(learnt.result) if shape.serves and learnt.cache else ():
-            logger.warning("%s", warning)
-        shape.stepper = learnt.stepper
-        if learnt.stepper:
-            self._stepped = kind
-            self._stepping.add(buffer)
-        shape.waiting.append(learnt.result.pair if learnt.result.overrides_framework else None)
-        STATE.learnt = STATE.learnt if STATE.learnt and shape is not self._first else learnt.result
 
-    @property
-    def _first(self) -> _Shape | None:
-        return next((shape for shapes in self._shapes.values() for shape in shapes.values()), None)
+    def _run_session(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
+        call, (dispatch, combine) = shape.call, (shape.own["dispatch"], shape.own["combine"])
+        own = Pair(dispatch, combine) if dispatch and combine else None
+        with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel, unseen():
+            config, group = agree_on_shape(channel, self._config, self.patch, buffer, call, own, num_tokens)
+            work, peers = group.target.workload, SharedTunes(timeout_s(buffer.group, call.device))
+            STATE.on_shutdown.append(peers.notices.withdraw)
+            session = Session(group, config, peers=peers)
+            kind = f"{dataclasses.replace(work, num_tokens=0)} {group.target.baseline}"
+            if speaks := channel.leads and peers.notices.is_first(kind):
+                _describe(session)
+            result = self._decide(session, buffer, call)
+            tuned = session.for_steps(result)
+            if len(set(channel.all_gather(digest_of([result.pair, result.untried])))) > 1:
+                raise InputError("the ranks of one group came to different winners")
+            trains = work.mode == "training"
+            if tuned and trains and tuned.finalists[1:]:
+                self.patch.prepare_turns(buffer, [tuned.untried[home_of(tuned)], *tuned.untried[1:]])
+            if peers.claimed or (speaks and (result.source == "cache" or not result.tuning)):
+                session.announce(result, tuned if trains else None)
+            if peers.claimed and session.cache and result.source == "default":
+                offer_config(config, group, session.cache)
+            channel.barrier()  # or a rank that fails last would be alone on the framework's settings
+        shape.tuned_tokens, shape.serves = work.num_tokens, not trains
+        shape.reviews = None if self._config.deepep.num_tokens else session.orders()
+        shape.theirs = result.reference.pair if result.reference and result.baseline_source != "config" else None
+        if tuned and trains:
+            STATE.guard(shape.selector, session, tuned)
+            return
+        result = with_choice(tuned, home_of(tuned), None) if tuned else result  # a server has no steps to show a gain
+        shape.selector.fix(result, result.pair if result.overrides_framework else None)
+        for warning in starved_gemms(result) if shape.serves and session.cache else ():
+            logger.warning("%s", warning)
+
+    def _decide(self, session: Session, buffer: Any, call: Dispatch) -> Result:
+        """Take the cache, another group's tune or children, and raise InputError unless the buffer has room."""
+        target, admit = session.group.target, functools.partial(self.patch.check_room, buffer, call.hidden)
+        result = (found := session.find(self._known)) or session.tune()
+        for pair in (pairs := session.new_pairs(result, guarded=True)):
+            admit(pair)
+        if not found:
+            return result
+        lent = cast(type[DeepEPBackend], target.transport.backend).borrow(target, buffer, call.device)
+        return session.check(result, pairs, lent)
 
     def room_for(self, info: BufferInfo) -> list[Pair]:
         return room_for(self._config, info, self._release, device_of(None)) if info.hidden else []
@@ -218,31 +227,36 @@ class Watcher(OwnSettings):
             logger.warning("%s", text)
 
 
-def _eagerly(function: Callable[..., None]) -> Callable[..., None]:
-    """Keep torch.compile from tracing a rare path. Importing it just for that would take seconds."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hide tensor ops from checkpointing and other modes, for which a pass must equal its recomputation."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
 
 
-def watch(module: ModuleType, config: Config, warn_unused: bool) -> list[Callable[[], object]]:
-    """Take over an imported DeepEP as the config says, and return what undoes that."""
-    ensure_visible()
-    installed, undo, watchers = Installed(module), list[Callable[[], object]](), []
-    if config.deepep.result:
-        mine = find_deep_ep(load_result(config.deepep.result).backend).module is module
-        return [apply(config.deepep.result, warn_unused=warn_unused).undo] if mine else []
+def _describe(session: Session) -> None:
+    work, target = session.group.target.workload, session.group.target
+    assert target.baseline is not None
+    logger.info(
+        "%s, %d ranks x %d tokens, hidden %d, top-%d of %d. The job's own setting is %d SMs",
+        *(target.transport.title, work.num_ranks, work.num_tokens, work.hidden, work.top_k, work.num_experts),
+        target.baseline.num_sms,
+    )
+
+
+def watch(installed: Installed, config: Config, warn_unused: bool, known: Result | None = None) -> list[Patch]:
+    """Return a patch, not yet installed, for each transport of an imported DeepEP that the config has work for."""
+    watchers = []
     for transport in TRANSPORTS.values() if config.deepep.autotune or states_baseline(config) else ():
         if transport.releases and transport.patch.buffer_class(installed):
-            watchers.append(watcher := Watcher(config, installed))
+            watchers.append(watcher := Watcher(config, installed, known))
             watcher.patch = transport.patch(transport, installed, watcher)
-            watcher.patch.install()
-            undo += [watcher.patch.remove, watcher.passes.stop_looking]
 
     def report() -> None:
-        if UNTUNED_IN_USE:
-            return
-        if not any(watcher.used for watcher in watchers) and watchers[0].patch.in_force and not is_launcher():
+        unused = not (UNTUNED_IN_USE or any(watcher.used for watcher in watchers))
+        if unused and watchers[0].patch.in_force and not is_launcher():
             logger.warning("nothing was tuned in this process, as it made no normal-mode DeepEP dispatch")
 
     if watchers and warn_unused:
         atexit.register(report)
-    return undo
+    return [watcher.patch for watcher in watchers]

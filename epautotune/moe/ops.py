@@ -43,14 +43,12 @@ def _check_ids(topk_idx: Tensor, num_experts: int) -> None:
         raise InputError(message)
 
 
-def _count_dispatch(num_tokens: int) -> None:
-    """Tell a comparison in steps of a dispatch, which may be the first on other settings."""
-    if (stepper := STATE.stepper) and stepper.active and stepper.for_layer:
-        if not in_backward():
-            stepper.before_forward(num_tokens)
-            STATE.settings = stepper.pair
-        else:
-            stepper.before_backward()
+def _count_dispatch(num_tokens: int, recorded: bool = False) -> None:
+    """Tell the selector of a fresh dispatch, which may be the first on other settings."""
+    if STATE.layer and in_backward():
+        STATE.layer.backward(recomputes=True)
+    elif STATE.layer:
+        STATE.layer.forward(num_tokens, recorded)
 
 
 def refuse(problem: str, like: tuple[int, int, torch.dtype] | None = None) -> NoReturn:
@@ -96,7 +94,7 @@ def dispatch(
     but no content. The casts are left to the caller, where a compiler can fuse them. `stated` says that `local_experts`
     is the caller's word, and not an assumption.
     """
-    _count_dispatch(len(x))
+    _count_dispatch(len(x), x.requires_grad or topk_weights.requires_grad)
     backend, settings = STATE.active()
     work, peers = backend.target.workload, peers_of(backend)
     peers.last_call = x.shape[1], topk_idx.shape[1], x.dtype
@@ -217,7 +215,8 @@ def _(x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Ten
 @torch.library.custom_op("epautotune::combine_backward", mutates_args=())
 def combine_backward(grad: Tensor, ticket: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     backend, settings, route, _ = look_up(ticket)
-    _count_dispatch(0)
+    if STATE.layer:
+        STATE.layer.backward(recomputes=False)
     rows = backend.redispatch(_on_wire(grad, backend), route, settings.dispatch).wait()
     return rows.to(grad.dtype), grad.new_zeros(1, dtype=torch.float32)
 

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from epautotune.reports.report import Report, Table, counted
-from epautotune.results.cache import BAN_DAYS, Ban
+from epautotune.results.cache import BAN_DAYS, Ban, StepRecord
 from epautotune.results.format import Knobs, Result
 from epautotune.results.inventory import Item
-from epautotune.results.steps import StepRecord
 from epautotune.results.summary import step_values, summarize
 
 _KEY_FIELDS = ("backend", "gpu", "num_ranks", "num_tokens", "hidden", "num_experts", "top_k", "dtype", "fp8", "mode")
@@ -30,7 +29,8 @@ def _content(item: Item) -> dict[str, Any]:
         return summarize(record)
     if isinstance(record, StepRecord):
         points = dict(enumerate(record.steps.points if record.steps.final else ()))
-        return {**step_values(record.steps), "num_sms": getattr(points.get(record.winner), "num_sms", None)}
+        num_sms = getattr(points.get(record.winner), "num_sms", None)
+        return {**step_values(record.steps), "num_sms": num_sms, "name": record.job.get("name")}
     if isinstance(record, Ban):
         knobs = {name: value for name in Knobs.model_fields if (value := getattr(record, name))}
         trial = record.model_dump(include={"num_sms", "op", "status", "cause"})

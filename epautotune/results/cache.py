@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import tempfile
 import time
@@ -25,20 +26,24 @@ from epautotune.results.format import (
     NewerFormat,
     Record,
     Result,
+    Steps,
     Trial,
+    Whole,
     load_result,
     parse_record,
     read_document,
     refuse_newer,
 )
-from epautotune.results.steps import StepRecord
 from epautotune.space.settings import ALWAYS_IN_CACHE_KEY, Setting
 from epautotune.space.target import Target, Transport, why_illegal
 
 BAN_DAYS = 7
-_ENTRIES_COMPARED = 10  # to explain a miss
+_ENTRIES_COMPARED = 100  # the newest, when none has the very key
 _PATIENCE_KEYS = {"budget_s", "max_restarts", "max_steps"}  # they decide whether a tune finishes, not what it finds
 _SEARCH_PREFIX = "search."
+_OBJECTIVE, _OTHER_OBJECTIVE = "search.objective", {"step": "transfer", "transfer": "step"}  # which search alike
+_LIMIT = "search.max_buffer_mb"
+_UNSEEN = {_LIMIT, "num_expert_groups", "num_limited_groups"}  # a framework's calls do not tell them
 
 
 class Ban(Trial):
@@ -46,6 +51,16 @@ class Ban(Trial):
 
     format: int
     key: dict[str, Any] | None = None  # of the calls that it failed in
+
+
+class StepRecord(Record):
+    """A job's latest choice in steps, which its next start proves first. Finalists count as in the entry of `key`."""
+
+    format: int
+    key: dict[str, Any]
+    job: dict[str, Any]  # its `name`, if it has one
+    winner: Whole = 0
+    steps: Steps = Steps()
 
 
 def digest_of(value: object) -> str:
@@ -116,26 +131,48 @@ class Cache:
         self.key, self.forced = key, forced
         self._folder, self._enabled = cache_folder(deepep), deepep.cache and not deepep.share_gpu
         self._journaled = not deepep.share_gpu
+        self._job = {"name": deepep.name} if deepep.name else {}
         self._name = digest_of(key)
-        self.entry_path = self._folder / "entries" / f"{self._name}.json"
-        self._ban_folder = self._folder / "fatal" / digest_of(calls_key(key))
+        self._ban_folder = self._folder / "fatal" / digest_of(calls_key(key) | self._job)
+
+    @property
+    def entry_path(self) -> Path:
+        return self._folder / "entries" / f"{self._name}.json"
 
     def journal_path(self, num_tokens: int) -> Path | None:
         """Name the journal. Winners carry over within a bucket of token counts, but times do not."""
-        return self._folder / "journals" / f"{self._name}-{num_tokens}.jsonl" if self._journaled else None
+        other = self.key | {_OBJECTIVE: _OTHER_OBJECTIVE.get(self.key.get(_OBJECTIVE, ""))}
+        own, theirs = (self._folder / "journals" / f"{digest_of(key)}-{num_tokens}.jsonl" for key in (self.key, other))
+        return None if not self._journaled else theirs if os.path.exists(theirs) and not os.path.exists(own) else own
+
+    def _differences(self, key: dict[str, Any], target: Target) -> list[str]:
+        """Name what keeps an entry of another key from serving this one."""
+        free = _UNSEEN if target.room else set()
+        if key.get(_LIMIT, math.inf) < self.key.get(_LIMIT, math.inf):  # its search was narrower
+            free = free - {_LIMIT}
+        if _OTHER_OBJECTIVE.get(str(key.get(_OBJECTIVE))) == self.key.get(_OBJECTIVE):
+            free = free | {_OBJECTIVE}
+        return [name for name in self.key | key if key.get(name) != self.key.get(name) and name not in free]
+
+    def serves(self, result: Result, target: Target) -> bool:
+        """Tell whether a result was tuned for this key's calls, and fits the framework's buffer if there is one."""
+        settings = [setting for pair in (result.pair, *result.untried) for setting in pair]
+        if not result.key or self._differences(result.key, target):
+            return False
+        return not target.room or target.room.covering(target.size(settings)) == target.room
 
     def load(self, target: Target) -> Result | None:
         """Return the entry, or log the reason for a miss."""
         if not self._enabled or self.forced:
             logger.info("tuning, as %s", "--force is given" if self.forced else "the cache is off")
             return None
-        if not os.path.exists(self.entry_path):
-            logger.info("cache miss in %s: %s", self._folder, self._why_absent())
+        if not os.path.exists(self.entry_path) and (absent := self._take_alike(target)):
+            logger.info("cache miss in %s: %s", self._folder, absent)
             return None
         try:
             result = load_result(self.entry_path)
             settings = [setting for pair in (result.pair, *result.untried) for setting in pair]
-            if result.key != self.key or any(why_illegal(target, setting) for setting in settings):
+            if digest_of(result.key) != self._name or any(why_illegal(target, setting) for setting in settings):
                 raise InputError(f"{self.entry_path}: its content does not fit its name")
         except NewerFormat as error:
             logger.warning("cache miss, as a newer version wrote the entry, which is left as it is: %s", error)
@@ -151,21 +188,25 @@ class Cache:
     def store(self, result: Result) -> None:
         """Store an entry, without the per-rank figures, which would accuse the hosts of another job."""
         if self._enabled:
+            self._name = digest_of(self.key)
             _save(result.model_copy(update={"ranks": []}), self.entry_path)
 
-    def step_records(self, command: str) -> list[StepRecord]:
-        """Read the step comparisons of the jobs that were started by one command, the newest first."""
-        records = []
-        for path in _files(self._folder / "steps", f"{self._name}-{command}-") if self._enabled else []:
+    def head_start(self, result: Result) -> int | None:
+        """Return the finalist that the latest start of a job of this name chose."""
+        for path in _files(self._folder / "steps", f"{self._name}-") if self._enabled else []:
             try:
-                records.append(parse_record(StepRecord, read_document(path), path))
+                record = parse_record(StepRecord, read_document(path), path)
             except InputError as error:
                 logger.warning("ignoring a comparison of steps: %s", error)
-        return records
+                continue
+            if record.job.get("name") == self._job.get("name"):
+                return record.winner if record.winner < len(result.finalists) else None
+        return None
 
-    def store_steps(self, record: StepRecord) -> bool:
-        name = f"{self._name}-{record.job['command']}-{digest_of(record.job)}.json"
-        return self._enabled and _save(record, self._folder / "steps" / name)
+    def store_head_start(self, finalist: int, steps: Steps) -> None:
+        record = StepRecord(format=FORMAT, key=self.key, job=self._job, winner=finalist, steps=steps)
+        path = self._folder / "steps" / f"{self._name}-{digest_of(self._job)}.json"
+        self._enabled = self._enabled and _save(record, path)  # one warning is enough
 
     def save_latest(self, result: Result, path: Path | None = None) -> Path | None:
         """Keep the result of a start in the first place that takes it."""
@@ -218,13 +259,16 @@ class Cache:
                     found = True
         return found
 
-    def _why_absent(self) -> str:
+    def _take_alike(self, target: Target) -> str:
+        """Go by an entry whose key differs in nothing that matters, or else say how the nearest one differs."""
         nearest: list[str] | None = None
         for path in _files(self.entry_path.parent)[:_ENTRIES_COMPARED]:
-            with contextlib.suppress(InputError, AttributeError, KeyError):
-                theirs = read_document(path)["key"]
-                names = [name for name in self.key | dict(theirs.items()) if theirs.get(name) != self.key.get(name)]
-                if nearest is None or len(names) < len(nearest):
+            with contextlib.suppress(InputError, AttributeError, KeyError, TypeError):
+                theirs = dict(read_document(path)["key"].items())
+                if not (names := self._differences(theirs, target)) and self.serves(load_result(path), target):
+                    self._name = path.stem
+                    return ""
+                if names and (nearest is None or len(names) < len(nearest)):
                     nearest = [f"{name} is {theirs.get(name)!r} there, {self.key.get(name)!r} here" for name in names]
         return f"the nearest entry differs: {'; '.join(nearest[:4])}" if nearest else "it has no entries yet"
 

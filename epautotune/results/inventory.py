@@ -12,15 +12,14 @@ from typing import IO, Any
 
 from epautotune.errors import InputError
 from epautotune.files import try_lock
-from epautotune.results.cache import BAN_DAYS, Ban, calls_key, digest_of, has_expired
+from epautotune.results.cache import BAN_DAYS, Ban, StepRecord, calls_key, digest_of, has_expired
 from epautotune.results.format import FORMAT, NewerFormat, Result, load_result, parse_record, read_document
-from epautotune.results.steps import StepRecord
 
 _DIGEST = "[0-9a-f]{16}"
 # kind: (where to look, the name there)
 _KINDS = {
     "entry": ("entries/*", rf"entries/{_DIGEST}\.json"),
-    "steps": ("steps/*", rf"steps/{_DIGEST}-{_DIGEST}-{_DIGEST}\.json"),
+    "steps": ("steps/*", rf"steps/{_DIGEST}(-{_DIGEST})+\.json"),
     "ban": ("fatal/*/*", rf"fatal/{_DIGEST}/{_DIGEST}\.json"),
     "journal": ("journals/*", rf"journals/{_DIGEST}-\d+\.jsonl"),
     "latest": ("latest/*", rf"latest/{_DIGEST}\.json"),

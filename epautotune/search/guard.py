@@ -8,6 +8,7 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -15,15 +16,17 @@ from epautotune.search.judge import CONFIDENCE, EARLY_CONFIDENCE, LOOKS, paired_
 from epautotune.search.step_model import StepModel
 
 WARMUP_STEPS = 2  # at home, before the guard is asked: one shows where steps end, and plans run one ahead
-MAX_STEPS = 300
+MAX_STEPS = 400
+_SEARCH_SHARE = 0.35  # of a comparison's steps, at most. The rest are for the proof
 _LEAST_STEPS = 2  # usable ones, before a finalist is dropped
 _STEP_PRICE = 0.00003  # the expected regret that is worth one more step
 _PERIODS = (2, 3, 4, 5, 10)  # of logging, garbage collection and the like
 _LEAST_GAIN = 0.002  # that is worth leaving home for
 _LIKELY = 0.8  # the confidence for a step towards the job's own settings, which can do no harm
+_INTERVAL = 2.6  # in deviations, for the judge's confidence
 _LEASE = 40  # the most steps for which a choice is promised, so that the ranks need not ask
 _AUDIT_LEASES, _AUDIT_ROUNDS = 8, 8  # between two audits, and the most of one
-_SUDDEN = 0.025  # a rise of step time, beyond noise and most of the gain, that sets off an audit
+_SUDDEN = 0.02  # a rise of step time, beyond half of the noise and of the gain, that sets off an audit
 _RECENT, _EARLIER = 8, 32  # steps whose medians are compared to find a sudden change
 _NEW_WORKLOAD = 0.25  # a change of step time, in the logarithm, after which another finalist may be the best
 
@@ -86,6 +89,7 @@ class _Rounds:
     def __init__(self, finalist: int, control: int, rng: random.Random) -> None:
         self.finalist, self._control, self._random = finalist, control, rng
         self.times_s = deque[tuple[float, float]](maxlen=LOOKS[-1])
+        self.steps = 0  # that are recorded
         self._turns: list[int] = []
         self._open: list[tuple[int, float | None]] = []
 
@@ -97,6 +101,7 @@ class _Rounds:
 
     def record(self, finalist: int, time_s: float | None) -> bool:
         """Take a step's time, and tell whether it completes a round."""
+        self.steps += 1
         self._open.append((finalist, time_s))
         if len(self._open) < 2:
             return False
@@ -132,7 +137,7 @@ class Guard:
         head_start: int | None = None,
         slow_starts: bool = False,
     ) -> None:
-        self._num_sms, self._control, self._max_steps = num_sms, control, max_steps
+        self._num_sms, self.control, self._max_steps = num_sms, control, max_steps
         self.home = self.choice = self._last = home
         self.quiet = 0  # further steps that are promised the finalist of the last
         self.comparisons = 0  # that have begun
@@ -144,7 +149,7 @@ class Guard:
         self._trial: _Search | _Rounds | None = None
         self._audit: _Rounds | None = None
         self._level = deque[float](maxlen=_RECENT + _EARLIER)  # logarithms of the choice's latest step times
-        self._step = self._rested = self._audited = self._audit_steps = 0
+        self._step = self._rested = self._audited = self._audit_steps = self._least_rounds = 0
         self._usual = self._first_size = 0.0
         self._power = 0.0
         self._compare(head_start)
@@ -157,6 +162,11 @@ class Guard:
     def busy(self) -> bool:
         """Tell whether it needs steps in which nothing else changes."""
         return self.comparing or self._audit is not None
+
+    @property
+    def leader(self) -> int:
+        """The finalist that is being proved, or else the choice."""
+        return self._trial.finalist if isinstance(self._trial, _Rounds) else self.choice
 
     def next(self) -> int:
         """Return the finalist for the next step."""
@@ -178,8 +188,8 @@ class Guard:
         if self._trial:
             self.steps += 1
             return self._trial
-        if not self._audit and self.choice != self._control and self._step >= self._audited + _AUDIT_LEASES * _LEASE:
-            self._audit, self._audit_steps = _Rounds(self.choice, self._control, self._random), 2
+        if self.choice != self.control and self._step >= self._audited + _AUDIT_LEASES * _LEASE:
+            self._start_audit(1)
         self._audited = self._step if self._audit else self._audited
         if self._audit and self._audit_steps:
             self._audit_steps -= 1
@@ -203,19 +213,15 @@ class Guard:
         if trial is None:
             if time_s and finalist == self.choice and not self.comparing:
                 self._watch(math.log(time_s))
+        elif isinstance(trial, _Search):
+            trial.usable[finalist] += time_s is not None
+            most = max(_SEARCH_SHARE * self._max_steps, 2 * len(trial.usable))
+            if trial is self._trial and (trial.is_over() or self.steps >= most):
+                self._prove(trial.leader)
         elif trial is self._audit:
             self._audited_step(trial, finalist, time_s)
-        elif trial is self._trial and isinstance(trial, _Search):
-            trial.usable[finalist] += time_s is not None
-            if trial.is_over() or self.steps >= self._max_steps // 2:
-                self._prove(trial.leader)
         elif trial is self._trial and trial.record(finalist, time_s) and len(trial.times_s) in LOOKS:
             self._judge(trial)
-
-    def forget_level(self) -> None:
-        """Note that something else has changed the time of steps, which says nothing about the choice."""
-        self._level.clear()
-        self._usual = 0.0
 
     def _compare(self, head_start: int | None) -> None:
         """Go home, and begin a comparison."""
@@ -223,21 +229,24 @@ class Guard:
         self.choice, self.proof, self._audit, self.steps = self.home, None, None, 0
         self._model, self._searched = StepModel(self._num_sms), False
         self._timed: list[tuple[int, float]] = []
-        self._prove(head_start) if head_start not in (None, self._control) else self._search()
+        if head_start is None or head_start == self.control:
+            self._search()
+        else:
+            self._prove(head_start)
 
     def _search(self) -> None:
         self._searched, self._trial = True, _Search(len(self._num_sms), self._model, self._random)
         for finalist, _ in self._timed:
             self._trial.usable[finalist] += 1
 
-    def _prove(self, finalist: int | None) -> None:
+    def _prove(self, finalist: int) -> None:
         """Try a finalist against the control. With none left to try, home must at least not lose to it."""
-        finalist = self.home if finalist in (None, self._control) else finalist
+        finalist = self.home if finalist == self.control else finalist
         self._power = self._model.size_power() if self._timed else self._power
-        if finalist == self._control:
+        if finalist == self.control:
             self._rest(None)
         else:
-            self._trial = _Rounds(finalist or 0, self._control, self._random)
+            self._trial = _Rounds(finalist, self.control, self._random)
 
     def _judge(self, rounds: _Rounds) -> None:
         gain, low, _ = rounds.gain(EARLY_CONFIDENCE)
@@ -246,13 +255,13 @@ class Guard:
             self._rest(rounds)
         elif high < _LEAST_GAIN or len(rounds.times_s) == LOOKS[-1]:
             if rounds.finalist == self.home and high < 0:
-                self.home = self.choice = self._control
+                self.home = self.choice = self.control
             if not self._searched:
                 self._search()
-            elif rounds.finalist in (self.home, self._control) or self.home == self._control:
+            elif rounds.finalist == self.home:
                 self._rest(None)
             else:
-                self._prove(None)
+                self._prove(self.home)
 
     def _run_out(self) -> None:
         """End a comparison that has had its steps."""
@@ -264,7 +273,8 @@ class Guard:
         self._trial, self.proof, self.choice = None, proof, proof.finalist if proof else self.home
         self._rested = self._audited = self._step
         self._power = self._model.size_power() if self._timed else self._power
-        self.forget_level()
+        self._level.clear()
+        self._usual = 0.0
         self._estimate()
 
     def _watch(self, log_s: float) -> None:
@@ -276,30 +286,32 @@ class Guard:
             return
         level = list(self._level)
         earlier, recent = median(level[:-_RECENT]), median(level[-_RECENT:])
-        noise = median(abs(one - other) for one, other in zip(level, level[1:], strict=False))
+        noise = median(abs(one - other) for one, other in pairwise(level))
         if abs(median(level[-2 * _RECENT :]) - self._usual) > _NEW_WORKLOAD + 2 * noise:
             self._compare(None)
-        elif self.choice != self._control:
+        elif self.choice != self.control:
             gain = self.estimates[self.choice].gain if self.proof else 0
-            if recent - earlier > _SUDDEN + 0.7 * (gain or 0) + noise:
-                self._start_audit(4)
+            if recent - earlier > _SUDDEN + ((gain or 0) + noise) / 2:
+                self._start_audit(2)
 
-    def _start_audit(self, steps: int) -> None:
+    def _start_audit(self, rounds: int) -> None:
         if not self._audit:
-            self._audit, self._audit_steps = _Rounds(self.choice, self._control, self._random), steps
+            self._audit = _Rounds(self.choice, self.control, self._random)
+            self._least_rounds, self._audit_steps = rounds, 2 * rounds
 
     def _audited_step(self, audit: _Rounds, finalist: int, time_s: float | None) -> None:
         """End an audit that agrees with the proof. One that does not goes on, until it is plain which is right."""
         audit.record(finalist, time_s)
-        if self._audit_steps or any(trial is audit for _, trial in self._pending):
+        if audit.steps % 2:
             return
         claimed, rounds = self.proof.gain()[0] if self.proof else 0.0, len(audit.times_s)
-        gain, low, high = audit.gain(_LIKELY if rounds < _AUDIT_ROUNDS else CONFIDENCE) if rounds else (claimed, -1, 1)
+        last = audit.steps >= 2 * _AUDIT_ROUNDS
+        gain, low, high = audit.gain(CONFIDENCE if last else _LIKELY) if rounds else (claimed, -1, 1)
         agrees = abs(gain - claimed) <= claimed / 4 + _LEAST_GAIN
-        if gain < 0 and high < claimed / 2 and rounds > 1:
+        if gain < 0 and rounds > 1 and audit.gain(_LIKELY)[2] < claimed / 2:
             self._compare(None if self.proof else self.choice)
-        elif not agrees and rounds < _AUDIT_ROUNDS:
-            self._audit_steps = 4
+        elif not last and (rounds < self._least_rounds or not agrees):
+            self._audit_steps += 0 if agrees and audit.steps < 2 * self._least_rounds else 2 + 2 * (not agrees)
         elif not (agrees or low <= claimed <= high):
             self._compare(self.choice)
         else:
@@ -313,12 +325,13 @@ class Guard:
         """Give the search's figures to the finalists, and those of its proof to the choice."""
         counts = Counter(finalist for finalist, _ in self._timed)
         self.estimates = [Estimate(steps=counts[finalist]) for finalist in range(len(self._num_sms))]
-        if not counts[self._control]:
+        if not counts[self.control]:
             return
-        savings, deviations = (figures.tolist() for figures in self._model.savings(self._control))
+        savings, deviations = (figures.tolist() for figures in self._model.savings(self.control))
         control_s = median(time_s * math.exp(savings[finalist]) for finalist, time_s in self._timed)
         for finalist, steps in counts.items():
-            gain, low, high = (1 - math.exp(-savings[finalist] - 2.6 * side * deviations[finalist]) for side in (0, -1, 1))
+            margin = _INTERVAL * deviations[finalist]
+            gain, low, high = (1 - math.exp(-savings[finalist] - side * margin) for side in (0, -1, 1))
             if self.proof and finalist == self.choice:
                 (gain, low, high), steps = self.proof.gain(), len(self.proof.times_s)
             self.estimates[finalist] = Estimate(control_s * (1 - gain), gain, low, high, steps)

@@ -14,7 +14,7 @@ from epautotune.space.settings import OPS, Op, Setting
 
 CONFIDENCE = 0.99  # of the interval, two-sided
 # Each early test is another chance to be fooled, so there are few and they ask for more.
-LOOKS, EARLY_CONFIDENCE = (4, 6, 9, 14, 20, 30, 45, 65, 100), 0.998
+LOOKS, EARLY_CONFIDENCE = (4, 6, 9, 14, 20, 30, 45, 65, 90, 125), 0.998
 _NEGLIGIBLE = 0.005  # a gain this small is not worth more rounds
 _TRIM = 0.2  # of the rounds, at each end
 

@@ -62,6 +62,9 @@ class PatchPolicy:
     def before_call(self, patch: "Patch", op: Op, buffer: Any, call: Call) -> None:
         """Look at a normal-mode call, as the framework has made it."""
 
+    def dispatch_failed(self) -> None:
+        """Note that the latest fresh dispatch has raised."""
+
     def settings(self, info: BufferInfo) -> Pair | None:
         """Return the pair for a fresh dispatch, or None for the framework's own. Asked often, also between calls."""
         return None
@@ -205,7 +208,7 @@ class Patch(ABC):
             arguments = self._by_sms.get(buffer, {}).get(self.handle_sms(handle))
         if arguments:
             call.update(arguments[op])
-        outputs = proceed()
+        outputs = self.noting_failure(proceed) if handle is None else proceed()
         if handle is None and isinstance(outputs, tuple):  # a deferred dispatch returns an event alone
             setattr(_bearer(outputs[-2]), _SETTINGS, arguments or {})
         return outputs
@@ -220,6 +223,18 @@ class Patch(ABC):
         if arguments := getattr(_bearer(call.get("handle")), _SETTINGS, None):
             call.update(arguments[op])
         return proceed()
+
+    def noting_failure(self, dispatch: Callable[[], Any]) -> Any:
+        try:
+            return dispatch()
+        except Exception:
+            self.policy.dispatch_failed()
+            raise
+
+    def is_recorded(self, call: Call) -> bool:
+        """Tell whether autograd may run a fresh dispatch backward. FP8 rows have no gradient, but their weights do."""
+        weights = call.get("topk_weights", call.get("probs"))
+        return getattr(call[self.rows], "requires_grad", False) or getattr(weights, "requires_grad", False)
 
     def row_width(self, call: Call) -> int:
         rows = call[self.rows]

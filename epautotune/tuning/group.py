@@ -1,6 +1,7 @@
 """Who tunes with whom: the ranks of all expert-parallel groups with one workload form a tuning group with one lead."""
 
 import dataclasses
+import enum
 import socket
 from collections import Counter
 from contextlib import AbstractContextManager
@@ -13,21 +14,33 @@ import torch.distributed as dist
 
 from epautotune import __version__
 from epautotune.cluster.channel import Channel
-from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
+from epautotune.cluster.hardware import device_of, driver_version, gpu_id, gpu_of
+from epautotune.cluster.job import agree_on_degree, expert_group
 from epautotune.cluster.placement import node_name, nvlink_domain, sharing_gpus
 from epautotune.config.schema import Config, target_of
 from epautotune.config.values import ROUTINGS
 from epautotune.errors import InputError
+from epautotune.log import ensure_visible
+from epautotune.results.fit import with_baseline
 from epautotune.results.format import Environment
+from epautotune.space.settings import OPS, Pair
 from epautotune.space.target import Gpu, Options, Placement, Target, check_shape
 from epautotune.transports.installed import find_deep_ep
-from epautotune.transports.protocol import Backend
+from epautotune.transports.protocol import Backend, synchronize
 from epautotune.transports.registry import choose_transport, transport_named
 from epautotune.workers.pool import Budget, WorkerPool, open_pool
 from epautotune.workers.worker import Assignment
 
 MEASURING_GROUPS = 2  # the second tells a bad node from a bad setting, and more would only load the store
-_LOCAL_KEYS = {"result", "baseline", "save_to", "cache_dir", "autotune_verbose"}  # only the lead's matter
+_LOCAL_KEYS = {"name", "result", "baseline", "save_to", "cache_dir", "autotune_verbose"}  # only the lead's matter
+
+
+class _Group(enum.Enum):
+    FROM_CONFIG = enum.auto()
+
+
+FROM_CONFIG = _Group.FROM_CONFIG
+GroupSource = dist.ProcessGroup | _Group | None
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,41 @@ class _Plan(NamedTuple):
     first: bool
     measures: bool
     options: Options  # that follow from where its groups are
+
+
+def join_group(
+    channel: Channel, config: Config, ep_group: GroupSource, device: torch.device | None, capacity: int = 0
+) -> TuningGroup | None:
+    """Join this rank's tuning group. A `device` that is given has no CUDA context yet, and gets none here."""
+    ensure_visible()
+    if device is None and torch.cuda.is_initialized():
+        # A kernel that is still waiting for a peer would take turns on the GPU with the child's.
+        synchronize(torch.device("cuda", torch.cuda.current_device()))
+    alone = len(channel.members) == 1
+    agree_on_degree(channel, config if isinstance(ep_group, _Group) else None)  # making groups is collective
+    if isinstance(ep_group, _Group):
+        ep_group = None if alone else expert_group(config)
+    elif not isinstance(ep_group, dist.ProcessGroup):
+        if ep_group not in (None, dist.GroupMember.NON_GROUP_MEMBER):
+            raise InputError(f"ep_group is a {type(ep_group).__name__}. Pass a process group, as from get_group().")
+        ep_group = None
+    device = device or device_of(ep_group, config.deepep.share_gpu)
+    group = form_group(channel, config, ep_group, device, alone or ep_group is not None)
+    channel.silence_s += config.deepep.startup_timeout_s  # building a buffer holds the GIL, and so the heartbeat
+    if group and capacity:
+        group = dataclasses.replace(group, target=dataclasses.replace(group.target, token_capacity=capacity))
+    return group and agree_on_baseline(group, config)
+
+
+def agree_on_baseline(group: TuningGroup, config: Config) -> TuningGroup:
+    """Give the group's target its baseline. Collective over the group."""
+    target = group.target
+    if config.deepep.baseline:
+        stated = with_baseline(target, config).baseline if group.channel.leads else None
+        knobs = group.channel.broadcast(stated and [setting.knobs for setting in stated])
+        pair = Pair(*(target.transport.setting(op, **values) for op, values in zip(OPS, knobs, strict=True)))
+        target = dataclasses.replace(target, baseline=pair)
+    return dataclasses.replace(group, target=with_baseline(target, config))
 
 
 def form_group(

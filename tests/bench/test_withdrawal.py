@@ -14,8 +14,8 @@ from epautotune.results.format import load_result
 from epautotune.state import STATE
 from epautotune.training.text import Text
 from epautotune.training.verify import verify
-from epautotune.tuning.decide import open_cache
 from epautotune.tuning.group import form_group
+from epautotune.tuning.session import Session
 from tests.bench.test_bench import run_bench, run_round_trip, this_job
 from tests.double.fresh import fresh_deep_ep
 from tests.support.command import epautotune
@@ -33,7 +33,7 @@ def store_entry(path, winners):
     with fresh_deep_ep("1", {}), open_channel() as channel:
         group = form_group(channel, config, dist.group.WORLD, this_job().device)
         if channel.leads:
-            cache = open_cache(group, config)
+            cache = Session(group, config).cache
             cache.store(load_result(winners).model_copy(update={"key": cache.key}))
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -173,3 +174,31 @@ def test_a_suspended_job_misses_nobody(monkeypatch):
         return channel.all_gather(channel.rank)
 
     assert on_threads(2, body) == [[0, 1]] * 2
+
+
+def take_orders(stores, orders, absent=()):
+    """Let each rank but the `absent` ask for the orders in turn, and return what each got."""
+
+    def rank(index):
+        line = channels.Orders(stores[index], index == 0, len(stores))
+        return [line.agree(order) for order in orders]
+
+    with ThreadPoolExecutor(len(stores)) as pool:
+        return list(pool.map(rank, [index for index in range(len(stores)) if index not in absent]))
+
+
+def test_all_ranks_take_each_order_and_its_keys_go():
+    store, orders = dist.HashStore(), [[turn] for turn in range(30)]
+    assert take_orders([store] * 3, orders) == [orders] * 3
+    assert store.num_keys() <= 3
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_when_one_rank_loses_the_store_or_is_late_none_takes_the_order(monkeypatch, lost):
+    monkeypatch.setattr(channels, "ORDER_S", 0.2)
+    broken = mock.Mock(**{f"{name}.side_effect": dist.DistNetworkError("gone") for name in ("add", "wait")})
+    store = dist.HashStore()
+    assert take_orders([broken if rank == lost else store for rank in range(3)], [[1]]) == [[None]] * 3
+    store = dist.HashStore()
+    assert take_orders([store] * 3, [[1]], absent=[lost]) == [[None]] * 2
+    assert take_orders([store] * 3, [[1]], absent={0, 1, 2} - {lost}) == [[None]]

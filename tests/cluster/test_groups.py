@@ -13,8 +13,7 @@ from benchmarks.scale import Job
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.job import destroy_groups, expert_group, temporary_groups
 from epautotune.config.load import load_config
-from epautotune.tuning.group import RankInfo, _plan
-from epautotune.tuning.joining import FROM_CONFIG, join_group
+from epautotune.tuning.group import FROM_CONFIG, RankInfo, _plan, join_group
 from epautotune.workers.messages import Reply, Start
 from epautotune.workers.runners import InChild
 from tests.double.fresh import fresh_deep_ep, own_double_only

@@ -7,19 +7,20 @@ from importlib.metadata import entry_points
 from unittest import mock
 
 import pytest
+import tomli_w
 import torch.distributed as dist
 
 import epautotune
 from epautotune.errors import InputError
-from epautotune.frameworks import learning, serving, sglang, vllm
+from epautotune.frameworks import serving, sglang, vllm
 from epautotune.frameworks.vllm import VARIABLE
 from epautotune.reports.result import describe_result
 from epautotune.results.format import Result
-from epautotune.tuning.decide import decide
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
-from tests.frameworks.scenes import play
+from tests.frameworks.scenes import on_rank, play
 from tests.frameworks.winners import V1, V2, assert_winners, changed, tuned_for, write
+from tests.support.deep_ep_env import CallLog
 
 
 def load_plugin(path, size_mb=1024):
@@ -101,27 +102,6 @@ def test_ray_actors_get_our_variables_and_resume_from_them():
     assert patched and json.loads(switch)["deepep"]["mode"] == "inference"
 
 
-def server(plugin, config):
-    os.environ[serving.VARIABLE] = config
-    {"vllm": vllm, "sglang": sglang}[plugin].register()
-    with mock.patch.object(learning, "decide", decide_on_128_sms):
-        glue.V1().forward().forward()
-
-
-def decide_on_128_sms(group, config, purpose):
-    assert (group.target.workload.mode, group.target.workload.num_tokens) == ("inference", 8)
-    decision = decide(group, config.with_deepep(autotune=False), purpose)
-    return decision._replace(result=Result.model_validate(changed(V1, num_sms=128, nvl_buffer=256)))
-
-
-@pytest.mark.parametrize("plugin", ["vllm", "sglang"])
-def test_a_plugin_learns_for_inference_and_warns_of_starved_gemms(ranks, tmp_path, plugin):
-    (tmp_path / "serve.toml").write_text("[deepep.search]\nnum_sms = [20, 128]\nmax_sms = 128")
-    played = play(ranks(2), tmp_path, server, plugin, str(tmp_path / "serve.toml"))
-    assert played.sms() == [128] * 4, played.lines
-    assert played.said("128 SMs leave the GEMMs 20 of 148") == 1
-
-
 @pytest.mark.parametrize(("num_sms", "starves"), [(64, False), (128, True)])
 def test_an_inference_result_has_hints_for_servers(ranks, tmp_path, num_sms, starves):
     result = tuned_for(changed(V1, num_sms=num_sms), 2, mode="inference")
@@ -144,3 +124,22 @@ def test_without_the_variable_it_imports_nothing():
         [sys.executable, "-c", f"{code}; print(*sys.modules)"], env=env, text=True, timeout=60
     ).split()
     assert not {"torch", "deep_ep", "vllm", "pydantic"} & set(modules)
+
+
+def server(plugin, config):
+    os.environ[serving.VARIABLE] = config
+    {"vllm": vllm, "sglang": sglang}[plugin].register()
+    glue.V1().forward().forward()
+
+
+@pytest.mark.parametrize(("plugin", "objective", "num_sms"), [("vllm", "step", 20), ("sglang", "transfer", 128)])
+def test_a_server_keeps_its_sm_count_unless_the_fastest_transfer_is_asked_for(
+    ranks, tmp_path, plugin, objective, num_sms
+):
+    search = {"num_sms": [20, 128], "max_sms": 128, "dispatch_nvl_chunk": [6], "combine_nvl_chunk": [4]}
+    config = {"cache_dir": str(tmp_path), "autotune_repeat": 3, "search": search | {"objective": objective}}
+    (tmp_path / "serve.toml").write_text(tomli_w.dumps({"deepep": config}))
+    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], "num_sms": 20}, "ms": 25}])
+    lines, _ = ranks(2).run(on_rank, __name__, "server", (plugin, str(tmp_path / "serve.toml")), "1", log.env, {})
+    assert {call["num_sms"] for call in log.events("dispatch", rank=0)[-2:]} == {num_sms}
+    assert sum("128 SMs leave the GEMMs" in line for line in lines) == (num_sms == 128)

@@ -106,7 +106,9 @@ def idle_rank():
 
 
 def failing_last():
-    with mock.patch("epautotune.frameworks.learning.announce", side_effect=OSError("disk full")):  # on the lead alone
+    with mock.patch(
+        "epautotune.tuning.session.Session.announce", side_effect=OSError("disk full")
+    ):  # on the lead alone
         v1_steps()
 
 
@@ -205,7 +207,7 @@ def without_topk_idx():
 
 
 def failing_on_one_rank():
-    fault = mock.patch("epautotune.frameworks.learning.routing_of", side_effect=[TypeError("odd")], autospec=True)
+    fault = mock.patch("epautotune.frameworks.shape._routing_of", side_effect=[TypeError("odd")], autospec=True)
     with fault if dist.get_rank() == 1 else contextlib.nullcontext():
         v1_steps()
 

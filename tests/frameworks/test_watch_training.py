@@ -4,7 +4,6 @@ import functools
 import pickle
 import random
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from epautotune.frameworks.watch import Watcher, _Shape
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.frameworks.test_watch import settings_of, switched_on
@@ -145,53 +143,9 @@ def test_a_short_timeout_ends_the_tune_and_the_next_group_keeps_its_baseline(ran
     assert {call["num_sms"] for call in log.events("combine")} == {20}
 
 
-@pytest.mark.parametrize(
-    ("before", "switches"),
-    [("", True), ("fb", True), ("ffb", False), ("f" * 255, False), ("f" * 256, True), ("f" * 300 + "b", False)],
-    ids=lambda value: str(value)[-5:],
-)
-def test_new_settings_wait_for_every_pass_that_may_be_recomputed(before, switches):
-    watcher, shape = Watcher(None, SimpleNamespace(release="1")), _Shape(None)
-    seen = SimpleNamespace(device=torch.device("cpu"), num_tokens=8)
-    for call in before:
-        if call == "f":
-            watcher._forward(shape, None, seen)
-        else:
-            watcher.before_call(None, "dispatch", None, {"handle": ()})
-    shape.waiting.append("new")
-    # Not a Mock, which torch 2.6's `compiler.disable` would unwrap for ever.
-    with mock.patch.object(watcher.passes, "look_for_step", lambda group: None):
-        watcher._forward(shape, SimpleNamespace(group=None), seen)
-    assert (shape.pair == "new") == switches
-
-
-def first_settings_after_an_evaluation(steps_on):
-    """Return the forward dispatches that got new settings, in steps of two overlapping micro-batches and one more."""
-    watcher, shape, got = Watcher(None, SimpleNamespace(release="1")), _Shape(None), []
-    seen, buffer = SimpleNamespace(device=torch.device("cpu"), num_tokens=8), SimpleNamespace(group=dist.group.WORLD)
-    watcher._forward(shape, buffer, seen)
-    shape.waiting.append("new")
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-    for call in "ffbfbbs" * 2:
-        if call == "f":
-            watcher._forward(shape, buffer, seen)
-            got.append(shape.pair == "new")
-        elif call == "b":
-            watcher.before_call(None, "dispatch", None, {"handle": ()})
-        elif dist.get_rank() in steps_on:
-            optimizer.step()
-    watcher.passes.stop_looking()
-    return got
-
-
-@pytest.mark.parametrize(("steps_on", "second_step"), [((0, 1), True), ((0,), False)])
-def test_an_evaluation_holds_new_settings_back_only_until_all_ranks_have_stepped(ranks, steps_on, second_step):
-    assert ranks(2).run(first_settings_after_an_evaluation, steps_on) == [[False] * 3 + [second_step] * 3] * 2
-
-
 def validated_first(modes):
     buffer, weight = glue.V1().get_buffer(), torch.eye(256, requires_grad=True)
-    with mock.patch("epautotune.frameworks.learning._describe", lambda group: modes.append(group.target.workload.mode)):
+    with mock.patch("epautotune.frameworks.watch._describe", lambda one: modes.append(one.group.target.workload.mode)):
         with torch.inference_mode():
             layer(buffer, weight, torch.randn(8, 256))
         for _ in range(3):

@@ -5,10 +5,10 @@ import random
 
 from rich.console import Console
 
+from epautotune.live.selector import with_choice
 from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import CALLS, Benchmark
 from epautotune.results.format import RankTimes, Result, Steps
-from epautotune.results.steps import with_choice
 
 HOSTILE = "[red]<script>alert(1)</script>\x1b]0;title\x07 $\\frac$ :smile: \u202e\"'&"
 

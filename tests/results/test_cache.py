@@ -3,7 +3,6 @@ import logging
 import pytest
 
 from epautotune.errors import InputError
-from epautotune.tuning.decide import Purpose
 from tests.tuning.simulated import SMALL_GRID, Workers, knobs, tune
 
 
@@ -68,7 +67,7 @@ def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path, caplog):
 
 def test_force_and_cache_off_measure_again():
     tune(Workers())
-    assert tune(Workers(), purpose=Purpose(force=True)).source == "tuned"
+    assert tune(Workers(), force=True).source == "tuned"
     assert tune(Workers(), cache=False).source == "tuned"
 
 

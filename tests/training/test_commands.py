@@ -4,7 +4,7 @@ import pytest
 
 from epautotune.cli.main import main
 from epautotune.results.format import load_result
-from epautotune.results.steps import describe
+from epautotune.results.summary import describe
 from tests.support.command import epautotune
 from tests.support.deep_ep_env import CallLog, double_env
 

@@ -14,7 +14,7 @@ from epautotune.results.format import Environment, Traffic
 from epautotune.space.target import Gpu
 from epautotune.transports.registry import transport_named
 from epautotune.tuning import group as groups
-from epautotune.tuning.decide import Purpose, agree_on_baseline, decide
+from epautotune.tuning.session import Session
 from epautotune.workers.messages import Close, Failure, Kill, Measured, Open, Opened, Reply, Start, Started
 from epautotune.workers.pool import WorkerPool
 
@@ -77,7 +77,18 @@ class Workers:
         return list(dict.fromkeys(setting for setting, _, _ in self.trials))
 
 
-def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", purpose=None, environment=(), model=(), **deepep):
+def tune(
+    workers,
+    search=SMALL_GRID,
+    num_ranks=8,
+    node="a",
+    environment=(),
+    model=(),
+    force=False,
+    standalone=False,
+    checks=False,
+    **deepep,
+):
     """The hook's decision for one B200 node, or several."""
     model = {"dim": 2048, "num_experts": 64, "top_k": 6, **dict(model)}
     config = load_config({"model": model, "deepep": {"autotune": True, "search": search, **deepep}})
@@ -100,7 +111,10 @@ def tune(workers, search=SMALL_GRID, num_ranks=8, node="a", purpose=None, enviro
         group = groups.TuningGroup(
             channel, workers.target, surroundings, None, torch.device("cpu"), {0: node}, [8], True
         )
-        return decide(agree_on_baseline(group, config), config, purpose or Purpose()).result
+        session = Session(groups.agree_on_baseline(group, config), config, force)
+        if not (result := session.find()):
+            return session.tune(standalone)
+        return session.check(result, session.new_pairs(result, guarded=True)) if checks else result
 
 
 def knobs(result):

@@ -3,7 +3,6 @@ import itertools
 import pytest
 
 from epautotune.errors import RunError
-from epautotune.tuning.decide import Purpose
 from epautotune.workers.messages import Measure
 from tests.tuning.simulated import SMALL_GRID, Workers, at, brief, failures, knobs, tune
 
@@ -64,7 +63,7 @@ def test_a_failing_default_blames_the_installation(caplog):
     assert "installation or the fabric" in caplog.text
     assert "last words" in caplog.text
     assert len(workers.tried()) == 1
-    for arguments in ({"on_failure": "raise"}, {"purpose": Purpose(standalone=True)}):
+    for arguments in ({"on_failure": "raise"}, {"standalone": True}):
         with pytest.raises(RunError, match="installation or the fabric"):
             tune(Workers(fault=lambda setting: "trap"), **arguments)
 
@@ -104,7 +103,7 @@ def test_a_fatal_candidate_is_not_run_again_until_forced():
     result = tune(workers, GRID)
     assert failures(result) == {("dispatch", 32, 16): "trap"}
     assert ("dispatch", 32, 16) not in [brief(setting) for setting in workers.tried()]
-    assert knobs(tune(Workers(), GRID, purpose=Purpose(force=True))) == (32, 16, 8)
+    assert knobs(tune(Workers(), GRID, force=True)) == (32, 16, 8)
 
 
 def test_one_wrong_output_of_the_default_stops_the_job():

@@ -3,7 +3,6 @@ import itertools
 
 import pytest
 
-from epautotune.tuning.decide import Purpose
 from tests.tuning.simulated import SMALL_GRID, Workers, bowl, brief, failures, knobs, tune
 
 GRID = {**SMALL_GRID, "strategy": "grid"}
@@ -71,9 +70,9 @@ def test_samples_of_another_token_count_are_not_mixed_in():
 
 def test_force_discards_an_ordinary_journal_but_resumes_its_own():
     early = a_loser(interrupt(after=10))
-    assert early in interrupt(after=10, purpose=Purpose(force=True)).tried()
+    assert early in interrupt(after=10, force=True).tried()
     last = Workers()
-    tune(last, GRID, purpose=Purpose(force=True))
+    tune(last, GRID, force=True)
     assert early not in last.tried()
 
 

@@ -10,13 +10,12 @@ import pytest
 
 from epautotune.errors import RunError
 from epautotune.results.cache import BAN_DAYS
-from epautotune.tuning.decide import Purpose
 from epautotune.workers import pool
 from epautotune.workers.messages import Failure, Measured
 from tests.tuning.simulated import SMALL_GRID, Workers, at, brief, failures, knobs, tune
 from tests.tuning.test_resume import GRID, interrupt
 
-BEST, TRAINING = ("dispatch", 32, 16), Purpose(builds=True)
+BEST = ("dispatch", 32, 16)
 
 
 def at_turns(turns, kind):
@@ -90,38 +89,38 @@ def test_a_flaky_start_or_build_is_tried_again(step, turn):
 
 def test_a_hit_gets_one_round_of_the_winners():
     tuned, workers = tune(Workers()), Workers()
-    assert tune(workers, purpose=TRAINING).source == "cache"
+    assert tune(workers, checks=True).source == "cache"
     assert [setting for setting, _, _ in workers.trials] == list(tuned.pair)
 
 
 def test_a_hit_that_fails_its_round_falls_back_and_is_withdrawn():
     tune(Workers())
-    result = tune(Workers(fault=at(*BEST, "wrong")), purpose=TRAINING)
+    result = tune(Workers(fault=at(*BEST, "wrong")), checks=True)
     assert (result.source, knobs(result)) == ("default", (20, 6, 4))
     assert "failed its check" in result.warnings[0]
-    assert tune(Workers(), purpose=TRAINING).source == "tuned"
+    assert tune(Workers(), checks=True).source == "tuned"
 
 
 def test_a_hit_stops_the_job_if_the_baseline_is_wrong_too():
     tune(Workers())
     with pytest.raises(RunError, match="installation or the fabric"):
-        tune(Workers(fault=lambda setting: "wrong"), purpose=TRAINING)
+        tune(Workers(fault=lambda setting: "wrong"), checks=True)
 
 
 def test_a_winner_that_ends_the_job_in_its_check_sits_out_the_next_start(cache_dir):
     winners = tune(Workers()).pair
-    interrupt(after=0, search=SMALL_GRID, purpose=TRAINING)
+    interrupt(after=0, search=SMALL_GRID, checks=True)
     workers = Workers()
-    assert tune(workers, purpose=TRAINING).source == "tuned"
+    assert tune(workers, checks=True).source == "tuned"
     assert not set(winners) & set(workers.tried())
     assert not bans(cache_dir)
-    assert tune(Workers(), purpose=TRAINING).pair == winners
+    assert tune(Workers(), checks=True).pair == winners
 
 
 def test_another_jobs_check_is_not_taken_for_a_death():
     tune(Workers())
     seen = []
-    tune(Workers(fault=lambda setting: seen.append(tune(Workers()).source)), purpose=TRAINING)
+    tune(Workers(fault=lambda setting: seen.append(tune(Workers()).source)), checks=True)
     assert seen == ["cache", "cache"]
 
 
@@ -149,8 +148,8 @@ def test_files_of_a_newer_format_are_left_alone(cache_dir, caplog):
     newer = [journal, *cache_dir.glob("entries/*"), *bans(cache_dir)]
     for path in newer:
         path.write_text(json.dumps({"format": 2}))
-    for purpose in (None, Purpose(force=True)):
-        assert tune(Workers(fault=at("combine", 32, 8, "trap")), GRID, purpose=purpose).source == "tuned"
+    for force in (False, True):
+        assert tune(Workers(fault=at("combine", 32, 8, "trap")), GRID, force=force).source == "tuned"
     assert [path.read_text() for path in newer] == ['{"format": 2}'] * 3
     assert "newer version" in caplog.text and "corrupt" not in caplog.text
 

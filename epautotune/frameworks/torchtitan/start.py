@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.frameworks.switch import is_first_rank, load_switch, switch_on, switched_off
+from epautotune.frameworks.process import is_first_rank, switched_off
+from epautotune.frameworks.switch import load_switch, switch_on
 from epautotune.frameworks.torchtitan.table import changed_keys
 from epautotune.log import ensure_visible, logger
 
@@ -33,6 +34,5 @@ def start(job: Any, backends: Sequence[str], dump_folder: str) -> None:
     if (backend := table.get("backend", "deepep")) not in ("deepep", *backends):
         known = " or ".join(f'"{name}"' for name in backends)
         raise InputError(f'[deepep] backend = "{backend}", but this torchtitan runs on {known}. Remove the key.')
-    table["search"] = {"objective": "transfer", **table.get("search", {})}  # the table's default, not the switch's
     staged = job.parallelism.pipeline_parallel_degree > 1  # and a stage may have no MoE layer
     switch_on(load_switch({"deepep": {**table, "backend": backend}}), quiet=staged)

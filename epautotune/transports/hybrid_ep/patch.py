@@ -72,7 +72,7 @@ class PatchHybridEP(Patch):
         else:
             self.policy.before_call(self, op, buffer, call)
             pair = self.choose(buffer, call)
-        return _dispatch(buffer, call, proceed, pair)
+        return self.noting_failure(lambda: _dispatch(buffer, call, proceed, pair))
 
     def _pass_over(self, buffer: Any, call: Call, reason: str) -> None:
         self.policy.passed_over(self.info(buffer, self.row_width(call)), InputError(reason), prepared=False)

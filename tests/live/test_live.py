@@ -1,18 +1,14 @@
 """Finalists in the steps of real ranks, with `setup()` and with `enable()`. Only the steps' clock is faked."""
 
-import contextlib
 import shutil
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import epautotune
 from epautotune.results.format import load_result
-from epautotune.steps.stepper import Stepper
-from tests.steps.loops import COSTS_S, train
+from tests.live.loops import COSTS_S, train
 from tests.support.deep_ep_env import CallLog
 
 FEW = {"num_sms": [8, 32]}
@@ -152,20 +148,3 @@ def refusing(step, moe):
 def test_a_rank_that_refuses_a_dispatch_stays_in_step(start):
     lead, other = start("setup", "1", "overlapped", steps=35, each_step=refusing)
     assert lead.sms == other.sms and lead.metrics["num_sms"] == 8
-
-
-_forbidden = contextlib.ExitStack()
-
-
-def forbidding(step, _):
-    if step == 25:
-        assert not _global_optimizer_post_hooks
-        for name in ("before_forward", "before_backward"):  # the only ways to the store and to events
-            _forbidden.enter_context(mock.patch.object(Stepper, name, side_effect=AssertionError(name)))
-    if step == 29:
-        _forbidden.close()
-
-
-@pytest.mark.parametrize("how", ["setup", "enable"])
-def test_a_final_choice_costs_nothing(start, how):
-    assert start(how, "1", "overlapped", each_step=forbidding)[0].sms[-1] == {8}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import epautotune
-from epautotune.steps import decider
+from epautotune.live import steps as live_steps
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.frameworks.test_watch import Lines
@@ -91,7 +91,7 @@ def train(
     with (
         fresh_deep_ep(release, env),
         _listening() as lines,
-        mock.patch.object(decider, "time", SimpleNamespace(perf_counter=lambda: now[0])),
+        mock.patch.object(live_steps, "time", SimpleNamespace(perf_counter=lambda: now[0])),
         log.open() as calls,
     ):
         torch.manual_seed(rank)

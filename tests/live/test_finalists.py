@@ -1,14 +1,8 @@
 """Which settings get a turn, and what tells one job from another."""
 
-import sys
-from unittest import mock
-
-import pytest
-
-from epautotune.results.steps import command_line
 from epautotune.search.finalists import choose_finalists
 from epautotune.search.problem import CurvePoint
-from tests.steps.acted import SEARCH
+from tests.live.acted import SEARCH
 from tests.tuning.simulated import Workers, failures, tune
 
 
@@ -41,29 +35,3 @@ def test_a_finalist_that_dies_in_its_soak_is_dropped():
     result = tune(dying, SEARCH, cache=False)
     assert 8 not in [pair.num_sms for pair in result.untried] and result.pair in result.untried
     assert [num_sms for _, num_sms, _ in failures(result)] == [8]
-
-
-def line(text):
-    with mock.patch.object(sys, "argv", ["train", *text.split()]):
-        return command_line()
-
-
-@pytest.mark.parametrize(
-    "more", ["--steps 900", "--training.steps=9", "--load /ckpt/7", "--wandb-project x", "--seed 3", "--resume"]
-)
-def test_a_restart_is_the_same_job(more):
-    assert line(f"--layers 4 {more} --overlap") == line("--layers 4 --overlap")
-
-
-@pytest.mark.parametrize("other", ["--layers 8 --overlap", "--layers 4", "--layers=4 --overlap --seq-len 64"])
-def test_other_options_make_another_job(other):
-    assert line(other) != line("--layers 4 --overlap")
-
-
-@pytest.mark.parametrize("suffix", ["toml", "json"])
-def test_a_config_file_counts_by_its_content(tmp_path, suffix):
-    texts = {"a": "layers = 4\nsteps = 10", "b": "layers = 4\nsteps = 20", "c": "layers = 8\nsteps = 10"}
-    for name, text in texts.items():
-        (tmp_path / f"{name}.{suffix}").write_text(text)
-    a, b, c = (line(f"--config {tmp_path / name}.{suffix}") for name in texts)
-    assert a == b != c

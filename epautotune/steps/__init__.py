@@ -1,1 +1,0 @@
-"""The finalists in the job's own steps: finding the steps, timing them, and switching all ranks together."""

@@ -1,0 +1,289 @@
+"""A tuning group's way to its settings: a given result, then the cache, then tuning, then the baseline.
+
+`setup`, the switch and the commands all go through a `Session`. Its methods are collective over the group unless they
+say otherwise. The lead alone reads files, so nodes with different disks agree.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch.distributed as dist
+
+from epautotune.cluster.channel import Orders
+from epautotune.cluster.placement import rdma_gbps
+from epautotune.config.schema import Config
+from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
+from epautotune.config.values import ROUTINGS
+from epautotune.errors import RunError
+from epautotune.log import logger
+from epautotune.measure.recorded import Recording
+from epautotune.reports.report import counted
+from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
+from epautotune.results.fit import check_given
+from epautotune.results.format import Choice, Result, load_result
+from epautotune.results.summary import verdict
+from epautotune.search.candidates import build_space
+from epautotune.space.settings import Pair, Setting
+from epautotune.transports.protocol import Backend
+from epautotune.transports.registry import hints
+from epautotune.tuning.group import TuningGroup
+from epautotune.tuning.journal import discard, open_journal
+from epautotune.tuning.progress import open_progress
+from epautotune.tuning.result import build_result
+from epautotune.tuning.sharing import SharedTunes
+from epautotune.tuning.supervisor import BaselineFailed, Supervisor
+from epautotune.tuning.tuner import Findings, Tuner
+from epautotune.workers.messages import Failure
+from epautotune.workers.pool import WorkerPool
+
+HOOK_BUDGET_S = 300
+
+
+class Session:
+    """One start of one tuning group. `peers` are groups that start by themselves, and may have the same shape."""
+
+    def __init__(
+        self, group: TuningGroup, config: Config, force: bool = False, peers: SharedTunes | None = None
+    ) -> None:
+        self.group, self.config, self._force, self._peers = group, config, force, peers
+        self.backend: Backend | None = None  # left in this process by a tune or a check
+        self._path: Path | None = None  # on the lead: the file that the result came from
+        self._unconfirmed: Result | None = None  # an entry to be confirmed before anything is searched
+        self._avoided: Sequence[Setting] = ()
+
+    @functools.cached_property
+    def cache(self) -> Cache | None:
+        """The files of this group's key, on the lead."""
+        if not self.group.channel.leads:
+            return None
+        group, deepep, routing = self.group, self.config.deepep, self.config.deepep.search.routing
+        if routing not in ROUTINGS and deepep.autotune and not deepep.result:
+            recording = Recording.load(routing)
+            recording.routing(group.target.workload, 0, routing)  # refuses one of another model
+            routing = f"recorded {recording.digest}"
+        hosts = group.ranks_per_host
+        topology = {"ranks_per_host": hosts, "rdma_gbps": rdma_gbps() if hosts[1:] else 0}
+        return Cache(deepep, cache_key(group.target, group.environment, self.config, topology, routing), self._force)
+
+    def find(self, known: Result | None = None) -> Result | None:
+        """Return what needs no tuning, if anything. `known` is this process's own result, which may be in no file."""
+        result = None
+        if cache := self.cache:
+            result = known if known and cache.serves(known, self.group.target) else self.look_up()
+            if result and result.source == "cache" and not self._is_trusted(cache, result):
+                result = None
+            if result is None and self._peers:
+                result = self._peers.claim(cache, self.config.deepep.search.budget_s or HOOK_BUDGET_S)
+        return self._share(result)
+
+    def look_up(self) -> Result | None:
+        """On the lead alone: return what a start uses without tuning, if anything. Writes nothing."""
+        config, deepep, target, cache = self.config, self.config.deepep, self.group.target, self.cache
+        assert cache is not None
+        for remark in target.transport.remarks(target, deepep):
+            logger.warning("%s", remark)
+        for hint in hints(deepep.backend, target.release) if target.room is None else ():
+            logger.info("%s", hint)  # not for a framework's buffer, which is the framework's choice
+        if (degree := config.parallelism.expert_parallel_degree) not in (None, size := target.workload.num_ranks):
+            logger.warning("expert_parallel_degree is %d, but the group has %d rank(s), which is used", degree, size)
+        if deepep.result:
+            result, self._path = load_result(deepep.result), deepep.result
+            for warning in check_given(result, target, deepep, self.group.environment):
+                logger.warning("%s", warning)
+            baseline = Choice.of(target, result.pair, {}) if result.source == "default" else result.baseline
+            return result.model_copy(update={"source": "file", "baseline": result.baseline or baseline})
+        if not deepep.autotune:
+            return build_result(self.group, target, config)
+        for setting, trial in {} if cache.forced else cache.bans(target.transport).items():
+            logger.warning(
+                "%s is banned for up to %d days (%s %s). `epautotune cache list` shows the bans",
+                *(setting, BAN_DAYS, trial.status, trial.cause),
+            )
+        if entry := cache.load(target):
+            self._path = cache.entry_path
+            return entry.model_copy(update={"source": "cache"})
+        build_space(target, config)  # refuses a search that leaves nothing to try, before any child starts
+        return None
+
+    def _is_trusted(self, cache: Cache, entry: Result) -> bool:
+        then, now = entry.environment.driver if entry.environment else "", self.group.environment.driver
+        if cache.take_marks():
+            withdraw(self.config.deepep, entry, "a job died while it checked these winners")
+            self._avoided = [setting for pair in entry.untried[1:] or [entry.pair] for setting in pair]
+        elif then and now and then != now:
+            logger.info(
+                "the cached winners were confirmed with driver %s, so they are confirmed again with %s", then, now
+            )
+            self._unconfirmed = entry
+        return not (self._avoided or self._unconfirmed)
+
+    def _share(self, result: Result | None) -> Result | None:
+        text = self.group.channel.broadcast(result and result.to_json())
+        return result or (text and Result.model_validate_json(text))
+
+    def check(self, result: Result, pairs: Sequence[Pair], lent: Backend | None = None, child: bool = False) -> Result:
+        """Run one checked round of cached settings' calls, and return the result or else the baseline.
+
+        That is done in this process, on a framework's `lent` buffer or on one that is kept, unless a `child` is asked.
+        """
+        if result.source != "cache" or not pairs:
+            return result
+        config, fallback = self.config if child else self.config.with_deepep(isolate=False), None
+        with self.group.open_pool(config, checking=True, lent=lent) as pool:
+            if self.cache is None:
+                pool.follow()
+            else:
+                pool.start()
+                if (pool.free_bytes or 0) < 0:  # a rank that ran out in the check would leave the others inside DeepEP
+                    failure = Failure("oom", "too little GPU memory is free")
+                    fallback = self._fall_back(pool, result, "could not be checked", failure)
+                else:
+                    pool.open(pool.target.size(itertools.chain(*pairs, pool.target.untuned(config.deepep))))
+                    with self.cache.checking():
+                        failed = next(filter(None, map(pool.check, pairs)), None)
+                    if failed:
+                        fallback = self._fall_back(pool, result, f"{failed[0]} failed its check", failed[1])
+                if pool.isolated:
+                    pool.stop(gently=not fallback)
+                pool.dismiss()
+        self.backend = pool.backend
+        return self._share(fallback) or result
+
+    def _fall_back(self, pool: WorkerPool, entry: Result, what: str, failure: Failure) -> Result:
+        config, reason, self._path = self.config, f"{what} ({failure.cause})", None
+        if failure.kind != "oom":
+            withdraw(config.deepep, entry, reason)
+            if not pool.isolated and (failed := pool.check(pool.target.untuned(config.deepep))):
+                if failure.kind != "wrong":  # which has taken the device's context with it
+                    raise RunError(f"the cached winner {reason}. Start again: it is withdrawn, and will not be used.")
+                raise BaselineFailed(*failed, stated=pool.target.baseline is not None)
+        if config.deepep.on_failure == "raise":
+            raise RunError(f"the cached winner {reason}. Start again, which tunes again.")
+        warnings = [f"The cached winner {reason}, so it is not used."]
+        return build_result(self.group, pool.target, config, Findings(warnings=warnings))
+
+    def tune(self, standalone: bool = False) -> Result:
+        """Search. `standalone` says that no training follows, so there is no hurry and no baseline to fall back on."""
+        group, cache, result, self._path = self.group, self.cache, None, None
+        peers = self._peers if cache else None
+        budget_s = self.config.deepep.search.budget_s or (None if standalone else HOOK_BUDGET_S)
+        try:
+            if group.measures:
+                with group.open_pool(self.config, peers.budget_s if peers else budget_s) as pool:
+                    if cache:
+                        result = self._lead(pool, cache, standalone)
+                    else:
+                        pool.follow()
+                self.backend = pool.backend
+        finally:  # after an error too, or the groups next in line would wait out the budget
+            if cache and peers:
+                stored = bool(result and result.key) and cache.entry_path.exists()
+                peers.publish(result or build_result(group, group.target, self.config), stored)
+        result = self._share(result)
+        assert result is not None
+        return result
+
+    def _lead(self, pool: WorkerPool, cache: Cache, standalone: bool) -> Result:
+        """Lead one tune, and store its result if nothing is left to do."""
+        group, config, entry = self.group, self.config, self._unconfirmed
+        transport, hosts = group.target.transport, digest_of(sorted(set(group.nodes.values())))
+        path = cache.journal_path(group.target.workload.num_tokens)
+        with (
+            open_journal(path, transport, hosts, cache.forced) as journal,
+            open_progress(config.deepep.autotune_verbose, bar=standalone) as progress,
+        ):
+            journal.failures.update(cache.bans(transport))
+            supervisor = Supervisor(pool, config, journal, cache.ban)
+            for setting in self._avoided:
+                supervisor.skipped[setting] = "not tried at this start, as the last job died while it checked it"
+            tuner = Tuner(supervisor, config, progress)
+            found = tuner.run(entry.pair, entry.untried) if entry else tuner.run()
+            # Training on the baseline is out of the question if it gives wrong output, or has failed in this process.
+            if isinstance(stopped := found.stopped, BaselineFailed) and (stopped.silent or not pool.isolated):
+                raise stopped
+            pool.dismiss()
+            result = build_result(group, pool.target, config, found, cache.key)
+            if entry and found.winner == entry.pair and found.outcome is None:
+                result = result.model_copy(update={"trials": entry.trials, "sm_curve": entry.sm_curve})
+            elif entry and found.outcome:
+                withdraw(config.deepep, entry, "its winners did not stand a fresh confirmation")
+            if found.final and not self._avoided:
+                cache.store(result)
+                discard(journal)
+        if stopped:
+            if config.deepep.on_failure == "raise" or (standalone and not found.winner):
+                raise RunError(f"tuning did not finish: {stopped}")
+            fallback = "the best verified candidate" if found.winner else "the baseline"
+            logger.warning("tuning did not finish, so %s is used: %s", fallback, stopped)
+        return result
+
+    def for_steps(self, result: Result) -> Result | None:
+        """Return the result with the finalists that the guard chooses from, or None if it is to be applied as it is.
+
+        Any rank may call this alone.
+        """
+        search, baseline = self.config.deepep.search, result.reference
+        if search.objective != "step" or result.source == "file" or baseline is None:
+            return None
+        if result.finalists:
+            return result
+        if result.kept_baseline or baseline.pair.num_sms > (search.max_sms or baseline.pair.num_sms):
+            return None  # the user's own cap on SMs rules home out
+        # It was tuned for transfers alone, or was cut short.
+        usable = result.transport.switches_freely(baseline.pair, result.pair)
+        pick = Choice.of(self.group.target, result.pair, {}).model_copy(update={"time_us": result.time_us})
+        at_home = [setting.num_sms for setting in result.pair] == [setting.num_sms for setting in baseline.pair]
+        finalists = [baseline, pick] if usable or at_home else [baseline]
+        return result.model_copy(update={"finalists": finalists, "home": pick if at_home else None})
+
+    def new_pairs(self, result: Result, guarded: bool) -> list[Pair]:
+        """List what the job may run on a result, besides its baseline."""
+        tuned = self.for_steps(result) if guarded else None
+        return tuned.untried[1:] if tuned else [] if result.kept_baseline else [result.pair]
+
+    def orders(self) -> Orders:
+        """Return the line from this rank's expert-parallel group's first rank to the group. Waits for nobody."""
+        group = self.group
+        ranks = dist.get_process_group_ranks(group.process_group) if group.process_group else [group.channel.rank]
+        return group.channel.orders(ranks)
+
+    def save(self, result: Result) -> Path | None:
+        """On the lead alone: keep a result where the user asked for it, or else in the cache."""
+        assert self.cache is not None
+        result = result.model_copy(update={"num_qps_per_rank": self.group.target.size(result.pair).num_qps or None})
+        return self.cache.save_latest(result, self.config.deepep.save_to if self.group.first else None)
+
+    def announce(self, result: Result, guarded: Result | None = None) -> None:
+        """On the lead: save the result and log it. `guarded` has the finalists that will take turns."""
+        if self.cache is None:
+            return
+        deepep, path = self.config.deepep, self._path
+        if deepep.share_gpu:
+            logger.warning("ranks share one GPU, so this run checks correctness only and its timings mean nothing")
+        if (asked := deepep.save_to if self.group.first else None) or (path is None and not deepep.share_gpu):
+            path = self.cache.save_latest(result, asked)
+        for warning in result.warnings:
+            logger.warning("%s", warning)
+        where = path or "not saved"
+        logger.info(
+            "source=%s backend=%s: %s. %s (%s)", result.source, result.backend, result.pair, verdict(result), where
+        )
+        if guarded and guarded.finalists[1:]:
+            counts = ", ".join(map(str, sorted({pair.num_sms for pair in guarded.untried})))
+            own = guarded.finalists[0].pair.sms_text
+            logger.info("trying %s SMs in the job's own steps. It stays on %s unless they show a gain", counts, own)
+
+    def announce_sizes(self, own_group: bool = False) -> None:
+        """On the first lead: log the sizes that are defaults. `own_group` says that the caller chose the ranks."""
+        group, config = self.group, self.config
+        if not (group.first and group.channel.leads):
+            return
+        for remark in remarks(config):
+            logger.warning("%s: %s", config.origin, remark)
+        all_ranks = not (own_group or config.parallelism.expert_parallel_degree)
+        if advice := how_to_state(config, all_ranks):
+            ranks = all_ranks and f"an expert-parallel group of {counted(group.target.workload.num_ranks, 'rank')}"
+            sizes = " and ".join(size for size in (ranks, assumed_tokens(config)) if size)
+            logger.info("%s: assumed %s. %s", config.origin, sizes, advice)
