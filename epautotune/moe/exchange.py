@@ -8,7 +8,7 @@ from torch import Tensor
 from epautotune.errors import InputError
 from epautotune.moe import fp8, ops
 from epautotune.moe.peers import peers_of
-from epautotune.space.target import FP8_BLOCK, Workload
+from epautotune.space.target import FP8_BLOCK
 from epautotune.state import STATE
 from epautotune.transports.protocol import Backend
 
@@ -48,12 +48,11 @@ def dispatch(
     order; `recv_topk_idx` [rows, k] with local expert ids and -1 elsewhere; float32 `recv_topk_weights` [rows, k],
     0 in the -1 slots; and the handle for `combine`.
 
-    `num_experts` is the layer's, if it may have fewer than `setup()` was told. Input that is refused on one rank raises
-    on all of the group.
+    `num_experts` is the layer's, by default that of `setup()`. Input that one rank refuses raises on all of the group.
     """
     backend, _ = STATE.active()
     workload = backend.target.workload
-    if problem := _problem(x, topk_idx, topk_weights, backend) or _expert_problem(num_experts, workload):
+    if problem := _problem(x, topk_idx, topk_weights, num_experts, backend):
         torch.compiler.disable(_refuse)(problem, x, topk_idx, backend)
     local_experts = (num_experts or workload.num_experts) // workload.num_ranks
     cast = fp8.quantize(x.detach()) if workload.fp8 else (None, None)
@@ -105,17 +104,9 @@ def _refuse(problem: str, x: object, topk_idx: object, backend: Backend) -> None
     ops.refuse(problem, (hidden, top_k, dtype))
 
 
-def _expert_problem(num_experts: int | None, workload: Workload) -> str | None:
-    most, ranks = workload.num_experts, workload.num_ranks
-    if num_experts is None or (isinstance(num_experts, int) and 0 < num_experts <= most and not num_experts % ranks):
-        return None
-    return (
-        f"dispatch: num_experts is {num_experts!r}, and setup() prepared for multiples of {ranks} up to {most}. Give "
-        "each rank the same number of experts, and set [model] num_experts to the most that any layer has."
-    )
-
-
-def _problem(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, backend: Backend) -> str | None:
+def _problem(
+    x: Tensor, topk_idx: Tensor, topk_weights: Tensor, num_experts: int | None, backend: Backend
+) -> str | None:
     for name, tensor in (("x", x), ("topk_idx", topk_idx), ("topk_weights", topk_weights)):
         if not isinstance(tensor, Tensor):
             return f"dispatch: {name} is a {type(tensor).__name__}. Pass a tensor."
@@ -139,4 +130,10 @@ def _problem(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, backend: Backend
             )
     if workload.fp8 and x.shape[1] % FP8_BLOCK:
         return f"dispatch: FP8 needs a width that is a multiple of {FP8_BLOCK}. Pad x, or turn off fp8."
-    return None
+    most, ranks = workload.num_experts, workload.num_ranks
+    if num_experts is None or (isinstance(num_experts, int) and 0 < num_experts <= most and not num_experts % ranks):
+        return None
+    return (
+        f"dispatch: num_experts is {num_experts!r}, and setup() prepared for multiples of {ranks} up to {most}. Give "
+        "each rank the same number of experts, and set [model] num_experts to the most that any layer has."
+    )

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from epautotune.config.schema import Model
 from epautotune.errors import InputError
-from epautotune.moe import optimizer_state
 from epautotune.moe.grouped import grouped_matmul
 from epautotune.moe.permute import Pairs, permute, scale, sort_pairs, unpermute
-from epautotune.moe.shares import Share, current_share
+from epautotune.moe.shares import Share, current_share, watch
 from epautotune.state import STATE
 
 
@@ -27,21 +26,22 @@ class Experts(nn.Module):
         super().__init__()
         count = shape.num_experts // len(share.ranks)
         held = range(share.place * count, (share.place + 1) * count)  # the global ids of this rank's experts
-        self.share = share
-        self.held, self.score_before_experts = held, shape.score_before_experts
+        self.share, self.held, self.score_before_experts = share, held, shape.score_before_experts
         up, down = (shape.expert_width, shape.dim), (shape.dim, shape.expert_width)
         for name, (outputs, inputs) in (("1", up), ("3", up), ("2", down)):
             self.register_parameter(f"w{name}", nn.Parameter(torch.empty(len(held), outputs, inputs)))
             bias = nn.Parameter(torch.empty(len(held), outputs)) if shape.mlp_bias else None
             self.register_parameter(f"b{name}", bias)
         self.reset_parameters()
-        optimizer_state.watch(self, share)
+        watch(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # A layer that was pickled whole may come from another group, or from a version that kept only `held`.
-        self.share = _share_holding(self.held) or state.get("share", Share())
-        optimizer_state.watch(self, self.share)
+        share, count = current_share(), STATE.backend and STATE.backend.target.workload.local_experts
+        fits = count == len(self.held) and self.held.start == share.place * len(self.held)
+        self.share = share if fits else state.get("share", Share())
+        watch(self)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -106,12 +106,6 @@ class Experts(nn.Module):
         else:
             outputs = scale(linear(hidden, self.w2, self.b2), scores)
         return unpermute(outputs, pairs)
-
-
-def _share_holding(held: range) -> Share | None:
-    share, backend = current_share(), STATE.backend
-    fits = backend and backend.target.workload.local_experts == len(held) and held.start == share.place * len(held)
-    return share if fits else None
 
 
 class SharedExperts(nn.Module):

@@ -6,6 +6,7 @@ ends before that, so each is due for a look at the store when it does.
 """
 
 import contextlib
+import itertools
 import math
 import time
 import weakref
@@ -15,15 +16,16 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from epautotune.cluster.channel import Relayed, open_channel
-from epautotune.errors import InputError
+from epautotune.cluster.channel import open_channel
+from epautotune.errors import InputError, RunError
 from epautotune.log import logger
 from epautotune.space.settings import round_up
 from epautotune.transports.protocol import Backend
 
 LOOK_EVERY_S = 2.0
 _LINGER_S = 10
-_REVIEWS = (1, 4, 16, 64)  # calls without `num_experts`, after which the ranks compare the experts that were named
+_REVIEWS = (1, 4, 16, 64, 256, 1024)  # calls without `num_experts`, after which the ranks compare what was named
+_CLEAR_CALLS = 8  # that name all of a smaller layer's experts and no others. Fewer may be a passing imbalance
 _CHANCE = 1e-9  # below which an even router does not miss the upper experts
 
 
@@ -37,7 +39,7 @@ class Peers:
         self._store: dist.Store | None = None
         self._calls, self._looked_s = 0, -math.inf
         self._counts: list[list[int]] = []
-        self._counted = 0
+        self._warned = False
         if self._ranks:
             with open_channel(members=self._ranks) as channel:  # whose keys no earlier start can have used
                 self._store = channel.store
@@ -79,31 +81,27 @@ class Peers:
             time.sleep(0.01)
 
     def review_experts(self, counts: list[int]) -> None:
-        """Warn if one of the first calls that state no `num_experts` looks like that of a layer with fewer."""
-        if not self._ranks or self._counted >= _REVIEWS[-1]:
+        """Raise on all ranks if the calls that state no `num_experts` keep looking like those of a layer with fewer."""
+        if not self._ranks or len(self._counts) >= _REVIEWS[-1]:
             return
-        self._counted += 1
         self._counts.append(counts)
-        if self._counted not in _REVIEWS:
+        if len(self._counts) not in _REVIEWS:
             return
-        try:
-            with open_channel(members=self._ranks) as channel:
-                by_call = zip(*channel.gather(self._counts), strict=True)
-                calls = [[rows for part in call for rows in part] for call in by_call]
-                suspected = max((suspected_experts(call, len(self._ranks)) for call in calls), default=0)
-                done = channel.broadcast(suspected)
-        except Relayed:  # training does not need the store
-            suspected, done = 0, True
-        if done:
-            self._counted = _REVIEWS[-1]
-        self._counts = []
-        if suspected:
-            logger.warning(
-                "dispatch: in one call no rank named any of the experts %d to %d. If that layer has %d experts and not "
-                "the %d of setup(), ITS TOKENS GO TO THE WRONG EXPERTS. Pass dispatch the layer's num_experts, which "
-                "also ends this warning where routing is only uneven",
-                *(suspected, len(calls[0]) - 1, suspected, len(calls[0])),
-            )
+        with contextlib.suppress(RunError), open_channel(members=self._ranks) as channel:  # training needs no store
+            calls = [list(itertools.chain(*call)) for call in zip(*channel.gather(self._counts), strict=True)]
+            doubtful = [call[:fewer] for call in calls if (fewer := suspected_experts(call, len(self._ranks)))]
+            if doubtful:
+                problem = (
+                    f"dispatch: {len(doubtful)} calls named only the first {len(doubtful[-1])} of the {len(calls[0])} "
+                    "experts of setup(). A layer with fewer would send its tokens to the wrong experts. Pass dispatch "
+                    "the layer's num_experts, even if its routing is only uneven."
+                )
+                if sum(map(all, doubtful)) >= _CLEAR_CALLS:
+                    raise InputError(problem)
+                if not self._warned:
+                    logger.warning("%s", problem)
+                self._warned = True
+            channel.barrier()
 
 
 def suspected_experts(counts: list[int], num_ranks: int) -> int:

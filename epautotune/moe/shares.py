@@ -1,22 +1,28 @@
-"""Tensors of one rank's experts in a state dict: as parts of a tensor of all experts, and back again.
+"""Saving and loading what differs from rank to rank: the experts, their copies, and optimizer state for either.
 
-Parameters stay plain tensors of the local experts. Under one key on every rank, torch's distributed checkpoint would
-take those for copies and keep only one. So a state dict holds DTensors, which say where each part belongs.
+They are plain tensors of the local experts. Under one key on every rank, torch's distributed checkpoint would take them
+for replicas and keep only one. So they are saved as DTensors, which say where each part belongs. The layer never meets
+its copies and optimizers, and torch has no hook that sees them all, so `watch` wraps the places where they are saved.
 """
 
+import collections
 import contextlib
+import functools
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict_saver
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.optim import LBFGS, Optimizer
+from torch.utils._pytree import tree_map_only
 
 from epautotune.cluster.channel import job_store
 from epautotune.errors import InputError
@@ -24,8 +30,7 @@ from epautotune.log import logger
 from epautotune.state import STATE
 
 _LABEL = "epautotune_share"  # an attribute of a saved plain tensor: the index of its rank in the group, and their count
-# A DTensor refuses the first three. For the others it would gather, so that a local index named another rank's expert.
-_ON_LOCAL = Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__getitem__, Tensor.__setitem__, Tensor.unbind
+_SPLIT: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()  # experts, and the forms of their copies
 _REMEDY = (
     "Give each rank the file that it saved. To change the number of ranks, use torch.distributed.checkpoint or a "
     "state dict of all experts"
@@ -43,11 +48,11 @@ class Share(NamedTuple):
         if len(self.ranks) == 1:
             return tensor
         if not dist.is_initialized() or dist.get_rank() != self.ranks[self.place]:  # the job is over
-            return _labelled(tensor, self.place, len(self.ranks))
+            setattr(tensor := tensor.detach(), _LABEL, (self.place, len(self.ranks)))
+            return tensor
+        placements = Shard(0), *(tensor.placements if isinstance(tensor, DTensor) else ())
         shape = len(self.ranks) * len(tensor), *tensor.shape[1:]
-        if isinstance(tensor, DTensor):
-            return _distributed(_local(tensor), self._mesh(tensor), (Shard(0), *tensor.placements), shape)
-        return _LocalExperts.of(_distributed(tensor.detach(), self._mesh(tensor), (Shard(0),), shape))
+        return _distributed(_local(tensor), self._mesh(tensor), placements, shape)
 
     def from_saved(self, name: str, saved: Tensor, own: Tensor) -> Tensor:
         """Return what belongs in `own`, from a tensor of all experts or of this rank's, distributed or not."""
@@ -69,32 +74,33 @@ class Share(NamedTuple):
         part, have, want = _local(saved), _extent(saved, 0 if saved.shape == whole else first), _extent(own, first)
         if not _local(own).numel():  # FSDP has more ranks than rows
             part = part.new_empty(_local(own).shape)
-        elif [len(span) for span in have] != list(part.shape) or not all(map(_covers, have, want)):
-            raise InputError(
-                f"{name} holds the part {_show(have)} of all experts, and this rank needs {_show(want)}. {_REMEDY}."
-            )
+        elif [len(span) for span in have] != list(part.shape) or any(
+            ours.start < its.start or its.stop < ours.stop for its, ours in zip(have, want, strict=True)
+        ):
+            raise InputError(f"{name} holds the part {have} of all experts, and this rank needs {want}. {_REMEDY}.")
         elif have != want:
             spans = (slice(ours.start - its.start, ours.stop - its.start) for its, ours in zip(have, want, strict=True))
             part = part[tuple(spans)].clone()  # a view that was assigned would keep all experts in memory
         return _distributed(part, own.device_mesh, own.placements, own.shape) if isinstance(own, DTensor) else part
 
-    def like(self, saved: Tensor, parameter: Tensor) -> Tensor:
-        """Return a tensor laid out as this rank's part of a saved optimizer state, which may be factored or flat."""
-        if isinstance(saved, DTensor):
-            if _same_mesh(saved, parameter):
-                return saved
-            dims = parameter.device_mesh.shape if isinstance(parameter, DTensor) else ()
-            if saved.device_mesh.shape != (len(self.ranks), *dims):
-                return parameter
-            shape = len(saved) // len(self.ranks), *saved.shape[1:]
+    def state_from_saved(self, name: str, parameter: Tensor, present: object, saved: Tensor) -> Tensor:
+        """Return this rank's part of an optimizer's state, which need not have the shape of its parameter."""
+        own, dims = parameter, parameter.device_mesh.shape if isinstance(parameter, DTensor) else ()
+        if isinstance(present, Tensor):
+            own = present
+        elif isinstance(saved, DTensor) and saved.device_mesh.shape == (len(self.ranks), *dims):
+            own, shape = _local(saved), (len(saved) // len(self.ranks), *saved.shape[1:])
             if isinstance(parameter, DTensor):
-                return _distributed(_local(saved), parameter.device_mesh, saved.placements[1:], shape)
-            return _local(saved)
-        if saved.dim() != parameter.dim() or len(saved) == 1:
-            return saved
-        if saved.shape[1:] == parameter.shape[1:]:
-            return parameter
-        return torch.empty(len(parameter), *saved.shape[1:], device="meta")
+                own = _distributed(own, parameter.device_mesh, saved.placements[1:], shape)
+        elif _same_mesh(saved, parameter) or saved.dim() != parameter.dim() or len(saved) == 1:
+            own = saved
+        elif saved.shape[1:] != parameter.shape[1:]:
+            own = torch.empty(len(parameter), *saved.shape[1:], device="meta")
+        return self.from_saved(name, saved, own)
+
+    def spans(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a DTensor over several ranks of the group."""
+        return isinstance(tensor, DTensor) and len({*self.ranks} & {*tensor.device_mesh.mesh.flatten().tolist()}) > 1
 
     def warn_if_repeated(self, name: str, saved: Tensor, own: Tensor) -> None:
         """Warn if another rank has loaded the same values as other experts. Waits for no rank."""
@@ -111,13 +117,26 @@ class Share(NamedTuple):
                     *(name, other, self.place, _REMEDY),
                 )
 
+    def warn_if_unlike(self, values: dict[str, Any], size: int) -> None:
+        """Warn if plain tensors that could be matrices of `size` values differ from rank to rank. Waits for no rank."""
+        plain = {key: one for key, one in values.items() if type(one) in (Tensor, torch.nn.Parameter)}
+        sample = str([plain[key].flatten()[:8].tolist() for key in sorted(plain) if not plain[key].numel() % size])
+        key, checksum = f"epautotune/saved/{self.ranks[0]}/{len(self.ranks)}/{size}", str(zlib.crc32(sample.encode()))
+        with contextlib.suppress(RuntimeError):  # saving does not need the store
+            serial = (job_store().add(key, 1) - 1) // len(self.ranks)
+            if job_store().compare_set(f"{key}/{serial}", "", checksum).decode() != checksum:
+                logger.warning(
+                    "This checkpoint keeps ONLY ONE RANK'S VALUES of plain tensors that differ between ranks. Give "
+                    "copies of experts their parameters' shapes, and average the other gradients over the ranks."
+                )
+
     def _mesh(self, tensor: Tensor) -> DeviceMesh:
         """Return a mesh of the group, followed by FSDP's dimensions if it shards `tensor`. Makes no collective call."""
         ranks, groups = torch.tensor(self.ranks, device="cpu"), []
         device = (STATE.backend.device if tensor.is_meta and STATE.backend else tensor.device).type
         if isinstance(tensor, DTensor):
             inner = tensor.device_mesh
-            if len(set(self.ranks) & set(inner.mesh.flatten().tolist())) > 1:
+            if self.spans(tensor):
                 raise InputError(
                     f"MoE: FSDP shards the experts over the ranks {inner.mesh.tolist()}, which hold different ones. "
                     "Shard `experts` by itself, over a mesh with one rank of each expert-parallel group."
@@ -138,44 +157,8 @@ def current_share() -> Share:
     return Share(tuple(dist.get_process_group_ranks(group)), group.rank()) if group else Share()
 
 
-class _LocalExperts(DTensor):
-    """A DTensor that is this rank's plain tensor in a file, as numbers, under an index and beside plain tensors."""
-
-    @classmethod
-    def of(cls, tensor: DTensor) -> Tensor:
-        tensor.__class__ = cls
-        return tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-            mixed = any(tensor.dim() and not isinstance(tensor, DTensor) for tensor in tensors)
-            if mixed or func in _ON_LOCAL:
-                args, kwargs = tree_map_only(cls, _local, (args, kwargs))
-            result = func(*args, **(kwargs or {}))
-            alike = type(result) is DTensor and result.placements == (Shard(0),) and result.shape == tensors[0].shape
-        return cls.of(result) if alike else result
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        place = _extent(self, 0)[0].start // len(_local(self))
-        return _labelled(_local(self), place, self.device_mesh.size()).__reduce_ex__(protocol)
-
-
-# The process that writes an asynchronous checkpoint must still see a DTensor.
-ForkingPickler.register(
-    _LocalExperts, lambda one: _distributed(_local(one), one.device_mesh, one.placements, one.shape).__reduce_ex__(2)
-)
-
-
 def _local(tensor: Tensor) -> Tensor:
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def _labelled(tensor: Tensor, place: int, size: int) -> Tensor:
-    tensor = tensor.detach()
-    setattr(tensor, _LABEL, (place, size))
-    return tensor
 
 
 def _distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
@@ -185,8 +168,8 @@ def _distributed(part: Tensor, mesh: DeviceMesh, placements: Sequence[Any], shap
     return DTensor(part, empty._spec, requires_grad=False)
 
 
-def _same_mesh(saved: DTensor, own: Tensor) -> bool:
-    return isinstance(own, DTensor) and saved.device_mesh == own.device_mesh
+def _same_mesh(saved: Tensor, own: Tensor) -> bool:
+    return isinstance(saved, DTensor) and isinstance(own, DTensor) and saved.device_mesh == own.device_mesh
 
 
 def _extent(tensor: Tensor, first: int) -> list[range]:
@@ -197,9 +180,115 @@ def _extent(tensor: Tensor, first: int) -> list[range]:
     return [range(start, start + size) for start, size in zip((offsets[0] + first, *offsets[1:]), sizes, strict=True)]
 
 
-def _covers(have: range, want: range) -> bool:
-    return have.start <= want.start and want.stop <= have.stop
+def watch(experts: Any) -> None:
+    """Have copies of these experts, and optimizer state for either, saved and loaded as the experts are."""
+    if len(experts.share.ranks) > 1:
+        _SPLIT[experts] = set()
+        _wrap_torch()
 
 
-def _show(extent: list[range]) -> str:
-    return "[" + ", ".join(f"{span.start}:{span.stop}" for span in extent) + "]"
+@functools.cache
+def _wrap_torch() -> None:
+    def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        inner = getattr(owner, name)
+        setattr(owner, name, functools.wraps(inner)(lambda *args, **kwargs: wrapper(inner, *args, **kwargs)))
+
+    wrap(Optimizer, "state_dict", _save_optimizer)
+    wrap(Optimizer, "load_state_dict", _load_optimizer)
+    # A save has two entrances. The first comes before an asynchronous one moves to a process that has no layer.
+    wrap(state_dict_saver, "_stateful_to_state_dict", lambda collect, state_dict: _with_joined(collect(state_dict)))
+    wrap(state_dict_saver, "_save_state_dict", _save_checkpoint)
+    wrap(DefaultLoadPlanner, "create_local_plan", _load_checkpoint)
+
+
+def _copies(values: Iterable[object]) -> dict[int, Share]:
+    """Return, by id, the tensors that have the shape of a rank's experts, or are flat and could hold them."""
+    found: dict[int, Share] = {}
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    vectors = [one for one in tensors if one.dim() == 1 and one.dtype.is_floating_point]
+    for experts, seen in list(_SPLIT.items()):
+        sizes, weight = {one.shape: one.numel() for one in experts.parameters()}, experts.w1.numel()
+        shaped = [one for one in tensors if one.shape in sizes]
+        flat = [one for one in vectors if len(one) >= weight or len(one) in sizes.values()]
+        for form, alike in ("shaped", shaped), ("flat", flat):
+            alike = [one for one in alike if not experts.share.spans(one)]
+            if any(one.numel() >= weight for one in alike):
+                seen.add(form)
+            # A bias's shape may be any module's. It counts where the job copies weights too, or trains no weights.
+            if form in seen or (form == "shaped" and not experts.w1.requires_grad):
+                found |= dict.fromkeys(map(id, alike), experts.share)
+    return found
+
+
+def _joined(values: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the copies among `values` as DTensors. Flat ones are stacked, as their order suits no other group size."""
+    shares = _copies(values.values())
+    found = {key: value for key, value in values.items() if id(value) in shares}
+    return {key: shares[id(one)].to_saved(one.detach()[None] if one.dim() == 1 else one) for key, one in found.items()}
+
+
+def _with_joined(state_dict: dict[str, Any]) -> dict[str, Any]:
+    values, paths = flatten_state_dict(state_dict)
+    return unflatten_state_dict(values | joined, paths) if (joined := _joined(values)) else state_dict
+
+
+def _save_checkpoint(save: Callable[..., Any], state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    values, _ = flatten_state_dict(state_dict := _with_joined(state_dict))
+    if dist.is_initialized() and not kwargs.get("no_dist"):
+        for share, size in {(experts.share, experts.w1.shape[1:].numel()) for experts in list(_SPLIT)}:
+            share.warn_if_unlike(values, size)
+    return save(state_dict, *args, **kwargs)
+
+
+def _load_checkpoint(plan: Callable[..., Any], planner: Any) -> Any:
+    for key, joined in _joined(planner.state_dict).items():
+        if getattr(planner.metadata.state_dict_metadata.get(key), "size", None) != planner.state_dict[key].shape:
+            planner.state_dict[key] = joined
+        elif joined.dim() == 3:
+            logger.warning("%s holds one rank's experts. If all ranks saved under that key, THE REST ARE LOST", key)
+    return plan(planner)
+
+
+def _addresses(tensor: Tensor) -> range:
+    return range(start := _local(tensor).data_ptr(), start + _local(tensor).nbytes if start else 0)
+
+
+def _expert_state(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Any, Tensor, Share]]:
+    """Yield the key in `saved`, the parameter and the share of the experts, their views and their copies."""
+    own: dict[int, Share] = {}
+    parameters = [one for group in optimizer.param_groups for one in group["params"]]
+    places = [(one, _addresses(one)) for one in parameters]
+    for experts in list(_SPLIT):  # asked anew each time, since FSDP and `to_empty` replace parameters
+        for whole in experts.state_dict(keep_vars=True).values():
+            span = _addresses(whole)
+            inside = (one for one, at in places if one is whole or span.start <= at.start < at.stop <= span.stop)
+            own |= dict.fromkeys(map(id, inside), experts.share)
+    shares = own | _copies(one for one in parameters if one.dim() > 1 and id(one) not in own)
+    keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
+    for key, parameter in zip(keys, parameters, strict=False):  # torch reports a mismatch
+        if id(parameter) in shares:
+            yield key, parameter, shares[id(parameter)]
+
+
+def _each_tensor(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Convert all tensors but counters, which are the same on every rank."""
+    return tree_map_only(Tensor, lambda one: one if one.dim() <= 1 and one.numel() == 1 else convert(one), value)
+
+
+def _save_optimizer(save: Callable[..., Any], optimizer: Optimizer) -> dict[str, Any]:
+    saved = save(optimizer)
+    for key, _, share in _expert_state(optimizer, saved):
+        if isinstance(optimizer, LBFGS):
+            raise InputError("LBFGS mixes all of a rank's parameters in its state. Give the experts another optimizer.")
+        if key in saved["state"]:
+            saved["state"][key] = _each_tensor(share.to_saved, saved["state"][key])
+    return saved
+
+
+def _load_optimizer(load: Callable[..., Any], optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    own: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
+    for key, parameter, share in _expert_state(optimizer, state_dict):
+        for kind, value in state_dict["state"].get(key, {}).items():
+            name, present = f"the optimizer's {kind} of parameter {key}", optimizer.state.get(parameter, {}).get(kind)
+            own[key][kind] = _each_tensor(functools.partial(share.state_from_saved, name, parameter, present), value)
+    load(optimizer, state_dict | {"state": state_dict["state"] | own} if own else state_dict)

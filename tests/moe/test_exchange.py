@@ -288,13 +288,27 @@ def four_experts(backend):
             dispatch(x, ids, torch.ones(TOKENS, 3))
         assert not logger.warning.called
         dispatch(x, idx, torch.ones(TOKENS, 3))
-        return [call.args[1:] for call in logger.warning.call_args_list]
+        assert logger.warning.call_count == (rank == 0)
+        with pytest.raises(InputError, match="num_experts"):
+            for ids in [idx + 4, idx] * 30:  # layers of both sizes take turns
+                dispatch(x, ids, torch.ones(TOKENS, 3))
 
 
 @pytest.mark.parametrize("job", ["torch-2", "v1-2", "v2-4"])
-def test_a_layer_with_fewer_experts_is_routed_rightly_if_it_says_so_and_else_noticed(ranks, job):
-    first, *others = run_on(ranks, job, four_experts)
-    assert first == [(4, 7, 4, 8)] and not any(others)
+def test_a_layer_with_fewer_experts_is_routed_rightly_if_it_says_so_and_else_stopped(ranks, job):
+    run_on(ranks, job, four_experts)
+
+
+def collapsed_router(backend):
+    with started(backend) as dtype:
+        x, idx = torch.ones(TOKENS, 256, dtype=dtype), torch.tensor([[0, 3]] * TOKENS)
+        for _ in range(16):
+            rows, *_, handle = dispatch(x, idx, torch.ones(TOKENS, 2))
+        return torch.equal(combine(rows, handle), x)
+
+
+def test_a_router_that_prefers_some_low_experts_is_not_stopped(ranks):
+    assert all(run_on(ranks, "torch-2", collapsed_router))
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,10 @@ import contextlib
 import copy
 import functools
 import io
-import pickle
-from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -218,13 +217,13 @@ def as_before(_):
         state, w1 = layer.state_dict(), layer.experts.w1
         assert {type(parameter) for parameter in layer.parameters()} == {torch.nn.Parameter}
         assert layer.state_dict(keep_vars=True)["experts.w1"] is w1
-        assert torch.equal(state["experts.w1"], w1)
-        assert torch.equal(state["experts.w1"][1], w1[1]) and torch.equal(torch.stack([*state["experts.w1"]]), w1)
+        for saved in (state["experts.w1"], optimizer.state_dict()["state"][1]["exp_avg"]):
+            assert type(saved) is DTensor and saved.shape == (12, 8, 16)
+        assert torch.equal(state["experts.w1"].to_local(), w1)
         with torch.inference_mode():
             assert layer.state_dict()["experts.w1"].shape == (12, 8, 16)
-        assert (state["experts.w1"].cpu().clone().numpy() == w1.detach().numpy()).all()
-        for file in (through_a_file(state), through_a_file({key: value.cpu() for key, value in state.items()})):
-            assert type(file["experts.w1"]) is torch.Tensor and torch.equal(file["experts.w1"], w1)
+        plain = safetensors.torch.load(safetensors.torch.save(layer.state_dict(keep_vars=True)))
+        assert torch.equal(plain["experts.w1"], w1)
 
         copies = [copy.deepcopy(layer), through_a_file(layer, weights_only=False), build(1)[0]]
         copies[-1].load_state_dict(copy.deepcopy(state))
@@ -245,7 +244,7 @@ def as_before(_):
             assert torch.equal(step(other, optimizer), expected)
 
 
-def test_copies_files_and_plain_tensors_work_as_without_dtensors(ranks):
+def test_a_layer_goes_on_from_its_copies_and_files(ranks):
     run_on(ranks, "torch-2", as_before)
 
 
@@ -296,9 +295,9 @@ def late_and_asynchronous(_, folder):
         expected = MoE(expert_parallel=False)
         expected.load_state_dict(both(layer, ADAM(layer.parameters()), full_state_dict=True)["model"])
         dcp.async_save(layer.state_dict(), checkpoint_id=folder / "async").result()
-        assert isinstance(pickle.loads(ForkingPickler.dumps(layer.state_dict()["experts.w1"].clone())), DTensor)
+        dcp.async_save(dict(layer.state_dict(keep_vars=True)), checkpoint_id=folder / "plain").result()
     dcp.save(layer.state_dict(), checkpoint_id=folder / "late")
-    for name in ("async", "late"):
+    for name in ("async", "plain", "late"):
         whole = MoE(**MODEL, expert_parallel=False)
         dcp.load(whole.state_dict(), checkpoint_id=folder / name)
         assert torch.equal(whole(X), expected(X))
@@ -317,28 +316,28 @@ def wrong_dicts(_, folder):
         torch.save({"model": state, "optimizer": optimizer.state_dict()}, folder / f"{rank}.pt")
         dist.barrier()
         others = torch.load(folder / f"{1 - rank}.pt")
-        message = f"holds the experts of rank {1 - rank} in a group of 2, and this is rank {rank}"
-        with pytest.raises(RuntimeError, match=f"experts.w1 {message}"):
+        with pytest.raises(RuntimeError, match="the file that it saved"):
             layer.load_state_dict(others["model"], strict=False)
-        with pytest.raises(InputError, match=f"exp_avg of experts.w1 {message}"):
+        with pytest.raises(InputError, match="the file that it saved"):
             ADAM(layer.parameters()).load_state_dict(others["optimizer"])
+        labelled = before.detach().clone()  # as release 18f8d8a wrote a rank's file
+        labelled.epautotune_share = rank, 2
+        layer.load_state_dict(state | {"experts.w1": through_a_file(labelled)})
+        labelled.epautotune_share = 1 - rank, 2
+        with pytest.raises(RuntimeError, match="the file that it saved"):
+            layer.load_state_dict(state | {"experts.w1": through_a_file(labelled)})
         with pytest.raises(
             RuntimeError, match=r"\[3, 8, 16\], where all experts are \[12, 8, 16\] and this rank's \[6"
         ):
             layer.load_state_dict(state | {"experts.w1": torch.zeros(3, 8, 16)})
-        with pytest.raises(RuntimeError, match=r"holds the part \[\d+:\d+, 0:8, 0:16\] .* needs \[0:12, "):
+        with pytest.raises(RuntimeError, match="a state dict of all experts"):
             MoE(expert_parallel=False).load_state_dict(state)
         assert torch.equal(layer.experts.w1, before)
 
-        # Both ranks' experts under one key, of which torch keeps one.
-        dcp.save(layer.state_dict(keep_vars=True), checkpoint_id=folder / "lossy")
-        with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-            dcp.load(layer.state_dict(), checkpoint_id=folder / "lossy")
-
         with mock.patch.object(logger, "warning") as warning:
-            layer.load_state_dict({key: value.clone() for key, value in through_a_file(state).items()})
+            layer.load_state_dict(through_a_file(layer.state_dict(keep_vars=True)))
             assert not warning.called
-            first = torch.load(folder / "0.pt")["model"] if rank == 0 else {}
+            first = copy.deepcopy(layer.state_dict(keep_vars=True)) if rank == 0 else {}
             options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
             set_model_state_dict(layer, first, options=options)
 
