@@ -13,11 +13,9 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.candidates import at_own_sms
-from epautotune.search.finalists import FEWER, choose_finalists
 from epautotune.search.judge import Confirmation, confirm
-from epautotune.search.lattice import Lattice
-from epautotune.search.pick import conclude, curve_of, pick_of
-from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
+from epautotune.search.pick import FEWER, choose_finalists, conclude, curve_of, pick_of
+from epautotune.search.problem import CurvePoint, Lattice, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
 from epautotune.space.settings import OPS, Pair, Setting
