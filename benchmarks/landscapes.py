@@ -33,7 +33,7 @@ def compose(chunks: Times, curve: Times, drift: float) -> Times:
     by_sms = {setting.num_sms: time_us for setting, time_us in curve.items()}
     count = max(LEAST_SM_COUNTS, math.ceil(LEAST_POINTS / len(chunks)))
     step = 2 * max(1, round((max(by_sms) - min(by_sms)) / (count - 1) / 2))
-    axis = "rdma_chunk" if any(setting.rdma_chunk for setting in chunks) else "nvl_chunk"
+    axis = "rdma_chunk" if any(setting.axes.get("rdma_chunk") for setting in chunks) else "nvl_chunk"
     lines: dict[Setting, dict[int, float]] = {}
     for setting, time_us in chunks.items():
         lines.setdefault(setting.replace(**{axis: 0}), {})[getattr(setting, axis)] = time_us

@@ -17,7 +17,7 @@ from benchmarks.stress.plot import RANKS, SILENCE_S, FlakyStart
 from benchmarks.stress.processes import CHILD, Forked, Spawner, descendants
 from epautotune import RunError, setup, shutdown
 from epautotune.cluster import channel
-from epautotune.workers import runners
+from epautotune.workers import pool
 
 
 class Start(NamedTuple):
@@ -60,4 +60,4 @@ def _fork_children(start: Start, rank: int) -> None:
             command = [*command[:-2], "raise ImportError('a stale file handle')", command[-1]]
         return spawner.start(command, env | start.child_env, **options)
 
-    runners.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": popen})  # type: ignore[assignment]
+    pool.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": popen})  # type: ignore[assignment]

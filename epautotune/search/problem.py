@@ -1,7 +1,7 @@
 """What a search is given, how its candidates lie to each other, and what it returns."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, zip_longest
@@ -74,6 +74,11 @@ class Problem:
 
     def allows(self, num_sms: int) -> bool:
         return self.max_sms is None or num_sms <= self.max_sms
+
+    def among(self, settings: Collection[Setting]) -> "Problem":
+        """Return the same problem with these candidates alone."""
+        by_op = {op: sorted(setting for setting in settings if setting.op == op) for op in OPS}
+        return replace(self, candidates={op: some for op, some in by_op.items() if some})
 
     def parts(self) -> list["Problem"]:
         """Split it into the problems that each choose one SM count."""

@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 
 from epautotune.search.problem import Problem
-from epautotune.space.settings import OPS, Setting
+from epautotune.space.settings import Setting
 
 NOISE = 0.02  # the standard deviation of a call's log time
 SPIKE_CHANCE, SPIKE_FACTOR = 0.02, 3
@@ -38,6 +38,4 @@ def recorded_problem(
     times_us: Mapping[Setting, float], max_sms: int | None = None, sm_tolerance: float = 0, costly: bool = False
 ) -> Problem:
     """Build the problem of a recording. It does not say how many ranks it had, so there is no default."""
-    candidates = {op: sorted(setting for setting in times_us if setting.op == op) for op in OPS}
-    recorded = {op: settings for op, settings in candidates.items() if settings}
-    return Problem(recorded, {}, max_sms, sm_tolerance, costly=costly)
+    return Problem({}, {}, max_sms, sm_tolerance, costly=costly).among(times_us)

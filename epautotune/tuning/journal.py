@@ -10,10 +10,13 @@ from typing import IO, Any
 from epautotune.files import try_lock
 from epautotune.log import logger
 from epautotune.results.format import NewerFormat, Trial
-from epautotune.space.settings import FORMAT_1_KNOBS, Setting
+from epautotune.space.settings import Setting
 from epautotune.space.target import Transport
 
 FORMAT = 1
+# The first release wrote a setting as a list of these.
+_LISTED_KNOBS = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
+_TORN = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError  # what a spoilt line raises
 
 
 class Journal:
@@ -46,9 +49,8 @@ class Journal:
         self._record({"event": "end", "setting": [setting.op, setting.knobs], "us": samples_us})
 
     def failed(self, setting: Setting, trial: Trial) -> None:
-        self._record(
-            {"event": "failed", "setting": [setting.op, setting.knobs], "trial": trial.model_dump(exclude_none=True)}
-        )
+        outcome = trial.model_dump(exclude_none=True)
+        self._record({"event": "failed", "setting": [setting.op, setting.knobs], "trial": outcome})
 
     def _record(self, entry: dict[str, Any]) -> None:
         self._apply(entry)
@@ -70,7 +72,7 @@ class Journal:
             self.kernel_s = float(entry["kernel_s"]) if 0 <= entry["kernel_s"] < 1e4 else 0.0
             return
         op, *values = entry["setting"]
-        knobs = values[0] if isinstance(values[0], dict) else dict(zip(FORMAT_1_KNOBS, values, strict=True))
+        knobs = values[0] if isinstance(values[0], dict) else dict(zip(_LISTED_KNOBS, values, strict=True))
         setting = self._transport.setting(op, **{name: int(value) for name, value in knobs.items()})
         Trial.of(setting, self._transport, status="ok")  # refuses an op or a knob that a changed byte has spoilt
         if entry["event"] == "start" and entry.get("compiles") and setting not in self._excused:
@@ -97,14 +99,12 @@ class Journal:
             # --force discards what an ordinary tune left, but its own requeue resumes.
             if not newer and (opening["format"] != FORMAT or (forced and not opening["forced"])):
                 return False
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except _TORN:
             return False
         if newer:
             raise NewerFormat
         for line in lines:
-            with contextlib.suppress(
-                ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
-            ):  # a torn line
+            with contextlib.suppress(*_TORN):
                 self._apply(json.loads(line))
         return True
 

@@ -1,8 +1,10 @@
 """Measuring any legal setting without ever losing the job: who is blamed for a failure, and what happens next."""
 
+import enum
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
@@ -12,7 +14,6 @@ from epautotune.search.candidates import Space, build_space
 from epautotune.search.problem import OutOfTime
 from epautotune.space.settings import BufferSize, Setting
 from epautotune.tuning.journal import Journal
-from epautotune.tuning.risk import FailureRisk, Risk
 from epautotune.workers.messages import Failure
 from epautotune.workers.pool import CutShort, OutOfMemory, Samples, WorkerPool
 
@@ -22,6 +23,14 @@ _BLAMELESS = ("oom", "busy", "bug")  # a setting that fails twice in these ways 
 _INTERRUPTIONS = 3  # a setting that was running each time the job died is left alone
 _DEAD_AFTER = 3  # settings of one op and SM count that fail, while none passes
 _MOST_REPEATED_ROUNDS = 60
+
+
+class Risk(enum.IntEnum):
+    """How much an untried setting resembles those that failed. Risky ones go last, as a failure costs a restart."""
+
+    NONE = 0
+    NEIGHBOUR = 1  # one step from a failure
+    LIKELY = 2  # has a value that has failed twice and never passed
 
 
 class BaselineFailed(RunError):
@@ -74,7 +83,6 @@ class Supervisor:
         self.space = build_space(pool.target, self._config, free_bytes)  # a default may depend on the live buffer
         self.size = self.space.size
         self.candidates = {setting for settings in self.space.candidates.values() for setting in settings}
-        self._risk = FailureRisk(self.candidates)
         for setting in self.space.baseline:
             self.journal.failures.pop(setting, None)
             self.skipped.pop(setting, None)
@@ -143,14 +151,14 @@ class Supervisor:
             return True
         interruptions, cap = self.journal.interruptions[setting], self._config.deepep.search.max_restarts
         failed = self._failed_beside(setting)
-        risk = max(self._risk.level(setting, self.journal.failures, self._passed), interruptions)
+        risk = max(self._risk(setting), interruptions)
         if len(failed) >= _DEAD_AFTER:
             for unproven in failed & self._unproven:
                 self._rule_out(unproven, self._failed_once[unproven])
             if self.usable(setting):
                 self.skipped[setting] = f"not tried, as {len(failed)} others with this num_sms failed and none passed"
         elif self.restarts >= max(cap, 1):
-            self.skip(setting, f"not judged, as max_restarts = {cap} is reached")
+            self._skip(setting, f"not judged, as max_restarts = {cap} is reached")
         elif setting in self._unproven:
             # Where its neighbours fail too, it is cheaper to find out first whether any of them passes.
             if failed <= {setting} or self.tolerated >= Risk.LIKELY:
@@ -164,7 +172,20 @@ class Supervisor:
             return True
         return False
 
-    def skip(self, setting: Setting, why: str) -> None:
+    def _risk(self, setting: Setting) -> Risk:
+        failed, risk = [other.axes for other in self.journal.failures if other.op == setting.op], Risk.NONE
+        for axis, value in setting.axes.items() if failed else ():
+            passed = (other.axes[axis] for other in self._passed if other.op == setting.op)
+            if sum(other[axis] == value for other in failed) >= 2 and value not in passed:
+                return Risk.LIKELY
+            own = getattr(self.space.baseline, setting.op).axes[axis]
+            values = sorted({*self.space.axes[setting.op].get(axis, ()), own, value})
+            step = values.index(value)
+            if any(setting.axes | {axis: near} in failed for near in values[max(step - 1, 0) : step + 2]):
+                risk = Risk.NEIGHBOUR
+        return risk
+
+    def _skip(self, setting: Setting, why: str) -> None:
         """Leave a setting to another start."""
         self.skipped[setting] = why
         self.unjudged.append(why)
@@ -205,9 +226,9 @@ class Supervisor:
             self._failed_once[setting], self._owed_rounds[setting] = failure, rounds
             self._unproven.add(setting)
         elif failure.passed_elsewhere:
-            self.skip(setting, f"{why}, while another group passed it, which points at that rank's node")
+            self._skip(setting, f"{why}, while another group passed it, which points at that rank's node")
         elif failure.kind in _BLAMELESS or self._failed_once[setting].kind in _BLAMELESS:
-            self.skip(setting, why)
+            self._skip(setting, why)
         else:
             in_a_row = setting in self._unproven and not self._failed_once[setting].passed_elsewhere
             trial = self._rule_out(setting, failure)
@@ -246,3 +267,34 @@ class Supervisor:
                 raise OutOfMemory(f"the GPU has no room for the benchmark beside the model ({failure.cause})")
             raise BaselineFailed(setting, failure, stated=self.pool.target.baseline is not None)
         self.notes.append(f"The baseline ({setting}) failed once, which points at the fabric: {failure.cause}")
+
+
+class Replaying:
+    """A timer that serves the journal's samples first, so running a search again costs only what is new to it."""
+
+    def __init__(self, supervisor: Supervisor, watch: Callable[[Setting, list[float]], None]) -> None:
+        self._supervisor, self._watch = supervisor, watch
+        self._served: Counter[Setting] = Counter()
+
+    def sample(self, setting: Setting, warmup: int, count: int) -> list[float]:
+        supervisor, first = self._supervisor, self._served[setting]
+        missing = first + count - len(supervisor.journal.samples.get(setting, ()))
+        if not supervisor.usable(setting) or (
+            missing > 0 and not supervisor.measure(setting, warmup, missing, keep=True)
+        ):
+            return []
+        self._served[setting] += count
+        samples = supervisor.journal.samples[setting][first : first + count]
+        self._watch(setting, samples)
+        return samples
+
+
+class Fresh(NamedTuple):
+    """A timer that always measures."""
+
+    supervisor: Supervisor
+    overlap: bool = False
+
+    def sample(self, setting: Setting, warmup: int, count: int) -> list[float]:
+        samples = self.supervisor.measure(setting, warmup, count, self.overlap)
+        return samples.slowest_us if samples else []

@@ -15,14 +15,12 @@ from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.candidates import at_own_sms
 from epautotune.search.judge import Confirmation, confirm
 from epautotune.search.pick import FEWER, choose_finalists, conclude, curve_of, pick_of
-from epautotune.search.problem import CurvePoint, Lattice, Outcome, OutOfTime, Problem
+from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.tuning.progress import Progress
-from epautotune.tuning.risk import Risk
-from epautotune.tuning.supervisor import Supervisor
-from epautotune.tuning.timers import Fresh, Replaying
+from epautotune.tuning.supervisor import Fresh, Replaying, Risk, Supervisor
 
 _RUNNERS_UP = 3  # for each op and SM count, timed again on new hosts
 _OVERLAP_ROUNDS = 5
@@ -35,7 +33,6 @@ _SOAK_ROUNDS, _SOAK_PASSES, _SOAK_S = 4, (2, 10), 1.0  # passes: the fewest, and
 class Findings:
     """What a tune has learnt. It is filled in as the phases end, so that one that is stopped still has it."""
 
-    baseline: Pair | None = None
     problem: Problem | None = None
     outcome: Outcome | None = None
     overlap_us: dict[Pair, float] = field(default_factory=dict)
@@ -67,14 +64,11 @@ def _sms(pair: Pair) -> list[int]:
 
 class Tuner:
     def __init__(self, supervisor: Supervisor, config: Config, progress: Progress) -> None:
-        self._supervisor, self._pool = supervisor, supervisor.pool
-        self._deepep, self._journal, self._budget, self._progress = (
-            config.deepep,
-            supervisor.journal,
-            self._pool.budget,
-            progress,
-        )
-        self._config, self._found = config, Findings()
+        self._supervisor, self._pool, self._journal = supervisor, supervisor.pool, supervisor.journal
+        self._config, self._deepep, self._budget = config, config.deepep, supervisor.pool.budget
+        self._progress, self._strategy, self._found = progress, config.deepep.search.strategy, Findings()
+        self._problem: Problem
+        self._baseline: Pair
 
     def run(self, known: Pair | None = None, finalists: Sequence[Pair] = ()) -> Findings:
         """Tune. Nothing is searched if the `known` winners, and the home among their `finalists`, are confirmed."""
@@ -83,20 +77,21 @@ class Tuner:
             self._progress.phase("starting the workers")
             with self._budget.phase("start"):
                 supervisor.prepare()
-            found.baseline, found.problem = supervisor.space.baseline, self._problem()
+            self._baseline = supervisor.space.baseline
+            self._problem = found.problem = Problem.of(supervisor.space, self._pool.target, self._deepep)
             if known and supervisor.candidates.issuperset(known):
                 self._reconfirm(known, finalists)
             # Every further turn follows a failure, and those are capped.
             while found.winner is None:
-                self._search()
-                if winner := self._confirmed(self._pick()):
-                    self._soak_all(winner, self._finalists(winner))
+                found.outcome = self._search()
+                if winner := self._confirmed(pick := self._pick(found.outcome)):
+                    self._soak_all(winner, self._finalists(pick, confirmed=winner == pick))
             if unjudged := supervisor.unjudged:
                 found.stopped = RunError(
                     f"{len(unjudged)} candidates were not judged ({unjudged[-1]}). The next start goes on with them"
                 )
         except OutOfTime:
-            found.stopped = self._out_of_time()
+            self._ran_out()
         except (Relayed, OutOfStep):
             raise
         except RunError as error:
@@ -133,8 +128,8 @@ class Tuner:
             seconds=self._budget.seconds(),
         )
 
-    def _out_of_time(self) -> RunError:
-        return RunError("budget_s ran out. Raise [deepep.search] budget_s, or start again: it resumes")
+    def _ran_out(self) -> None:
+        self._found.stopped = RunError("budget_s ran out. Raise [deepep.search] budget_s, or start again: it resumes")
 
     def _reserve(self, rounds: float, restarts: int = 1, counts: int = 0) -> None:
         """Keep time for rounds of an op, restarts, new SM counts and the soak's Buffer: at most half of the rest."""
@@ -142,44 +137,85 @@ class Tuner:
         new_workers = restarts + bool(self._supervisor.space.size.rdma_bytes)
         reopen_s = (restarts + 1) * pool.open_s + new_workers * pool.start_s
         # New workers may compile the baseline again, and a winner, which costs no more.
-        compile_s = 2 * restarts * pool.compile_s(self._supervisor.space.baseline, anew=True)
-        compile_s += counts * pool.compile_s(self._supervisor.space.baseline.at(0))  # no kernel has 0 SMs yet
+        compile_s = 2 * restarts * pool.compile_s(self._baseline, anew=True)
+        compile_s += counts * pool.compile_s(self._baseline.at(0))  # no kernel has 0 SMs yet
         needed_s = 1.5 * (rounds * self._supervisor.round_s + reopen_s) + compile_s + 1
         self._budget.reserve_s = min(needed_s, self._budget.left_s / 2)
 
-    def _problem(self) -> Problem:
-        return Problem.of(self._supervisor.space, self._pool.target, self._deepep)
-
-    def _search(self) -> None:
-        found, supervisor, space, deepep = self._found, self._supervisor, self._supervisor.space, self._deepep
-        problem, supervisor.size = self._problem(), space.size
-        self._progress.phase("searching", sum(map(len, space.candidates.values())))
-        finalists = len({s.num_sms for s in space.candidates["dispatch"]}) * (deepep.search.objective == "overlap")
-        rounds = 60 + 2 * _OVERLAP_ROUNDS * finalists + _FINALIST_ROUNDS * (deepep.search.objective == "step")
-        self._reserve(rounds, counts=min(problem.finalist_trials("dispatch")[0], 2))  # home, and fewer SMs
+    def _search(self) -> Outcome:
+        supervisor, space, problem = self._supervisor, self._supervisor.space, self._problem
+        supervisor.size = space.size
+        self._progress.phase("searching", len(supervisor.candidates))
+        overlap_rounds = 2 * _OVERLAP_ROUNDS * len({s.num_sms for s in space.candidates["dispatch"]})
+        rounds = {"overlap": overlap_rounds, "step": _FINALIST_ROUNDS}.get(problem.objective, 0)
+        self._reserve(60 + rounds, counts=min(problem.finalist_trials("dispatch")[0], 2))  # home, and fewer SMs
         with self._budget.phase("search"):
-            with contextlib.suppress(OutOfTime):  # for the report, as a search need not come by the default
-                wanted = space.default != space.baseline and not problem.costly
-                for setting in filter(self._is_live, space.default if wanted else ()):
-                    Replaying(supervisor, self._progress.timed).sample(setting, 1, 1)
-            outcome = self._search_once(problem)
-            while supervisor.deferred and outcome.finished:
+            if space.default != space.baseline and not problem.costly:  # the report wants it, and a search may miss it
+                with contextlib.suppress(OutOfTime):
+                    for setting in filter(self._is_live, space.default):
+                        self._replaying().sample(setting, 1, 1)
+            while (outcome := search(self._strategy, problem, self._replaying())).finished and supervisor.deferred:
                 supervisor.deferred.clear()
                 supervisor.tolerated = Risk(min(supervisor.tolerated + 1, Risk.LIKELY))
-                outcome = self._search_once(problem)
+            times_us = dict(outcome.times_us)
             if not outcome.finished:
-                found.stopped = self._out_of_time()
+                self._ran_out()
                 # This pass may have been cut before it reached what an earlier one measured.
-                stored = {s: estimate(samples) for s, samples in self._journal.samples.items() if self._is_live(s)}
-                outcome = conclude(problem, stored | dict(outcome.times_us), finished=False)
+                times_us = {s: estimate(samples) for s, samples in self._journal.samples.items()} | times_us
             # A setting can fail after its last sample, while making a handle for combine.
-            outcome = conclude(
-                problem, {s: t for s, t in outcome.times_us.items() if self._is_live(s)}, outcome.finished
-            )
-            found.outcome = self._retime(problem, outcome) if self._journal.moved else outcome
+            outcome = conclude(problem, {s: t for s, t in times_us.items() if self._is_live(s)}, outcome.finished)
+            return self._retime(outcome) if self._journal.moved else outcome
+
+    def _replaying(self) -> Replaying:
+        return Replaying(self._supervisor, self._progress.timed)
+
+    def _is_live(self, setting: Setting) -> bool:
+        return self._supervisor.usable(setting) and setting in self._supervisor.candidates
+
+    def _retime(self, outcome: Outcome) -> Outcome:
+        """Time the leaders again: samples from other hosts are good for a shortlist, but not for the decision."""
+        ranked: dict[tuple[str, int], list[Setting]] = defaultdict(list)
+        for setting in sorted(outcome.times_us, key=outcome.times_us.__getitem__):
+            ranked[setting.op, setting.num_sms].append(setting)
+        leaders = {s for settings in ranked.values() for s in settings[:_RUNNERS_UP]} | {*self._baseline}
+        self._progress.phase("the hosts have changed, so timing the finalists again")
+        again = search(self._strategy, self._problem.among(leaders), Fresh(self._supervisor))
+        if not again.finished:
+            self._ran_out()
+        return again if again.finished else outcome
+
+    def _pick(self, outcome: Outcome) -> Pair:
+        problem = self._problem
+        if outcome.pick is None:
+            raise RunError(f"no candidate within max_sms = {problem.max_sms} works") if outcome.finished else OutOfTime
+        pick = pair_of(outcome.pick)
+        if problem.objective != "overlap":
+            return pick
+        self._progress.phase("timing the finalists beside expert GEMMs")
+        self._reserve(60)
+        with self._budget.phase("overlap"):
+            curve = curve_of(problem, self._flank(self._baseline, pick, lambda s: problem.allows(s.num_sms)))
+            finalists = [*(pair_of(point) for point in curve if problem.allows(point.num_sms)), pick]
+            totals = self._found.overlap_us = self._time_overlapped(list(dict.fromkeys(finalists)))
+        return min(totals, key=totals.__getitem__, default=pick)
+
+    def _time_overlapped(self, finalists: list[Pair]) -> dict[Pair, float]:
+        timer = Fresh(self._supervisor, overlap=True)
+        samples: dict[Setting, list[float]] = defaultdict(list)
+        try:
+            for turn in range(_OVERLAP_ROUNDS):
+                for setting in (setting for pair in finalists for setting in pair):
+                    samples[setting] += timer.sample(setting, int(turn == 0), 1)
+        except OutOfTime:
+            self._ran_out()
+        timed = [pair for pair in finalists if all(samples[s] and self._supervisor.usable(s) for s in pair)]
+        times_us = {setting: estimate(samples[setting]) for pair in timed for setting in pair}
+        if timed and not self._pool.target.transport.shares_sms:
+            timed.append(Pair(*(min(settings, key=times_us.__getitem__) for settings in zip(*timed, strict=True))))
+        return {pair: sum(times_us[setting] for setting in pair) for pair in timed}
 
     def _reconfirm(self, known: Pair, finalists: Sequence[Pair]) -> None:
-        baseline = self._supervisor.space.baseline
+        baseline = self._baseline
         legal = self._supervisor.candidates.union(self._at_own_sms() if finalists else ())
         finalists = [pair for pair in finalists if pair != baseline and legal.issuperset(pair)]
         homes = [pair for pair in finalists if _sms(pair) == _sms(baseline)]
@@ -189,42 +225,31 @@ class Tuner:
     def _at_own_sms(self) -> list[Setting]:
         return at_own_sms(self._pool.target, self._config, self._supervisor.space)
 
-    def _finalists(self, winner: Pair) -> list[Pair]:
+    def _finalists(self, pick: Pair, confirmed: bool) -> list[Pair]:
         """Choose what meets the baseline in the job's steps. Only the user's own cap on SMs holds for them."""
-        search, baseline = self._deepep.search, self._supervisor.space.baseline
+        search, baseline = self._deepep.search, self._baseline
         if search.objective != "step" or baseline.num_sms > (search.max_sms or math.inf):
             return []
         self._progress.phase("choosing the finalists for the job's steps")
         self._reserve(_FINALIST_ROUNDS, restarts=0)
         with self._budget.phase("search"):
-            home = self._home(winner)
-            challengers = [pair for pair in self._challengers(home) if _sms(pair) != _sms(baseline)]
+            home = (pick if confirmed else baseline) if _sms(pick) == _sms(baseline) else self._home(pick)
+            challengers = [pair for pair in self._challengers(home, pick) if _sms(pair) != _sms(baseline)]
         return sorted({home, *challengers} - {baseline}, key=lambda pair: (pair.num_sms, pair))
 
-    def _home(self, winner: Pair) -> Pair:
+    def _home(self, pick: Pair) -> Pair:
         """Return the fastest settings at the baseline's SM counts if they are confirmed, or else the baseline."""
-        baseline, pick = self._supervisor.space.baseline, self._found.challenger
-        assert pick is not None
-        if _sms(pick) == _sms(baseline):
-            return winner
         there = self._at_own_sms()
-        if self._problem().costly:  # only the pick's other knobs are worth their compiles
-            lattices = [Lattice([s for s in there if s.op == op] + [getattr(pick, op)]) for op in OPS]
-            nearest = (
-                lattice.nearest(s, own.num_sms, ()) for lattice, s, own in zip(lattices, pick, baseline, strict=True)
-            )
-            there = list(filter(None, nearest))
+        if self._problem.costly:  # only the pick's other knobs are worth their compiles
+            there = [s for s in there if s.swept == getattr(pick, s.op).swept]
         times_us = self._search_among(there)
-        timed = ([s for s in times_us if s[:2] == own[:2]] for own in baseline)
-        best = Pair(
-            *(min(some, key=times_us.__getitem__, default=own) for some, own in zip(timed, baseline, strict=True))
-        )
-        return best if best != baseline and self._beats_baseline(best) else baseline
+        timed = [s for s in times_us if s.num_sms == getattr(self._baseline, s.op).num_sms]
+        best = self._baseline._replace(**{s.op: s for s in sorted(timed, key=times_us.__getitem__, reverse=True)})
+        return best if best != self._baseline and self._beats_baseline(best) else self._baseline
 
-    def _challengers(self, home: Pair) -> list[Pair]:
+    def _challengers(self, home: Pair, pick: Pair) -> list[Pair]:
         """Return settings at other SM counts that can take turns with `home` on a live buffer."""
-        problem, search, pick = self._problem(), self._deepep.search, self._found.challenger
-        assert pick is not None
+        problem, search = self._problem, self._deepep.search
 
         def takes_turns(setting: Setting) -> bool:
             turns = self._pool.target.transport.switches_freely(home, home._replace(**{setting.op: setting}))
@@ -240,7 +265,7 @@ class Tuner:
         times_us = self._flank(home, pick, takes_turns)
         if not problem.costly:  # the chunks at each count may only have been carried over from the pick's
             for num_sms in sorted({pair.num_sms for pair in choose(times_us)} - {pick.num_sms, home.num_sms}):
-                there = (setting for setting in sorted(self._supervisor.candidates) if setting.num_sms == num_sms)
+                there = (setting for setting in self._supervisor.candidates if setting.num_sms == num_sms)
                 times_us = self._search_among(filter(takes_turns, there))
         return choose(times_us)
 
@@ -259,85 +284,27 @@ class Tuner:
 
     def _search_among(self, settings: Iterable[Setting]) -> dict[Setting, float]:
         """Add these settings' times to the outcome, whose pick stays. Return all times of settings that still work."""
-        found, problem, settings = self._found, self._problem(), list(settings)
+        found, problem, settings = self._found, self._problem, list(settings)
         assert found.outcome is not None
         times_us = dict(found.outcome.times_us)
         if settings:
-            there = {op: some for op in OPS if (some := [s for s in settings if s.op == op])}
-            timer = (
-                Fresh(self._supervisor) if self._journal.moved else Replaying(self._supervisor, self._progress.timed)
-            )
-            strategy = "grid" if problem.costly else self._deepep.search.strategy
-            again = search(strategy, dataclasses.replace(problem, candidates=there, default={}, max_sms=None), timer)
+            timer = Fresh(self._supervisor) if self._journal.moved else self._replaying()
+            there = dataclasses.replace(problem.among(settings), default={}, max_sms=None)
+            again = search("grid" if problem.costly else self._strategy, there, timer)
             times_us |= again.times_us
             if not again.finished:
-                found.stopped = self._out_of_time()
+                self._ran_out()
         times_us = {setting: time_us for setting, time_us in times_us.items() if self._supervisor.usable(setting)}
         found.outcome = dataclasses.replace(found.outcome, times_us=times_us, curve=curve_of(problem, times_us))
         return times_us
 
-    def _search_once(self, problem: Problem) -> Outcome:
-        timer = Replaying(self._supervisor, self._progress.timed)
-        return search(self._deepep.search.strategy, problem, timer)
-
-    def _is_live(self, setting: Setting) -> bool:
-        return self._supervisor.usable(setting) and setting in self._supervisor.candidates
-
-    def _retime(self, problem: Problem, outcome: Outcome) -> Outcome:
-        """Time the finalists again: samples from other hosts are good for a shortlist, but not for the decision."""
-        ranked: dict[tuple[str, int], list[Setting]] = defaultdict(list)
-        for setting in sorted(outcome.times_us, key=outcome.times_us.__getitem__):
-            ranked[setting.op, setting.num_sms].append(setting)
-        finalists = {s for settings in ranked.values() for s in settings[:_RUNNERS_UP]} | {*problem.default.values()}
-        self._progress.phase("the hosts have changed, so timing the finalists again")
-        shortlist = dataclasses.replace(
-            problem, candidates={op: sorted(s for s in finalists if s.op == op) for op in OPS}
-        )
-        again = search(self._deepep.search.strategy, shortlist, Fresh(self._supervisor))
-        if not again.finished:
-            self._found.stopped = self._out_of_time()
-        return again if again.finished else outcome
-
-    def _pick(self) -> Pair:
-        outcome, space = self._found.outcome, self._supervisor.space
-        assert outcome is not None and self._found.problem is not None
-        if outcome.pick is None:
-            if not outcome.finished:
-                raise OutOfTime
-            raise RunError(f"no candidate within max_sms = {space.max_sms} works")
-        if self._deepep.search.objective != "overlap":
-            return pair_of(outcome.pick)
-        self._progress.phase("timing the finalists beside expert GEMMs")
-        self._reserve(60)
-        with self._budget.phase("overlap"):
-            problem, pick = self._found.problem, pair_of(outcome.pick)
-            curve = curve_of(problem, self._flank(space.baseline, pick, lambda s: problem.allows(s.num_sms)))
-            finalists = list(dict.fromkeys([*(pair_of(p) for p in curve if problem.allows(p.num_sms)), pick]))
-            totals = self._found.overlap_us = self._time_overlapped(finalists)
-        return min(totals, key=totals.__getitem__, default=pair_of(outcome.pick))
-
-    def _time_overlapped(self, finalists: list[Pair]) -> dict[Pair, float]:
-        timer = Fresh(self._supervisor, overlap=True)
-        samples: dict[Setting, list[float]] = defaultdict(list)
-        try:
-            for turn in range(_OVERLAP_ROUNDS):
-                for setting in (setting for pair in finalists for setting in pair):
-                    samples[setting] += timer.sample(setting, int(turn == 0), 1)
-        except OutOfTime:
-            self._found.stopped = self._out_of_time()
-        timed = [pair for pair in finalists if all(samples[s] and self._supervisor.usable(s) for s in pair)]
-        times_us = {setting: estimate(samples[setting]) for pair in timed for setting in pair}
-        if timed and not self._pool.target.transport.shares_sms:
-            timed.append(Pair(*(min(settings, key=times_us.__getitem__) for settings in zip(*timed, strict=True))))
-        return {pair: sum(times_us[setting] for setting in pair) for pair in timed}
-
     def _confirmed(self, pick: Pair) -> Pair | None:
         """Return the pick if it beats the baseline on fresh samples, or else the baseline. None if it fails."""
-        found, baseline = self._found, self._supervisor.space.baseline
+        found, baseline = self._found, self._baseline
         if not all(map(self._supervisor.usable, pick)):
             return None
         found.challenger, found.confirmation, found.overlap_confirmation = pick, None, None
-        if pick == baseline or not self._problem().allows(baseline.num_sms):
+        if pick == baseline or not self._problem.allows(baseline.num_sms):
             return pick
         self._progress.phase("confirming the winner against the baseline")
         self._reserve(2 * (_SOAK_ROUNDS + 1) * self._pace(pick), restarts=0)
@@ -355,13 +322,13 @@ class Tuner:
     def _stands(self, pair: Pair, verdict: Confirmation) -> bool:
         """Tell whether the verdict is a gain. If time was too short to show one, the tune is unfinished."""
         if not verdict.better and not self._budget.affords(4 * self._supervisor.round_s + self._pool.compile_s(pair)):
-            self._found.stopped = self._out_of_time()
+            self._ran_out()
         return verdict.better
 
     def _soak_all(self, winner: Pair, challengers: Sequence[Pair]) -> None:
         """Soak the winner and the finalists on one buffer. Sets the winner, unless it fails."""
         found, supervisor, transport = self._found, self._supervisor, self._pool.target.transport
-        baseline = supervisor.space.baseline
+        baseline = self._baseline
         finalists = [baseline, *challengers] if challengers else []
         self._progress.phase("soaking the winner on a Buffer of training's size")
         self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
@@ -378,7 +345,7 @@ class Tuner:
                     if pair == winner or self._soak(pair, _SOAK_PASSES[0]):
                         soaked.add(pair)
             except OutOfTime:
-                found.stopped = self._out_of_time()
+                self._ran_out()
         passed = [pair for pair in finalists if pair in soaked and all(map(supervisor.usable, pair))]  # blame can lag
         home = next((pair for pair in passed[1:] if _sms(pair) == _sms(baseline)), None)
         challengers = [pair for pair in passed[1:] if transport.switches_freely(home or baseline, pair)]
@@ -388,11 +355,11 @@ class Tuner:
     def _pace(self, pair: Pair) -> float:
         """Return its time as a share of the baseline's, or 1 where that is unknown."""
         times_us = self._found.outcome.times_us if self._found.outcome else {}
-        own_us, default_us = (sum(times_us.get(s, 0) for s in side) for side in (pair, self._supervisor.space.baseline))
+        own_us, default_us = (sum(times_us.get(s, 0) for s in side) for side in (pair, self._baseline))
         return min(own_us / default_us, 1) if default_us else 1
 
     def _confirm(self, pick: Pair, overlap: bool) -> Confirmation | None:
-        winner, baseline = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._supervisor.space.baseline))
+        winner, baseline = (dict(zip(OPS, pair, strict=True)) for pair in (pick, self._baseline))
         with self._budget.phase("confirm"):
             return confirm(Fresh(self._supervisor, overlap), winner, baseline, _CONFIRM_ROUNDS)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from epautotune.cluster.processes import die_with_parent
 
 if TYPE_CHECKING:
-    from epautotune.workers.rendezvous import Rendezvous
+    from epautotune.workers.messages import Rendezvous
     from epautotune.workers.worker import Assignment
 
 _NO_TIMEOUT = timedelta(days=1)  # deadlines are the pool's

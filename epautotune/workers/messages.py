@@ -1,10 +1,7 @@
-"""What the lead asks of the workers, and what they answer."""
+"""What the lead asks of the workers, what they answer, and where they meet."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from pydantic import TypeAdapter
+from typing import Literal, NamedTuple
 
 from epautotune.results.format import Traffic
 from epautotune.space.settings import BufferSize, Setting
@@ -83,19 +80,7 @@ class Failure(Reply):
         return f"{self.cause}. The worker's last output:\n{self.output}\n" if self.output else self.cause
 
 
-_TYPES: list[Any] = [Reply, *Request.__subclasses__(), *Reply.__subclasses__()]
-
-
-@functools.cache
-def _adapter(name: str) -> TypeAdapter[Any]:
-    return TypeAdapter(next(kind for kind in _TYPES if kind.__name__ == name))
-
-
-def encode(message: Request | Reply) -> list[Any]:
-    """Turn a message into JSON values. No pickle: any host that reaches the job's store can write to it."""
-    name = type(message).__name__
-    return [name, _adapter(name).dump_python(message, mode="json")]
-
-
-def decode(encoded: list[Any]) -> Any:
-    return _adapter(encoded[0]).validate_python(encoded[1])
+class Rendezvous(NamedTuple):
+    host: str
+    port: int
+    prefix: str  # never used twice, as its keys name dead sockets

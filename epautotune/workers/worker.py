@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from epautotune.cluster.hardware import free_bytes
+from epautotune.cluster.hardware import free_bytes, total_bytes
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import MB
@@ -55,6 +55,11 @@ class Worker:
 
     def _start(self) -> Started:
         target, device = self._job.target, self._job.device
+        if (needed := working_bytes(target.workload)) > (total := total_bytes(device)):
+            raise InputError(
+                f"{self._job.config.origin}: timing this workload needs about {needed // MB:,} MB on each rank, which "
+                f"has {total // MB:,} MB ({device.type}). Lower [deepep] num_tokens, or tune on the real GPUs."
+            )
         facts = target.transport.backend.facts(target, self._group, device)
         free = free_bytes(device)  # only now, as NCCL's communicator takes memory too
         kept_back = working_bytes(target.workload, target.transport.backend)

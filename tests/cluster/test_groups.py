@@ -15,7 +15,7 @@ from epautotune.cluster.job import destroy_groups, expert_group, temporary_group
 from epautotune.config.load import load_config
 from epautotune.tuning.group import FROM_CONFIG, RankInfo, _plan, join_group
 from epautotune.workers.messages import Reply, Start
-from epautotune.workers.runners import InChild
+from epautotune.workers.pool import InChild
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.support.deep_ep_env import CallLog
 from tests.tuning import planted

@@ -15,6 +15,6 @@ def deadlines_by(now_s):
 
     with (
         mock.patch("epautotune.workers.pool.time", SimpleNamespace(monotonic=now_s)),
-        mock.patch("epautotune.workers.runners.Stopwatch", stopwatch),
+        mock.patch("epautotune.workers.pool.Stopwatch", stopwatch),
     ):
         yield

@@ -1,5 +1,6 @@
 """What a worker makes of an error, and its messages on the way through the store."""
 
+import dataclasses
 import json
 
 import pytest
@@ -13,7 +14,8 @@ from epautotune.space.settings import BufferSize
 from epautotune.space.target import Gpu
 from epautotune.transports.all_to_all.backend import AllToAll
 from epautotune.transports.registry import PLAIN
-from epautotune.workers.messages import Failure, Kill, Measure, Open, Opened, Reply, decode, encode
+from epautotune.workers.messages import Failure, Kill, Measure, Open, Opened, Reply, Start
+from epautotune.workers.pool import decode, encode
 from epautotune.workers.worker import Assignment, Worker
 
 CONFIG = load_config({"model": {"dim": 16, "num_experts": 4, "top_k": 2}, "deepep": {"num_tokens": 4}})
@@ -60,3 +62,9 @@ def test_an_error_keeps_its_traceback_and_ours_are_told_apart(monkeypatch, owner
 )
 def test_a_message_survives_json(message):
     assert decode(json.loads(json.dumps(encode(message)))) == message
+
+
+def test_a_workload_beyond_the_devices_memory_is_refused_before_anything_is_allocated():
+    workload = dataclasses.replace(TARGET.workload, num_tokens=2**20, hidden=2**24)
+    worker = Worker(Assignment(dataclasses.replace(TARGET, workload=workload), CONFIG, torch.device("cpu"), 0), None)
+    assert worker.answer(Start(1)).kind == "input"
