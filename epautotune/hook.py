@@ -17,6 +17,7 @@ from epautotune.results.summary import values
 from epautotune.space.target import check_shape
 from epautotune.state import STATE
 from epautotune.transports.protocol import Backend, open_backend
+from epautotune.tuning.deaths import MARK
 from epautotune.tuning.group import FROM_CONFIG, GroupSource, join_group
 from epautotune.tuning.result import build_result
 from epautotune.tuning.session import Session
@@ -68,7 +69,7 @@ def _start_group(session: Session, compares: bool) -> Result:
     group, config = session.group, session.config
     trains = config.deepep.mode == "training" and not compares
 
-    if result := session.find():
+    if result := (None if compares else session.untouched()) or session.find():
         # A framework may be about to build a buffer of its own, and across nodes it is unsafe to destroy ours for that.
         in_child = bool(group.target.size(result.pair).rdma_bytes) and not compares
         result = session.check(result, session.new_pairs(result, guarded=trains), child=in_child)
@@ -160,6 +161,7 @@ def metrics() -> dict[str, float | str]:
 def shutdown() -> None:
     """Undo `apply` and free the Buffer. Every rank calls this, before it destroys its process group."""
     STATE.end_steps()
+    MARK.close()
     while STATE.on_shutdown:
         STATE.on_shutdown.pop()()
     backend = STATE.backend

@@ -201,7 +201,7 @@ class Watcher(OwnSettings):
     def _decide(self, session: Session, buffer: Any, call: Dispatch) -> Result:
         """Take the cache, another group's tune or children, and raise InputError unless the buffer has room."""
         target, admit = session.group.target, functools.partial(self.patch.check_room, buffer, call.hidden)
-        result = (found := session.find(self._known)) or session.tune()
+        result = (found := session.untouched() or session.find(self._known)) or session.tune()
         for pair in (pairs := session.new_pairs(result, guarded=True)):
             admit(pair)
         if not found:

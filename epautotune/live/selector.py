@@ -20,6 +20,7 @@ from epautotune.results.format import Choice, Result, Steps
 from epautotune.results.summary import describe
 from epautotune.space.settings import Pair
 from epautotune.transports.patch import is_capturing
+from epautotune.tuning.deaths import MARK
 from epautotune.tuning.session import Session
 
 _NO_STEPS = "no end of a step was seen. Call epautotune.step() on every rank after each optimizer step"
@@ -50,8 +51,9 @@ class Selector:
         self.forwards = self.calls = 0  # dispatches: forward ones, and all
         self._device = device
         self.open = 0  # passes that autograd has recorded and not yet run backward
+        self._noted: object = None  # the pair in this process's mark, or False if that is out of date
         self._recomputes: bool | None = None  # not known before the first backward pass
-        self._after_backward = False
+        self._after_backward = self._blamed = False
         self._orders: Orders | None = None
         self._planner: _Planner | None = None
 
@@ -95,14 +97,27 @@ class Selector:
                 self._listen(self._orders)
         if self.pair is not self._wanted and (not self.open or self._recomputes is False):
             self.pair = self._wanted
+        if self.pair is not self._noted:
+            self._note()
         if self._planner:
             self._planner.ran(self._finalist if self.pair is self._wanted else -1)
         self.open += recorded
         self._after_backward = False
 
+    def _note(self) -> None:
+        """Name what a death would be blamed on. A trap may surface late, so one turn of the control clears nothing."""
+        own, self._noted = self.result and self.result.reference, self.pair
+        if self.pair and own and self.pair != own.pair:
+            self._blamed = True
+            MARK.note(str(self.pair))
+        else:
+            MARK.note("" if self._blamed and self.state == "home" else None)
+
     def failed(self) -> None:
         """Take back the count of a forward dispatch that raised, as the other ranks may not have made it."""
         self.forwards -= 1
+        self._noted = False
+        MARK.note(failed=True)
 
     def _listen(self, orders: Orders) -> None:
         given = orders.agree(self._planner and self._planner.order(self.forwards, self._finalist, self._home))
@@ -125,6 +140,7 @@ class Selector:
         if (verdict, doubt) == self._heard:
             return
         self._heard, self._home = (verdict, doubt), verdict.home if verdict else self._home
+        self._noted = False
         if verdict and not doubt:
             self.result, self.state = judged(self._tuned, verdict)
         else:

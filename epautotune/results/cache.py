@@ -51,6 +51,7 @@ class Ban(Trial):
 
     format: int
     key: dict[str, Any] | None = None  # of the calls that it failed in
+    job: dict[str, Any] | None = None  # its `name`, if it has one
 
 
 class StepRecord(Record):
@@ -61,6 +62,15 @@ class StepRecord(Record):
     job: dict[str, Any]  # its `name`, if it has one
     winner: Whole = 0
     steps: Steps = Steps()
+
+
+class Death(Record):
+    """A start that died on a setting of ours. It counts for `BAN_DAYS` after its file was written."""
+
+    format: int
+    key: dict[str, Any]
+    job: dict[str, Any]
+    setting: str
 
 
 def digest_of(value: object) -> str:
@@ -134,6 +144,8 @@ class Cache:
         self._job = {"name": deepep.name} if deepep.name else {}
         self._name = digest_of(key)
         self._ban_folder = self._folder / "fatal" / digest_of(calls_key(key) | self._job)
+        # A job's first batch, by which it is tuned, may have another size at each start.
+        self.starts = self._folder / "starts" / digest_of(calls_key(key) | self._job | {"num_tokens": 0})
 
     @property
     def entry_path(self) -> Path:
@@ -232,8 +244,23 @@ class Cache:
     def ban(self, setting: Setting, trial: Trial) -> None:
         """Store a failed candidate in a file of its own, so that jobs need no lock."""
         if self._enabled:
-            ban = Ban(**trial.model_dump(), format=FORMAT, key=calls_key(self.key))
+            ban = Ban(**trial.model_dump(), format=FORMAT, key=calls_key(self.key), job=self._job or None)
             _save(ban, self._ban_folder / f"{digest_of(setting)}.json")
+
+    def deaths(self) -> list[str]:
+        """List the settings that starts have died on and that are still suspected, the latest first."""
+        settings = []
+        for path in _files(self.starts):
+            with contextlib.suppress(InputError, OSError):
+                settings += [] if has_expired(path) else [parse_record(Death, read_document(path), path).setting]
+        return settings
+
+    def store_death(self, start: str, setting: str) -> None:
+        """Store a death. One on the job's own settings, with `setting` empty, clears ours of the earlier ones."""
+        if setting:
+            _save(Death(format=FORMAT, key=self.key, job=self._job, setting=setting), self.starts / f"{start}.json")
+        for path in () if setting else _files(self.starts):
+            path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:

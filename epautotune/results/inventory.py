@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from epautotune.errors import InputError
 from epautotune.files import try_lock
-from epautotune.results.cache import BAN_DAYS, Ban, StepRecord, calls_key, digest_of, has_expired
+from epautotune.results.cache import BAN_DAYS, Ban, Death, StepRecord, calls_key, digest_of, has_expired
 from epautotune.results.format import FORMAT, NewerFormat, Result, load_result, parse_record, read_document
 
 _DIGEST = "[0-9a-f]{16}"
@@ -21,12 +21,14 @@ _KINDS = {
     "entry": ("entries/*", rf"entries/{_DIGEST}\.json"),
     "steps": ("steps/*", rf"steps/{_DIGEST}(-{_DIGEST})+\.json"),
     "ban": ("fatal/*/*", rf"fatal/{_DIGEST}/{_DIGEST}\.json"),
+    "death": ("starts/*/*", rf"starts/{_DIGEST}/{_DIGEST}\.json"),
     "journal": ("journals/*", rf"journals/{_DIGEST}-\d+\.jsonl"),
     "latest": ("latest/*", rf"latest/{_DIGEST}\.json"),
     "config": ("configs/*", rf"configs/{_DIGEST}\.(toml|json)"),
     "mark": ("checks/*", rf"checks/{_DIGEST}-[0-9a-f]{{32}}"),
 }
-_Content = Result | StepRecord | Ban | None
+_Content = Result | StepRecord | Ban | Death | None
+_EXPIRING: dict[str, type[Ban | Death]] = {"ban": Ban, "death": Death}
 _LOCKED = ("journal", "mark")
 PROTECTED = {
     "held": "a running job holds it",
@@ -100,8 +102,9 @@ def _read(kind: str, path: Path) -> tuple[str, _Content]:
     try:
         if kind == "steps":
             return "ok", parse_record(StepRecord, read_document(path), path)
-        if kind == "ban":
-            return "expired" if has_expired(path) else "ok", parse_record(Ban, read_document(path), path)
+        if kind in _EXPIRING:
+            record: Any = parse_record(_EXPIRING[kind], read_document(path), path)
+            return "expired" if has_expired(path) else "ok", record
         # The figures of every trial and rank would add up over a large cache.
         return "ok", load_result(path).model_copy(update={"trials": [], "ranks": []})
     except NewerFormat:
@@ -124,7 +127,7 @@ def stale_items(items: Sequence[Item], older_than_days: float | None) -> list[It
     """Pick the expired bans, and given an age, the other files above it."""
 
     def is_stale(item: Item) -> bool:
-        if item.kind == "ban":
+        if item.kind in _EXPIRING:
             return item.age_days > BAN_DAYS
         return older_than_days is not None and item.age_days > older_than_days
 

@@ -4,6 +4,7 @@
 say otherwise. The lead alone reads files, so nodes with different disks agree.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from epautotune.cluster.channel import Orders
+from epautotune.cluster.channel import Notices, Orders
 from epautotune.cluster.placement import rdma_gbps
 from epautotune.config.schema import Config
 from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
@@ -28,6 +29,7 @@ from epautotune.search.candidates import build_space
 from epautotune.space.settings import Pair, Setting
 from epautotune.transports.protocol import Backend
 from epautotune.transports.registry import hints
+from epautotune.tuning.deaths import MARK, MOST_DEATHS, suspects
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
 from epautotune.tuning.progress import open_progress
@@ -66,6 +68,28 @@ class Session:
         hosts = group.ranks_per_host
         topology = {"ranks_per_host": hosts, "rdma_gbps": rdma_gbps() if hosts[1:] else 0}
         return Cache(deepep, cache_key(group.target, group.environment, self.config, topology, routing), self._force)
+
+    def untouched(self) -> Result | None:
+        """Return the job's own settings if its earlier starts keep dying on ours, and leave a mark of this one."""
+        deepep, channel, found = self.config.deepep, self.group.channel, None
+        if not deepep.autotune or deepep.result:
+            return None
+        if cache := self.cache:
+            own = cache.starts / digest_of(Notices("start").claim("name")[0])
+            with contextlib.suppress(OSError):
+                own.parent.mkdir(parents=True, exist_ok=True)
+            deaths = suspects(cache, own)
+            found = str(own), MARK.suspect or (deaths[0] if len(deaths) >= MOST_DEATHS else "")
+        folder, MARK.suspect = channel.broadcast(found)
+        MARK.open(Path(folder, str(channel.rank)))
+        if not MARK.suspect:
+            return None
+        warning = (
+            f"Two starts of this job died on settings of epautotune's, so it runs on its own for up to {BAN_DAYS} "
+            f"days. The suspect is {MARK.suspect}. `epautotune cache list` shows the deaths, and `remove` lifts them."
+        )
+        findings = Findings(warnings=[warning])
+        return self._share(cache and build_result(self.group, self.group.target, self.config, findings))
 
     def find(self, known: Result | None = None) -> Result | None:
         """Return what needs no tuning, if anything. `known` is this process's own result, which may be in no file."""
