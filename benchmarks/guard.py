@@ -104,9 +104,8 @@ def main() -> None:
                 for group in ("all", f"curve {curve_name}", f"trace {trace_name}"):
                     rows.setdefault(group, []).append(pair)
     print("Run time as a share of never tuning. Left of the bar: no change. Right: after one.")
-    print(
-        f"{'':32}    once  guarded  trials  regret  steps  compared  a gain |    once  guarded  left in {PATIENCE_STEPS}"
-    )
+    steady = "    once  guarded  trials  regret  steps  compared  a gain"
+    print(f"{'':32}{steady} |    once  guarded  left in {PATIENCE_STEPS}")
     for group in sorted(rows):
         print_row(group, rows[group])
 

@@ -13,7 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 from epautotune.search.judge import CONFIDENCE, EARLY_CONFIDENCE, LOOKS, paired_gain
-from epautotune.search.step_model import StepModel
+from epautotune.search.step_model import SizeCurve, StepModel
 
 WARMUP_STEPS = 2  # at home, before the guard is asked: one shows where steps end, and plans run one ahead
 MAX_STEPS = 400
@@ -29,6 +29,9 @@ _AUDIT_LEASES, _AUDIT_ROUNDS = 8, 8  # between two audits, and the most of one
 _SUDDEN = 0.02  # a rise of step time, beyond half of the noise and of the gain, that sets off an audit
 _RECENT, _EARLIER = 8, 32  # steps whose medians are compared to find a sudden change
 _NEW_WORKLOAD = 0.25  # a change of step time, in the logarithm, after which another finalist may be the best
+
+
+_Timed = tuple[float, float]  # a step's seconds, and its batch's size
 
 
 class Estimate(NamedTuple):
@@ -88,10 +91,10 @@ class _Rounds:
 
     def __init__(self, finalist: int, control: int, rng: random.Random) -> None:
         self.finalist, self._control, self._random = finalist, control, rng
-        self.times_s = deque[tuple[float, float]](maxlen=LOOKS[-1])
+        self.times_s = deque[tuple[_Timed, _Timed]](maxlen=LOOKS[-1])
         self.steps = 0  # that are recorded
         self._turns: list[int] = []
-        self._open: list[tuple[int, float | None]] = []
+        self._open: list[tuple[int, _Timed | None]] = []
 
     def next(self, step: int) -> int:
         if not self._turns:  # each order once in two rounds, which cancels drift
@@ -99,10 +102,10 @@ class _Rounds:
             self._turns = [first, second, second, first]
         return self._turns.pop()
 
-    def record(self, finalist: int, time_s: float | None) -> bool:
+    def record(self, finalist: int, timed: _Timed | None) -> bool:
         """Take a step's time, and tell whether it completes a round."""
         self.steps += 1
-        self._open.append((finalist, time_s))
+        self._open.append((finalist, timed))
         if len(self._open) < 2:
             return False
         times_s, self._open = dict(self._open), []
@@ -110,10 +113,6 @@ class _Rounds:
         if own_s and control_s:
             self.times_s.append((own_s, control_s))
         return bool(own_s and control_s)
-
-    def gain(self, confidence: float = CONFIDENCE) -> tuple[float, float, float]:
-        own_s, control_s = zip(*self.times_s, strict=True)
-        return paired_gain(own_s, control_s, confidence)
 
 
 class Guard:
@@ -150,8 +149,7 @@ class Guard:
         self._audit: _Rounds | None = None
         self._level = deque[float](maxlen=_RECENT + _EARLIER)  # logarithms of the choice's latest step times
         self._step = self._rested = self._audited = self._audit_steps = self._least_rounds = 0
-        self._usual = self._first_size = 0.0
-        self._power = 0.0
+        self._usual, self._sizes = 0.0, SizeCurve()
         self._compare(head_start)
 
     @property
@@ -207,21 +205,24 @@ class Guard:
             if time_s:
                 self._model.observe(finalist, time_s, size)
                 self._timed.append((finalist, time_s))
-        if time_s:  # as if all batches had one size
-            self._first_size = self._first_size or size
-            time_s /= (size / self._first_size) ** self._power
+                self._sizes = self._model.size_curve()
+        timed = (time_s, size) if time_s else None
         if trial is None:
-            if time_s and finalist == self.choice and not self.comparing:
-                self._watch(math.log(time_s))
+            if timed and finalist == self.choice and not self.comparing:
+                self._watch(math.log(self._sizes.at_usual_s(*timed)))
         elif isinstance(trial, _Search):
             trial.usable[finalist] += time_s is not None
             most = max(_SEARCH_SHARE * self._max_steps, 2 * len(trial.usable))
             if trial is self._trial and (trial.is_over() or self.steps >= most):
                 self._prove(trial.leader)
         elif trial is self._audit:
-            self._audited_step(trial, finalist, time_s)
-        elif trial is self._trial and trial.record(finalist, time_s) and len(trial.times_s) in LOOKS:
+            self._audited_step(trial, finalist, timed)
+        elif trial is self._trial and trial.record(finalist, timed) and len(trial.times_s) in LOOKS:
             self._judge(trial)
+
+    def _gain(self, rounds: _Rounds, confidence: float = CONFIDENCE) -> tuple[float, float, float]:
+        own_s, control_s = ([self._sizes.at_usual_s(*one[side]) for one in rounds.times_s] for side in (0, 1))
+        return paired_gain(own_s, control_s, confidence)
 
     def _compare(self, head_start: int | None) -> None:
         """Go home, and begin a comparison."""
@@ -242,15 +243,14 @@ class Guard:
     def _prove(self, finalist: int) -> None:
         """Try a finalist against the control. With none left to try, home must at least not lose to it."""
         finalist = self.home if finalist == self.control else finalist
-        self._power = self._model.size_power() if self._timed else self._power
         if finalist == self.control:
             self._rest(None)
         else:
             self._trial = _Rounds(finalist, self.control, self._random)
 
     def _judge(self, rounds: _Rounds) -> None:
-        gain, low, _ = rounds.gain(EARLY_CONFIDENCE)
-        high = rounds.gain(_LIKELY)[2]
+        gain, low, _ = self._gain(rounds, EARLY_CONFIDENCE)
+        high = self._gain(rounds, _LIKELY)[2]
         if low > 0 and gain >= _LEAST_GAIN:
             self._rest(rounds)
         elif high < _LEAST_GAIN or len(rounds.times_s) == LOOKS[-1]:
@@ -266,13 +266,12 @@ class Guard:
     def _run_out(self) -> None:
         """End a comparison that has had its steps."""
         rounds = self._trial if isinstance(self._trial, _Rounds) and self._trial.times_s else None
-        gain, low, _ = rounds.gain(EARLY_CONFIDENCE) if rounds else (0, 0, 0)
+        gain, low, _ = self._gain(rounds, EARLY_CONFIDENCE) if rounds else (0, 0, 0)
         self._rest(rounds if low > 0 and gain >= _LEAST_GAIN else None)
 
     def _rest(self, proof: _Rounds | None) -> None:
         self._trial, self.proof, self.choice = None, proof, proof.finalist if proof else self.home
         self._rested = self._audited = self._step
-        self._power = self._model.size_power() if self._timed else self._power
         self._level.clear()
         self._usual = 0.0
         self._estimate()
@@ -299,16 +298,16 @@ class Guard:
             self._audit = _Rounds(self.choice, self.control, self._random)
             self._least_rounds, self._audit_steps = rounds, 2 * rounds
 
-    def _audited_step(self, audit: _Rounds, finalist: int, time_s: float | None) -> None:
+    def _audited_step(self, audit: _Rounds, finalist: int, timed: _Timed | None) -> None:
         """End an audit that agrees with the proof. One that does not goes on, until it is plain which is right."""
-        audit.record(finalist, time_s)
+        audit.record(finalist, timed)
         if audit.steps % 2:
             return
-        claimed, rounds = self.proof.gain()[0] if self.proof else 0.0, len(audit.times_s)
+        claimed, rounds = self._gain(self.proof)[0] if self.proof else 0.0, len(audit.times_s)
         last = audit.steps >= 2 * _AUDIT_ROUNDS
-        gain, low, high = audit.gain(CONFIDENCE if last else _LIKELY) if rounds else (claimed, -1, 1)
+        gain, low, high = self._gain(audit, CONFIDENCE if last else _LIKELY) if rounds else (claimed, -1, 1)
         agrees = abs(gain - claimed) <= claimed / 4 + _LEAST_GAIN
-        if gain < 0 and rounds > 1 and audit.gain(_LIKELY)[2] < claimed / 2:
+        if gain < 0 and rounds > 1 and self._gain(audit, _LIKELY)[2] < claimed / 2:
             self._compare(None if self.proof else self.choice)
         elif not last and (rounds < self._least_rounds or not agrees):
             self._audit_steps += 0 if agrees and audit.steps < 2 * self._least_rounds else 2 + 2 * (not agrees)
@@ -333,5 +332,6 @@ class Guard:
             margin = _INTERVAL * deviations[finalist]
             gain, low, high = (1 - math.exp(-savings[finalist] - side * margin) for side in (0, -1, 1))
             if self.proof and finalist == self.choice:
-                (gain, low, high), steps = self.proof.gain(), len(self.proof.times_s)
+                # As wide as the one that ended the proof, since a proof ends at a lucky moment.
+                (gain, low, high), steps = self._gain(self.proof, EARLY_CONFIDENCE), len(self.proof.times_s)
             self.estimates[finalist] = Estimate(control_s * (1 - gain), gain, low, high, steps)

@@ -50,6 +50,19 @@ _SHARE, _DELAY, _SPREAD, _STALL, _JUMP = np.array(
 ).T
 
 
+class SizeCurve(NamedTuple):
+    """A parabola in the logarithms of batch size and step time, through the batch of size `usual`."""
+
+    usual: float = 1
+    slope: float = 0
+    bend: float = 0
+
+    def at_usual_s(self, time_s: float, size: float) -> float:
+        """Return what a step would have taken on the usual batch."""
+        log_size = math.log(size / self.usual)
+        return time_s / math.exp(self.slope * log_size + self.bend * log_size**2)
+
+
 class StepModel:
     """The belief about each finalist's effect, in the logarithm of step time."""
 
@@ -120,9 +133,9 @@ class StepModel:
         self._mean[:, _LEVEL] = log_time
         self._cov[:, _LEVEL, _LEVEL], self._cov[:, _SLOPE, _SLOPE] = 3.0**2, (2 * self._drift) ** 2
 
-    def size_power(self) -> float:
-        """Return the power of a batch's size with which a step's time grows."""
-        return float(self._weight @ self._mean[:, _SIZE])
+    def size_curve(self) -> SizeCurve:
+        """Return how a step's time grows with its batch."""
+        return SizeCurve(self._first_size, *(self._weight @ self._mean[:, [_SIZE, _SIZE_SQUARED]]).tolist())
 
     def effects(self) -> Floats:
         """Return each finalist's expected effect. Only their differences have a meaning."""
