@@ -18,8 +18,8 @@ from landscapes import Times, composed
 
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
+from epautotune.search.problem import estimate
 from epautotune.search.replay import ReplayTimer, recorded_problem
-from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
 from epautotune.space.settings import Setting
 from epautotune.sweeps.sweep import read_sweep

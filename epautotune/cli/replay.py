@@ -8,7 +8,7 @@ from typing import Any
 
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
-from epautotune.search.pick import edges
+from epautotune.search.problem import edges
 from epautotune.search.replay import NOISE, ReplayTimer, recorded_problem
 from epautotune.search.strategies import STRATEGIES, search
 from epautotune.space.settings import Setting

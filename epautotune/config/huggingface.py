@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from epautotune.config.syntax import parse_json
-from epautotune.config.values import show, spelling
+from epautotune.config.values import parse_json, show, spelling
 from epautotune.errors import InputError
 from epautotune.files import read_text
 
@@ -169,9 +168,8 @@ def _layers(text: dict[str, Any]) -> list[ChainMap[str, Any]]:
 
 def _flattened(block: Any) -> dict[str, Any]:
     """Return the keys that a layer's table sets, those of its feed-forward part among them."""
-    keys = (
-        {spelling(key): value for key, value in block.items() if value is not None} if isinstance(block, dict) else {}
-    )
+    pairs = block.items() if isinstance(block, dict) else ()
+    keys = {spelling(key): value for key, value in pairs if value is not None}
     inner = (_flattened(keys[name]) for name in ("ffn", "mlp", *_MOE_NESTS) if name in keys)
     return keys | {key: value for part in inner for key, value in part.items()}
 

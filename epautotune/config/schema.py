@@ -1,6 +1,7 @@
-"""The config's tables, and the workload that they describe. Names follow torchtitan's where it has them."""
+"""The config's tables, the workload that they describe, and what is wrong or assumed in it."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,10 +13,14 @@ from epautotune.space.target import Gpu, Target, Transport, Workload
 from epautotune.transports.registry import BACKENDS, TRANSPORTS
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
+Whole = Annotated[int, Field(ge=0, lt=2**31)]
+Axis = Annotated[tuple[Whole, ...], Field(min_length=1)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Table(BaseModel):
+    """Keys follow torchtitan's names where it has them."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
@@ -34,7 +39,7 @@ class Model(Table):
     n_heads: Count | None = None
     vocab_size: Count = 256
     moe_inter_dim: Count | None = None
-    num_shared_experts: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    num_shared_experts: Whole = 0
     score_func: Literal["softmax", "sigmoid"] = "softmax"
     route_norm: bool = False
     route_scale: Amount = 1.0
@@ -91,10 +96,6 @@ class Compile(Table):
     enable: bool = False
     backend: str = "inductor"
     eager_modules: tuple[str, ...] = ()
-
-
-Whole = Annotated[int, Field(ge=0, lt=2**31)]
-Axis = Annotated[tuple[Whole, ...], Field(min_length=1)]
 
 
 class _Search(Table):
@@ -237,3 +238,81 @@ def target_of(
     )
     options = transport.choose_options(workload, transport.stated_options(deepep))
     return Target(transport, release, gpu, workload, num_nodes, token_capacity(config), options=options)
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    """Describe the keys that contradict each other, without the file's name."""
+    yield from routing_conflicts(config.model)
+    parallelism, batch = config.parallelism, config.training.local_batch_size
+    if (shards := parallelism.data_parallel_shard_degree) < 1 and shards != -1:
+        yield f"[parallelism] data_parallel_shard_degree = {shards} is out of range. Use 1 or more, or -1 for the rest."
+    if parallelism.expert_tensor_parallel_degree not in (1, parallelism.tensor_parallel_degree):
+        yield (
+            f"[parallelism] expert_tensor_parallel_degree = {parallelism.expert_tensor_parallel_degree} differs from "
+            f"tensor_parallel_degree = {parallelism.tensor_parallel_degree}. Make them equal, or set it to 1."
+        )
+    if parallelism.pipeline_parallel_degree > 1 and batch % parallelism.pipeline_parallel_microbatch_size:
+        yield (
+            f"[parallelism] pipeline_parallel_microbatch_size = {parallelism.pipeline_parallel_microbatch_size} does "
+            f"not divide [training] local_batch_size = {batch}. Change one of them."
+        )
+    most, tuned = config.deepep.max_tokens, config.deepep.num_tokens
+    if most and tuned and most < tuned:
+        yield f"[deepep] max_tokens = {most} is less than num_tokens = {tuned}. Raise it, or tune for fewer tokens."
+    elif most and not tuned and describes_batch(config) and most < (sent := tokens_per_call(config)):
+        yield f"[deepep] max_tokens = {most} is less than the {sent} tokens a call that [training] gives. Raise it."
+
+
+def routing_conflicts(model: Model) -> Iterator[str]:
+    experts, groups, kept = model.num_experts, model.num_expert_groups, model.num_limited_groups
+    if model.top_k > experts:
+        yield f"[model] top_k = {model.top_k} is more than num_experts = {experts}. Lower top_k."
+    elif groups is None:
+        if kept not in (None, 1):
+            yield f"[model] num_limited_groups = {kept} needs num_expert_groups. Set both, or neither."
+    elif experts % groups:
+        yield f"[model] num_expert_groups = {groups} does not divide num_experts = {experts}. Use a count that does."
+    elif kept and kept > groups:
+        yield f"[model] num_limited_groups = {kept} is more than num_expert_groups = {groups}. Lower it."
+    elif kept and kept * (experts // groups) < model.top_k:
+        yield (
+            f"[model] num_limited_groups = {kept} of {groups} groups leaves a token {kept * (experts // groups)} "
+            f"experts, fewer than top_k = {model.top_k}. Allow more groups, or lower top_k."
+        )
+
+
+def assumed_tokens(config: Config) -> str | None:
+    """Describe the tokens of a call, if a default went into them."""
+    defaults = " and ".join(f"{key} = {getattr(getattr(config, table), key)}" for table, key in _unset(config))
+    return f"{tokens_per_call(config)} tokens a call, from the default {defaults}" if defaults else None
+
+
+def how_to_state(config: Config, ranks_assumed: bool) -> str | None:
+    """Name the keys that would replace the defaults, if there are any."""
+    unset = _unset(config) + [("parallelism", "expert_parallel_degree")] * ranks_assumed
+    keys = ", ".join(f"[{table}] {key}" for table, key in unset)
+    return f"If your job differs, set {keys}, or use `epautotune run`, which reads the job's calls" if keys else None
+
+
+def remarks(config: Config) -> list[str]:
+    """Say where the job's calls will differ from those that are tuned."""
+    found, degree = list(config.hf_remarks), config.parallelism.expert_tensor_parallel_degree
+    if degree > 1 and is_torchtitans(config):
+        found.append("torchtitan does not run DeepEP with an expert_tensor_parallel_degree above 1")
+    elif degree > 1:
+        found.append(
+            f"with expert_tensor_parallel_degree = {degree}, Megatron gives DeepEP {degree} times the ranks, experts "
+            "and top-k. Multiply expert_parallel_degree, num_experts and top_k by it and remove it, or use "
+            "`epautotune run`"
+        )
+    return found
+
+
+def _unset(config: Config) -> list[tuple[str, str]]:
+    """List the keys that the tokens of a call depend on, and that the user did not write."""
+    if config.deepep.num_tokens:
+        return []
+    pipelined = config.parallelism.pipeline_parallel_degree > 1
+    batch = ("parallelism", "pipeline_parallel_microbatch_size") if pipelined else ("training", "local_batch_size")
+    places = batch, ("training", "seq_len")
+    return [(table, key) for table, key in places if key not in getattr(config, table).model_fields_set]

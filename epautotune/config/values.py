@@ -1,87 +1,175 @@
-"""Values as people write them, and plain words for the ones that cannot be used."""
+"""TOML, YAML and JSON text as plain data, within limits that keep a broken file from costing time or memory."""
 
 import difflib
+import itertools
 import json
 import os
 import re
 import reprlib
-import types
+import sys
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Any
+
+from epautotune.errors import InputError
+from epautotune.files import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 ROUTINGS = ("round-robin", "skewed")  # any other `routing` is the path of a recording
+MAX_CONFIG_MB = 1
+MAX_DEPTH = 32
+MAX_JSON_BRACKETS = 2_000_000
+MAX_YAML_ALIASES = 1000
+MAX_YAML_VALUES = 200_000  # with every alias written out
 
-_EXPONENT = re.compile(r"\d+(\.\d*)?[eE][-+]?\d{1,3}")
-_LIMITS = {
-    "greater_than": "above {gt:g}",
-    "greater_than_equal": "{ge:g} or more",
-    "less_than": "below {lt:,.12g}",
-    "less_than_equal": "{le:,.12g} or less",
-}
-
-
-class Unusable(Exception):
-    """Holds the rest of a sentence that starts with `key = value`, and the remedy."""
-
-
-def tidy(annotation: Any, value: Any, folder: Path) -> Any:
-    """Return `value` in the form that the schema takes. Relative paths count from `folder`."""
-    kind = _bare(annotation)
-    if isinstance(value, str):
-        value = value.strip()
-    if get_origin(kind) is tuple:
-        items = value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
-        return [tidy(get_args(kind)[0], item, folder) for item in items]
-    if get_origin(kind) is Literal:
-        return None if value == "" else _choice(value, get_args(kind))
-    if kind in (int, float) and isinstance(value, bool):
-        raise Unusable("holds true or false where a number belongs. Write a number")
-    if kind is int and isinstance(value, str) and _EXPONENT.fullmatch(value):
-        return float(value)
-    if kind is Path and isinstance(value, str | os.PathLike):
-        return _path(value, folder) if value else None
-    return value
+# The parser's cost grows with the square of a dotted key's length, so these are refused before it sees them.
+_LONG_DOTTED_KEY = re.compile(
+    rf"""(?:^|[\[{{,])[ \t]*(?:(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}""", re.MULTILINE
+)
+_NO_BREAK_SPACE = re.compile(r"""("[^"\n]*"|'[^'\n]*')|\xa0""")  # outside quotes, as text from a web page has them
+_YAML_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge")}
 
 
-def tidy_routing(value: Any, folder: Path) -> Any:
-    if not isinstance(value, str | os.PathLike):
-        raise Unusable(f"is not text. Use {', '.join(ROUTINGS)} or the path of a recording")
-    text = str(value).strip()
-    if spelling(text) in map(spelling, ROUTINGS):
-        return _choice(text, ROUTINGS)
-    path = _path(text, folder)
-    if "/" in text or "." in text or os.path.isfile(path):
-        return str(path)
-    raise Unusable(f"is unknown.{suggestion(text, ROUTINGS)} Use {', '.join(ROUTINGS)} or the path of a recording")
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the file's tables. Its suffix picks the format; without a known one, its first statement does."""
+    text = _NO_BREAK_SPACE.sub(lambda found: found[1] or " ", read_text(path, MAX_CONFIG_MB))
+    first = next((line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"), "")
+    guessed = parse_yaml if re.match(r"---|%|\{|[^=\[]*:", first) else parse_toml
+    parsers = {".toml": parse_toml, ".yaml": parse_yaml, ".yml": parse_yaml, ".json": parse_json}
+    data = parsers.get(Path(path).suffix.lower(), guessed)(text, str(path))
+    if not data or not isinstance(data, dict):
+        raise InputError(f"{path}: holds no tables such as [model]. `epautotune init` writes a starter.")
+    return data
 
 
-def is_list(annotation: Any) -> bool:
-    return get_origin(_bare(annotation)) is tuple
+def parse_toml(text: str, origin: str) -> Any:
+    if _LONG_DOTTED_KEY.search(text):
+        raise _too_deep(origin)
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except ValueError as error:
+        cause, _, place = str(error).partition(" (at ")
+        found = re.match(r"line (\d+)", place)
+        line = int(found[1]) if found else text.rstrip().count("\n") + 1 if place else None
+        if re.match("Cannot (overwrite|declare|redefine|mutate)|Duplicate", cause):
+            raise _malformed(origin, "TOML", text, line, "this is set twice", "Keep one of the two") from None
+        remedy = 'Write key = value, with text in straight "quotes", plain numbers, and true or false in lower case'
+        raise _malformed(origin, "TOML", text, line, cause, remedy) from None
+    return _shallow(data, origin)
 
 
-def _bare(annotation: Any) -> Any:
-    """Return the type without its limits and its `| None`."""
-    while get_origin(annotation) in (Annotated, Union, types.UnionType):
-        annotation = next(part for part in get_args(annotation) if part is not type(None))
-    return annotation
+def parse_json(text: str, origin: str, remedy: str = "Correct it, or fetch the file again") -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        data: dict[str, Any] = {}
+        for key, value in pairs:
+            if data.setdefault(key, value) is not value and data[key] != value:
+                raise InputError(f"{origin}: {key[:60]} is set twice, to different values. Keep one of the two.")
+        return data
+
+    if text.count("{") + text.count("[") > MAX_JSON_BRACKETS:
+        raise InputError(f"{origin}: more than the limit of {MAX_JSON_BRACKETS:,} objects and lists. {remedy}.")
+    try:
+        data = json.loads(text, object_pairs_hook=table)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except InputError:
+        raise
+    except ValueError as error:
+        line, cause = getattr(error, "lineno", None), getattr(error, "msg", str(error))
+        raise _malformed(origin, "JSON", text, line, cause, remedy) from None
+    return _shallow(data, origin)
 
 
-def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
-    names = [str(choice) for choice in choices]
-    if not isinstance(value, str | int):
-        raise Unusable(f"is not one word. Use one of {', '.join(names)}")
-    for choice in choices:
-        if spelling(str(choice)) == spelling(show(value) if isinstance(value, int) else value):
-            return choice
-    raise Unusable(f"is unknown.{suggestion(show(value), names)} Use one of {', '.join(names)}")
+def parse_yaml(text: str, origin: str) -> Any:
+    """Parse YAML, leaving scalars to the schema: YAML 1.1 would read 1e-3 as text, `no` as false and 010 as 8."""
+    import yaml  # a tenth of the start-up time, which TOML users need not pay
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    depth = aliases = 0
+    try:
+        # Events come without recursion, so the limits are checked before the composer can overflow its stack.
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > MAX_DEPTH:
+                raise _too_deep(origin)
+            if aliases > MAX_YAML_ALIASES:
+                raise InputError(f"{origin}: more than the limit of {MAX_YAML_ALIASES} aliases. Write the values out.")
+            if (tag := getattr(event, "tag", None)) and tag not in _YAML_TAGS:
+                line = event.start_mark.line + 1 if event.start_mark else None
+                raise _malformed(origin, "YAML", text, line, "tags are not read", "Write a plain value")
+        roots = [root for root in yaml.compose_all(text, loader) if root.value]
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "nesting depth" in cause:  # some builds of the parser look ahead and stop first
+            raise _too_deep(origin) from None
+        remedy = "Write key: value, indented with spaces"
+        raise _malformed(origin, "YAML", text, mark.line + 1 if mark else None, cause, remedy) from None
+    if len(roots) > 1:
+        raise InputError(f"{origin}: line {roots[1].start_mark.line + 1} starts a second document. Keep one.")
+    return _yaml_value(roots[0], origin, itertools.count(1)) if roots else None
 
 
-def _path(value: str | os.PathLike[str], folder: Path) -> Path:
-    if re.search(r"[\x00-\x1f]", str(value)):
-        raise Unusable('holds a control character, as a backslash in "double quotes" makes. Write the path with /')
-    return folder / os.path.expanduser(value)
+def _yaml_value(node: Any, origin: str, count: Iterator[int], depth: int = 1) -> Any:
+    """Turn a node into dicts, lists and text, counting what the aliases expand to."""
+    if next(count) > MAX_YAML_VALUES:
+        raise InputError(f"{origin}: its aliases expand past the limit of {MAX_YAML_VALUES:,} values. Use fewer.")
+    if node.id == "scalar":
+        return None if node.tag.endswith(":null") else node.value
+    if depth > MAX_DEPTH:
+        raise _too_deep(origin)
+    if node.id == "sequence":
+        return [_yaml_value(item, origin, count, depth + 1) for item in node.value]
+    own, merged = dict[str, Any](), dict[str, Any]()
+    for key, item in node.value:
+        place, value = f"{origin}: line {key.start_mark.line + 1}", _yaml_value(item, origin, count, depth + 1)
+        if key.id != "scalar":
+            raise InputError(f"{place}: a key is a list or a mapping. Write a plain name.")
+        if key.value in own:
+            raise InputError(f"{place}: {key.value[:60]} is set twice. Keep one of the two.")
+        if not key.tag.endswith(":merge"):
+            own[key.value] = value
+        elif all(isinstance(base, dict) for base in as_list(value)):
+            merged = {**ChainMap(merged, *as_list(value))}
+        else:
+            raise InputError(f"{place}: << merges something that is no mapping. Name one.")
+    return merged | own
+
+
+def as_list(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, Sequence) and not isinstance(value, str | bytes) else [value]
+
+
+def _shallow(data: Any, origin: str) -> Any:
+    """Return `data`, unless it is nested too deeply."""
+    level = [data] if isinstance(data, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        holders = (holder.values() if isinstance(holder, dict) else holder for holder in level)
+        level = [item for holder in holders for item in holder if isinstance(item, dict | list)]
+    if level:
+        raise _too_deep(origin)
+    return data
+
+
+def _too_deep(origin: str) -> InputError:
+    return InputError(f"{origin}: nested deeper than the limit of {MAX_DEPTH} levels. Check that it is the right file.")
+
+
+def _malformed(origin: str, language: str, text: str, line: int | None, cause: str, remedy: str) -> InputError:
+    place, lines = origin, text.split("\n")
+    if line:
+        content = lines[line - 1].strip()[:80] if line <= len(lines) else ""
+        place += f": line {line}, {content!r}" if content else f": line {line}"
+    return InputError(f"{place}: not valid {language} ({cause[:1].lower()}{cause[1:100]}). {remedy}.")
 
 
 def spelling(name: str) -> str:
@@ -93,11 +181,6 @@ def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(spelling(name[:100]), list(names), 1, cutoff)), None)
 
 
-def suggestion(name: str, names: Iterable[str]) -> str:
-    match = nearest(name, names)
-    return f" Did you mean {match}?" if match else ""
-
-
 def show(value: Any) -> str:
     """Spell a value as a config would, cut to fit a message."""
     try:
@@ -105,24 +188,3 @@ def show(value: Any) -> str:
     except (TypeError, ValueError, RecursionError):
         text = reprlib.repr(value) if isinstance(value, Mapping) else f"<{type(value).__name__}>"
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def explain(error: Mapping[str, Any]) -> str:
-    """Word a pydantic error as the rest of a sentence that starts with `key = value`, and the remedy."""
-    kind, context = error["type"], error.get("ctx", {})
-    verb = f"holds {show(error['input'])}, which is" if isinstance(error["loc"][-1], int) else "is"
-    if kind in _LIMITS:
-        return f"{verb} out of range. Use a number that is {_LIMITS[kind].format(**context)}"
-    if kind == "int_parsing_size":
-        return f"{verb} too large. Use a smaller number"
-    if kind.startswith("int_"):
-        return f"{verb} not a whole number. Write digits alone, as in 4096"
-    if kind.startswith("float_") or kind == "finite_number":
-        return f"{verb} not a finite number. Write it with no unit and a point for decimals, as in 0.5 or 30"
-    if kind.startswith("bool_"):
-        return f"{verb} not a switch. Write true or false"
-    if kind.startswith(("string_", "path_")):
-        return f'{verb} not text. Write it in "quotes"'
-    if kind == "too_short":
-        return "is empty. List at least one value, or remove the key"
-    return f"cannot be used ({error['msg'].removeprefix('Value error, ')}). Change it"

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from epautotune.config.consistency import conflicts
-from epautotune.config.schema import Config, Model
+from epautotune.config.schema import Model, routing_conflicts
 from epautotune.errors import InputError
 from epautotune.moe.exchange import combine, dispatch
 from epautotune.moe.experts import Experts, SharedExperts
@@ -144,7 +143,7 @@ def _shape(given: dict[str, Any], expert_parallel: bool) -> Model:
         where = "".join(f"{key}: " for key in first["loc"])
         remedy = "Pass it, or call setup() first" if first["type"] == "missing" else "Correct the argument"
         raise InputError(f"MoE: {where}{first['msg']}. {remedy}.") from None
-    for conflict in conflicts(Config(model=shape)):
+    for conflict in routing_conflicts(shape):
         raise InputError(f"MoE: {conflict.removeprefix('[model] ')}")
     return shape
 

@@ -1,7 +1,5 @@
 """The Cartesian grid, less what the rules and the memory limit drop, and the one Buffer that serves it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
@@ -9,36 +7,28 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
+from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 from epautotune.files import MB
 from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting
-from epautotune.space.target import Breach, Target, check_shape, first_breach, why_illegal
-
-if TYPE_CHECKING:
-    from epautotune.config.schema import Config
-    from epautotune.space.target import Axes
+from epautotune.space.target import Axes, Breach, Target, check_shape, first_breach, why_illegal
 
 MAX_GRID_POINTS = 1_000_000
+Excluded = dict[str, list[Setting]]  # by reason
 
 
 @dataclass(frozen=True)
 class Space:
     axes: dict[Op, Axes]
     candidates: dict[Op, list[Setting]]  # sorted, the baseline among them
-    excluded: dict[str, list[Setting]]  # by reason
+    excluded: Excluded
     default: Pair
     baseline: Pair
     size: BufferSize  # fits every candidate
     max_sms: int | None  # the most that a winner may use
     short_of_memory: bool  # free memory, not the config, cost it candidates that could have won
     notes: list[str]  # on the candidates that do not fit
-
-
-class _Limit(NamedTuple):
-    bytes: int
-    described: str
 
 
 def build_space(target: Target, config: Config, free_bytes: int | None = None) -> Space:
@@ -53,21 +43,33 @@ def build_space(target: Target, config: Config, free_bytes: int | None = None) -
             "Shorten its lists."
         )
 
-    excluded: dict[str, list[Setting]] = defaultdict(list)
+    excluded: Excluded = defaultdict(list)
     legal = [s for start in default for s in _legal(target, config, start, axes[start.op], excluded)]
     legal = _distinct(target, config, legal, excluded)
     legal += [s for s in default if s not in baseline and s not in legal and not why_illegal(target, s)]
-    legal = _in_room(target, legal, excluded)
-    kept, over_limit = _within(target, legal, baseline, _config_limit(target, config, baseline), excluded)
-    fitting, over_memory = _within(target, kept, baseline, _memory_limit(target, baseline, free_bytes), excluded)
+    kept = _in_room(target, legal, excluded)
+    least, limit_mb, notes = target.size(baseline), config.deepep.search.max_buffer_mb, list[str]()
+    if limit_mb is not None and not target.transport.fixed_bytes:
+        if least.total_bytes > (allowed := int(limit_mb * MB)):
+            raise InputError(
+                f"{config.origin}: [deepep.search] max_buffer_mb = {limit_mb:g} is too little for the baseline, which "
+                f"every candidate is compared with. Raise it to {math.ceil(least.total_bytes / MB)} or more."
+            )
+        kept, notes = _within(target, kept, least, allowed, f"are allowed by max_buffer_mb = {limit_mb:g}", excluded)
+    fitting, over_memory = kept, list[str]()
+    if free_bytes is not None:
+        if least.total_bytes > (free_bytes := max(free_bytes, 0)):
+            raise RunError(
+                f"even the baseline needs {least.total_bytes:,} bytes, and {free_bytes:,} are free on the fullest GPU. "
+                "Tune before the model is loaded"
+            )
+        fitting, over_memory = _within(target, kept, least, free_bytes, "are free on the fullest GPU", excluded)
     candidates = _by_op(target, [*fitting, *(setting for setting in baseline if setting not in fitting)], excluded)
     size = target.size(alike[0] for alike in _size_classes(target, itertools.chain(*candidates.values())))
     max_sms = _max_sms(target, config, max(candidates[op][0].num_sms for op in OPS))
     dropped = set(kept).difference(fitting) if over_memory else ()
-    short_of_memory = any(setting.num_sms <= (max_sms or setting.num_sms) for setting in dropped)
-    return Space(
-        axes, candidates, dict(excluded), default, baseline, size, max_sms, short_of_memory, over_memory + over_limit
-    )
+    is_short = any(setting.num_sms <= (max_sms or setting.num_sms) for setting in dropped)
+    return Space(axes, candidates, dict(excluded), default, baseline, size, max_sms, is_short, over_memory + notes)
 
 
 def at_own_sms(target: Target, config: Config, space: Space) -> list[Setting]:
@@ -81,9 +83,7 @@ def at_own_sms(target: Target, config: Config, space: Space) -> list[Setting]:
     return sorted(settings)
 
 
-def _legal(
-    target: Target, config: Config, start: Setting, axes: Axes, excluded: dict[str, list[Setting]]
-) -> list[Setting]:
+def _legal(target: Target, config: Config, start: Setting, axes: Axes, excluded: Excluded) -> list[Setting]:
     names, legal, breaches = list(start.axes), list[Setting](), Counter[Breach]()
     questions = [
         (rules, operator.itemgetter(*map(names.index, read)), dict[object, Breach | None]())
@@ -110,9 +110,7 @@ def _legal(
     return legal
 
 
-def _distinct(
-    target: Target, config: Config, settings: list[Setting], excluded: dict[str, list[Setting]]
-) -> list[Setting]:
+def _distinct(target: Target, config: Config, settings: list[Setting], excluded: Excluded) -> list[Setting]:
     """Where each costs a compile, keep the smallest of the settings that do the same, and what the user listed."""
     transport, search = target.transport, config.deepep.search
     if not transport.compiles:
@@ -127,7 +125,7 @@ def _distinct(
     return kept
 
 
-def _in_room(target: Target, settings: list[Setting], excluded: dict[str, list[Setting]]) -> list[Setting]:
+def _in_room(target: Target, settings: list[Setting], excluded: Excluded) -> list[Setting]:
     if target.room is None:
         return settings
     kept: list[Setting] = []
@@ -135,29 +133,6 @@ def _in_room(target: Target, settings: list[Setting], excluded: dict[str, list[S
         fits = target.room.covering(target.size(alike[:1])) == target.room
         (kept if fits else excluded["the framework's buffer has no room for it"]).extend(alike)
     return kept
-
-
-def _config_limit(target: Target, config: Config, baseline: Pair) -> _Limit | None:
-    limit_mb = config.deepep.search.max_buffer_mb
-    if limit_mb is None or target.transport.fixed_bytes:
-        return None
-    if (needed := target.size(baseline).total_bytes) > limit_mb * MB:
-        raise InputError(
-            f"{config.origin}: [deepep.search] max_buffer_mb = {limit_mb:g} is too little for the baseline, which "
-            f"every candidate is compared with. Raise it to {math.ceil(needed / MB)} or more."
-        )
-    return _Limit(int(limit_mb * MB), f"max_buffer_mb = {limit_mb:g} allows {int(limit_mb * MB):,}")
-
-
-def _memory_limit(target: Target, baseline: Pair, free_bytes: int | None) -> _Limit | None:
-    if free_bytes is None:
-        return None
-    if (needed := target.size(baseline).total_bytes) > max(free_bytes, 0):
-        raise RunError(
-            f"even the baseline needs {needed:,} bytes, and {max(free_bytes, 0):,} are free on the fullest GPU. "
-            "Tune before the model is loaded"
-        )
-    return _Limit(max(free_bytes, 0), f"{max(free_bytes, 0):,} are free on the fullest GPU")
 
 
 def _size_classes(target: Target, settings: Iterable[Setting]) -> list[list[Setting]]:
@@ -169,23 +144,21 @@ def _size_classes(target: Target, settings: Iterable[Setting]) -> list[list[Sett
 
 
 def _within(
-    target: Target, settings: list[Setting], baseline: Pair, limit: _Limit | None, excluded: dict[str, list[Setting]]
+    target: Target, settings: list[Setting], size: BufferSize, limit_bytes: int, why: str, excluded: Excluded
 ) -> tuple[list[Setting], list[str]]:
-    """Grow one Buffer from the baseline's size while it stays within the limit. Also returns a note on the rest."""
-    if limit is None:
-        return settings, []
-    size, kept, reasons = target.size(baseline), list[Setting](), []
+    """Grow one Buffer from `size` while it stays within the limit. Also returns a note on the rest."""
+    kept, reasons = list[Setting](), []
     for alike in sorted(_size_classes(target, settings), key=lambda alike: target.size(alike[:1]).total_bytes):
         grown = size.covering(target.size(alike[:1]))
-        if grown.total_bytes <= limit.bytes:
+        if grown.total_bytes <= limit_bytes:
             size, kept = grown, kept + alike
         else:
-            reasons.append(f"the Buffer would need {grown.total_bytes:,} bytes, and {limit.described}")
+            reasons.append(f"the Buffer would need {grown.total_bytes:,} bytes, and {limit_bytes:,} {why}")
             excluded[reasons[-1]] += alike
-    return kept, [f"{len(settings) - len(kept)} candidates do not fit. For the smallest, {why}." for why in reasons[:1]]
+    return kept, [f"{len(settings) - len(kept)} candidates do not fit. For the smallest, {one}." for one in reasons[:1]]
 
 
-def _by_op(target: Target, settings: list[Setting], excluded: dict[str, list[Setting]]) -> dict[Op, list[Setting]]:
+def _by_op(target: Target, settings: list[Setting], excluded: Excluded) -> dict[Op, list[Setting]]:
     """Sort the candidates by op. Where the ops share num_sms, only counts that have candidates for both are kept."""
     shared = set.intersection(*({s.num_sms for s in settings if s.op == op} for op in OPS))
     candidates: dict[Op, list[Setting]] = {op: [] for op in OPS}

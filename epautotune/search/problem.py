@@ -1,15 +1,15 @@
-"""What a search is given, how its candidates lie to each other, and what it returns."""
+"""What a search is given, and how its times become a choice: the curve over SM counts, the pick and the finalists."""
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import cycle, zip_longest
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from itertools import pairwise
+from statistics import fmean, median_low
+from typing import TYPE_CHECKING, Protocol
 
 from epautotune.space.settings import OPS, Op, Setting
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a replay needs no config, which is slow to import
     from epautotune.config.schema import DeepEP
     from epautotune.search.candidates import Space
     from epautotune.space.target import Target
@@ -82,12 +82,8 @@ class Problem:
 
     def parts(self) -> list["Problem"]:
         """Split it into the problems that each choose one SM count."""
-        if self.shares_sms:
-            return [self]
-        return [
-            replace(self, candidates={op: settings}, default={op: self.default[op]} if op in self.default else {})
-            for op, settings in self.candidates.items()
-        ]
+        alone = (replace(self, candidates={op: settings}) for op, settings in self.candidates.items())
+        return [self] if self.shares_sms else list(alone)
 
 
 @dataclass(frozen=True)
@@ -107,66 +103,127 @@ class Outcome:
     finished: bool  # False when time ran out
 
 
-T = TypeVar("T")
+_LOWEST = {"num_sms": 2}  # one channel; every other axis starts at 1
 
 
-def spread(items: Sequence[T]) -> list[T]:
-    """Order from coarse to fine, last item first, so any prefix covers the range and a burst spares neighbours."""
-    backwards = items[::-1]
-    return [backwards[i] for i in sorted(range(len(items)), key=lambda i: -(i & -i) if i else -len(items))]
+def curve_of(problem: Problem, times_us: Mapping[Setting, float]) -> list[CurvePoint]:
+    """Return each op's fastest setting at every SM count that has one for all ops. The first timed wins a tie.
+
+    Where ops have their own counts, one that was not timed at a count keeps its setting from the count below.
+    """
+    best: dict[int, dict[Op, Setting]] = {}
+    for setting, time_us in times_us.items():
+        settings = best.setdefault(setting.num_sms, {})
+        if setting.op not in settings or time_us < times_us[settings[setting.op]]:
+            settings[setting.op] = setting
+    if not problem.shares_sms:
+        for fewer, num_sms in pairwise(sorted(best)):
+            best[num_sms] = best[fewer] | best[num_sms]
+    return [
+        CurvePoint(num_sms, settings, sum(times_us[setting] for setting in settings.values()))
+        for num_sms, settings in sorted(best.items())
+        if len(settings) == len(problem.candidates)
+    ]
 
 
-def sm_order(counts: set[int], allows: Callable[[int], bool]) -> list[int]:
-    """Order SM counts from coarse to fine under the cap, then those above it."""
-    return spread(sorted(filter(allows, counts))) + sorted(num_sms for num_sms in counts if not allows(num_sms))
+def pick_point(curve: Sequence[CurvePoint], max_sms: int | None, sm_tolerance: float) -> CurvePoint | None:
+    """Return the point with the fewest SMs whose time is within `sm_tolerance` of the best time under the cap."""
+    allowed = [point for point in curve if max_sms is None or point.num_sms <= max_sms]
+    if not allowed:
+        return None
+    limit_us = min(point.time_us for point in allowed) * (1 + sm_tolerance)
+    return min((point for point in allowed if point.time_us <= limit_us), key=lambda point: point.num_sms)
 
 
-def in_turns(lines: Iterable[Sequence[Setting]]) -> list[Setting]:
-    """Order each op's line from coarse to fine, with the ops taking turns."""
-    return [setting for turn in zip_longest(*map(spread, lines)) for setting in turn if setting]
+def pick_of(problem: Problem, times_us: Mapping[Setting, float]) -> CurvePoint | None:
+    """Apply the cap and the tolerance to each SM count that the problem has to choose."""
+    settings: dict[Op, Setting] = {}
+    for part in problem.parts():
+        curve = curve_of(part, {s: time_us for s, time_us in times_us.items() if s.op in part.candidates})
+        if (point := pick_point(curve, part.max_sms, part.tolerance)) is None:
+            return None
+        settings |= point.settings
+    return CurvePoint(max(s.num_sms for s in settings.values()), settings, sum(times_us[s] for s in settings.values()))
 
 
-class Lattice:
-    def __init__(self, candidates: Sequence[Setting]) -> None:
-        self.size = len(candidates)
-        self.at: dict[int, list[Setting]] = {}  # by SM count
-        for setting in candidates:
-            self.at.setdefault(setting.num_sms, []).append(setting)
-        # Times follow ratios of sizes, so places are logarithms. 0 means unchunked or automatic: beyond the largest.
-        self._places: dict[str, dict[int, float]] = {}
-        knobs = [name for name, _ in reversed(candidates[0].swept)] if candidates else []  # the most telling first
-        for axis in ("num_sms", *knobs):
-            values = {getattr(setting, axis) for setting in candidates}
-            if len(values) > 1:
-                self._places[axis] = {value: math.log(value or 2 * max(values)) for value in values}
-        self.knobs = [axis for axis in knobs if axis in self._places]
+def conclude(problem: Problem, times_us: Mapping[Setting, float], finished: bool) -> Outcome:
+    return Outcome(pick_of(problem, times_us), curve_of(problem, times_us), times_us, finished)
 
-    def place(self, setting: Setting) -> tuple[float, ...]:
-        return tuple(places[getattr(setting, axis)] for axis, places in self._places.items())
 
-    def middle(self, num_sms: int) -> Setting:
-        """Return a start for a search that has no default."""
-        settings = self.at[num_sms]
-        for axis in self.knobs:
-            values = sorted({getattr(setting, axis) for setting in settings})
-            settings = [setting for setting in settings if getattr(setting, axis) == values[(len(values) - 1) // 2]]
-        return settings[0]
+def edges(problem: Problem, settings: Mapping[Op, Setting], key_of: Callable[[Op, str], str]) -> list[str]:
+    """Return a sentence for each winning value at the end of a swept axis, beyond which a better one may lie."""
+    sentences = []
+    for op, winner in settings.items():
+        candidates, default = problem.candidates[op], problem.default.get(op)
+        for axis, value in winner.axes.items():
+            # The default joins every grid, so it makes no sweep of a single value. 0 is a mode, not a size.
+            swept = {getattr(setting, axis) for setting in candidates if setting != default} - {0}
+            if not value or len(swept) < 2:
+                continue
+            if default and getattr(default, axis):
+                swept.add(getattr(default, axis))
+            key = key_of(op, axis)
+            if value >= max(swept):
+                sentences.append(f"{key} = {value} is the largest value tried; a larger one may be faster.")
+            elif _LOWEST.get(axis, 1) < value <= min(swept):
+                sentences.append(f"{key} = {value} is the smallest value tried; a smaller one may do as well.")
+    return list(dict.fromkeys(sentences))
 
-    def nearest(self, origin: Setting, num_sms: int, failed: Container[Setting]) -> Setting | None:
-        """Return the candidate at `num_sms` whose other knobs are most like those of `origin`."""
-        usable = (setting for setting in self.at[num_sms] if setting not in failed)
-        return min(usable, key=lambda setting: self._distance(origin, setting), default=None)
 
-    def line(self, origins: Sequence[Setting], axis: str, failed: Container[Setting]) -> list[Setting]:
-        """List the candidate at each value of `axis` nearest to each of `origins` in turn. It bends around gaps."""
-        groups: dict[float, list[Setting]] = {}
-        for setting in self.at[origins[0].num_sms]:
-            if setting not in failed:
-                groups.setdefault(self._places[axis][getattr(setting, axis)], []).append(setting)
-        return [
-            origins[0] if origins[0] in groups[place] else min(groups[place], key=partial(self._distance, origin))
-            for place, origin in zip(sorted(groups), cycle(origins))
-        ]
+_CHALLENGERS = 4
+FEWER = 0.55  # of the baseline's SMs: the best count in the one published sweep where fewer won was half the default
 
-    def _distance(self, a: Setting, b: Setting) -> float:
-        return sum(abs(self._places[k][getattr(a, k)] - self._places[k][getattr(b, k)]) for k in self.knobs)
+
+def choose_finalists(
+    curve: Sequence[CurvePoint], baseline_sms: int, pick_sms: int, sm_tolerance: float
+) -> list[CurvePoint]:
+    """Return points on both sides of the baseline, spread up to where more SMs stop making transfers faster."""
+    points = {point.num_sms: point for point in curve}
+    fewer, more = [n for n in points if n < baseline_sms], [n for n in points if n > baseline_sms]
+    chosen = {pick_sms} & points.keys() - {baseline_sms}
+    if fewer:
+        chosen.add(min(fewer, key=lambda n: log_distance(n, FEWER * baseline_sms)))
+    if more and (level := pick_point(curve, None, sm_tolerance)):
+        chosen.add(max(level.num_sms, min(more)))
+    rest = [n for n in points if n < max(chosen | {baseline_sms}) and n not in chosen | {baseline_sms}]
+    while rest and len(chosen) < _CHALLENGERS:
+        between = [n for n in rest if n > min(chosen)] or rest
+        chosen.add(widest := max(between, key=lambda n: min(log_distance(n, m) for m in chosen | {baseline_sms})))
+        rest.remove(widest)
+    return [points[n] for n in sorted(chosen)]
+
+
+def log_distance(one: float, other: float) -> float:
+    return abs(math.log(one / other))
+
+
+# Interference only ever slows a call, so only slow samples count as spikes.
+_SPIKE_SIGMAS = 5  # above the fastest eighth, which is itself about one below the mean
+_MAD_TO_SIGMA = 1.4826
+_LEAST_NOISE = 0.02  # a handful of samples can agree by chance
+
+
+def log_time(time_us: float) -> float:
+    """Return the logarithm, in which noise is the same size at every time. A coarse clock can read 0."""
+    return math.log(max(time_us, 1e-9))
+
+
+def without_spikes(log_times: Sequence[float], noise: float) -> list[float]:
+    """Drop the times far above the fastest eighth, which catches even a burst over most of the samples."""
+    limit = sorted(log_times)[(len(log_times) - 1) // 8] + _SPIKE_SIGMAS * noise
+    return [value for value in log_times if value <= limit]
+
+
+def estimate(samples: Sequence[float]) -> float:
+    """Return the geometric mean of one or more times, less their spikes."""
+    logs = sorted(map(log_time, samples))
+    middle = median_low(logs)
+    noise = _MAD_TO_SIGMA * median_low(abs(value - middle) for value in logs)
+    kept = without_spikes(logs, max(noise, _LEAST_NOISE))
+    return min(samples) * math.exp(fmean(value - kept[0] for value in kept))
+
+
+def noise_of(differences: Sequence[float]) -> float:
+    """Return one sample's standard deviation, from the absolute differences between repeats of the same settings."""
+    limit = _SPIKE_SIGMAS * _MAD_TO_SIGMA * median_low(differences)
+    return math.sqrt(fmean(value**2 for value in differences if value <= limit) / 2)

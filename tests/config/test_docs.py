@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from epautotune.config.keys import schema
-from epautotune.config.load import load_config
+from epautotune.config.load import load_config, schema
 from epautotune.config.torchtitan import FLAVORS
 from tests.support.deep_ep_env import ROOT
 

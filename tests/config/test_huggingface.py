@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from epautotune.config.sizes import remarks
+from epautotune.config.schema import remarks
 
 
 def hf(model_type, hidden, **keys):

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from epautotune.config.keys import schema
-from epautotune.config.load import load_config
+from epautotune.config.load import load_config, schema
 from epautotune.errors import InputError
 
 SHAPE = "[model]\ndim = 256\nnum_experts = 8\ntop_k = 2\n"

@@ -4,7 +4,7 @@ import pytest
 
 import epautotune
 from epautotune.config.load import load_config
-from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
+from epautotune.config.schema import assumed_tokens, how_to_state, remarks
 
 MODEL = {"dim": 256, "num_experts": 8, "top_k": 2}
 FLAVOR = {"name": "qwen3", "flavor": "30B-A3B"}
@@ -27,7 +27,7 @@ def test_each_default_in_the_token_count_is_named(tables, tokens, default):
     config = load_config({"model": MODEL} | tables)
     for same in (config, load_config(config, ["deepep.fp8=true"])):
         assert assumed_tokens(same) == f"{tokens} tokens a call, from the default {default}"
-        assert f"] {default.split()[0]}. `epautotune run`" in how_to_state(same, False)
+        assert default.split()[0] in how_to_state(same, False)
 
 
 @pytest.mark.parametrize("tables", [{"training": {"local_batch_size": 8, "seq_len": 512}}, {"deepep.num_tokens": 8}])

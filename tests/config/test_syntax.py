@@ -94,7 +94,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
 REFUSED = [
     ("a.toml", "", "holds no tables"),
     ("a.yaml", "# nothing\n", "holds no tables"),
-    ("a.yaml", "- 1\n", "is not made of tables"),
+    ("a.yaml", "- 1\n", "holds no tables"),
     ("a.toml", "[model]\ndim = 1\ndim = 2\n", "line 3, 'dim = 2': not valid TOML (this is set twice)"),
     ("a.toml", "[deepep]\nautotune = True\n", "line 2, 'autotune = True'"),
     ("a.toml", "[deepep.search]\nnum_sms = [1,\n", "line 2"),

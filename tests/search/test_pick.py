@@ -1,8 +1,6 @@
 import pytest
 
-from epautotune.search.pick import edges, pick_point
-from epautotune.search.problem import CurvePoint, Problem
-from epautotune.search.statistic import estimate
+from epautotune.search.problem import CurvePoint, Problem, edges, estimate, pick_point
 from epautotune.space.settings import OPS
 from epautotune.transports.registry import transport_named
 from tests.search.support import make_problem, make_setting

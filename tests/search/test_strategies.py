@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from epautotune.search.pick import pick_point
+from epautotune.search.problem import pick_point
 from epautotune.search.strategies import STRATEGIES
 from tests.search.support import SMS, make_problem, run
 
