@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from epautotune.config.schema import Model
 from epautotune.errors import InputError
-from epautotune.moe.grouped import grouped_matmul
-from epautotune.moe.permute import Pairs, permute, scale, sort_pairs, unpermute
+from epautotune.moe.permute import Pairs, grouped_matmul, permute, scale, sort_pairs, unpermute
 from epautotune.moe.shares import Share, current_share, watch
 from epautotune.state import STATE
 

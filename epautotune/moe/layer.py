@@ -58,7 +58,7 @@ class MoE(nn.Module):
         # `verify` steps in here to see each token's gradient.
         self._dispatch: Callable[..., Any] = functools.partial(dispatch, num_experts=shape.num_experts)
         self.router = Router(shape)
-        self.experts = Experts(shape, _share(shape) if expert_parallel else Share())
+        self.experts = Experts(shape, current_share() if expert_parallel else Share())
         self.shared_experts = SharedExperts(shape) if shape.num_shared_experts else None
         balanced = shape.load_balance_coeff is not None
         self.register_buffer("expert_bias", torch.zeros(shape.num_experts, dtype=torch.float32) if balanced else None)
@@ -133,8 +133,7 @@ class MoE(nn.Module):
 
 
 def _shape(given: dict[str, Any], expert_parallel: bool) -> Model:
-    if expert_parallel:
-        STATE.active()
+    work = STATE.active()[0].target.workload if expert_parallel else None
     stored = STATE.config.model.model_dump(exclude_unset=True) if STATE.config else {}
     try:
         shape = Model.model_validate(stored | given)
@@ -145,16 +144,10 @@ def _shape(given: dict[str, Any], expert_parallel: bool) -> Model:
         raise InputError(f"MoE: {where}{first['msg']}. {remedy}.") from None
     for conflict in routing_conflicts(shape):
         raise InputError(f"MoE: {conflict.removeprefix('[model] ')}")
-    return shape
-
-
-def _share(shape: Model) -> Share:
-    backend, _ = STATE.active()
-    workload = backend.target.workload
-    if shape.num_experts != workload.num_experts or shape.dim > workload.hidden or shape.top_k > workload.top_k:
+    if work and (shape.num_experts != work.num_experts or shape.dim > work.hidden or shape.top_k > work.top_k):
         raise InputError(
             f"MoE: dim {shape.dim}, {shape.num_experts} experts and top_k {shape.top_k} do not fit what setup() "
-            f"prepared: dim up to {workload.hidden}, {workload.num_experts} experts and top_k up to {workload.top_k}. "
+            f"prepared: dim up to {work.hidden}, {work.num_experts} experts and top_k up to {work.top_k}. "
             "Change [model] or the arguments."
         )
-    return current_share()
+    return shape

@@ -5,19 +5,45 @@ dispatch to combine, and whose gradient leads back. Without it autograd skips bo
 experts did not run, and inductor deletes a call that returns no rows.
 """
 
+import itertools
+import weakref
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from epautotune.errors import InputError
+from epautotune.errors import InputError, RunError
 from epautotune.moe import fp8
-from epautotune.moe.handles import issue, look_up
 from epautotune.moe.peers import peers_of
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
 from epautotune.transports.patch import in_backward
 from epautotune.transports.protocol import Backend, Route
+
+_serial = itertools.count(1)
+
+
+def issue(entry: object) -> Tensor:
+    """Return a ticket, a one-element CPU tensor, as which a Python object can travel through graphs.
+
+    The entry lives as long as the ticket's storage, which checkpointing and compiled graphs keep under new tensors.
+    Freeing it in the backward pass instead would leak under no_grad and break retain_graph.
+    """
+    key = next(_serial)
+    ticket = torch.tensor([key], device="cpu")
+    STATE.handles[key] = entry
+    weakref.finalize(ticket.untyped_storage(), STATE.handles.pop, key, None)
+    return ticket
+
+
+def look_up(ticket: Tensor, consume: bool = False) -> Any:
+    key = int(ticket.numpy()[0])
+    if key not in STATE.handles:
+        raise RunError(
+            "this handle is no longer live. Wait on a combine only once, finish the backward pass before shutdown(), "
+            "and let hooks that offload saved tensors pass CPU tensors through uncopied."
+        )
+    return STATE.handles.pop(key) if consume else STATE.handles[key]
 
 
 class _Dispatched(NamedTuple):
@@ -51,16 +77,11 @@ def _count_dispatch(num_tokens: int, recorded: bool = False) -> None:
         STATE.layer.forward(num_tokens, recorded)
 
 
-def refuse(problem: str, like: tuple[int, int, torch.dtype] | None = None) -> NoReturn:
-    """Raise in place of a dispatch, on all ranks. `like` is the others' width, k and dtype, by default the last."""
-    _count_dispatch(0)
-    _refuse_counted(problem, like)
-
-
-def _refuse_counted(problem: str, like: tuple[int, int, torch.dtype] | None = None) -> NoReturn:
-    backend, settings = STATE.active()
-    peers = peers_of(backend)
-    hidden, top_k, dtype = like or peers.last_call
+def refuse(problem: str, like: tuple[int, int, torch.dtype], counted: bool = False) -> NoReturn:
+    """Raise in place of a dispatch, on all ranks. `like` is the width, k and dtype of the others' call."""
+    if not counted:
+        _count_dispatch(0)
+    (backend, settings), (hidden, top_k, dtype) = STATE.active(), like
 
     def take_part() -> None:
         x, weights = (torch.zeros(0, width, dtype=torch.float32, device=backend.device) for width in (hidden, top_k))
@@ -68,7 +89,7 @@ def _refuse_counted(problem: str, like: tuple[int, int, torch.dtype] | None = No
         backend.expect(settings.combine)
         backend.dispatch(payload, weights.long(), weights, settings.dispatch).wait()
 
-    peers.refuse(problem, take_part)
+    peers_of(backend).refuse(problem, take_part)
 
 
 def _spread(topk_idx: Tensor, local_experts: int, places: int) -> Tensor:
@@ -105,15 +126,14 @@ def dispatch(
         backend.expect(settings.combine)
         got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
     except InputError as error:  # which comes before anything is sent
-        _refuse_counted(str(error))
+        refuse(str(error), peers.last_call, counted=True)
     except RuntimeError:
         peers.hear(failed=True)
         raise
     peers.hear()
     if not stated:
         peers.review_experts(got.route.counts)
-    recomputing = in_backward()
-    if STATE.recorder and not recomputing:
+    if STATE.recorder and not in_backward():
         STATE.recorder(topk_idx)
     if isinstance(got.x, tuple):
         rows, values, scales = x.new_empty_strided(got.x[0].shape, (0, 0)), got.x[0], got.x[1].contiguous()
@@ -125,15 +145,7 @@ def dispatch(
 
 
 @dispatch.register_fake
-def _(
-    x: Tensor,
-    topk_idx: Tensor,
-    topk_weights: Tensor,
-    local_experts: int,
-    values: Tensor | None,
-    scales: Tensor | None,
-    stated: bool,
-) -> tuple[Tensor, ...]:
+def _(x: Tensor, topk_idx: Tensor, topk_weights: Tensor, local_experts: int, values: Any, scales: Any, _: bool) -> Any:
     num_rows = torch.library.get_ctx().new_dynamic_size()
 
     def received(sent: Tensor | None) -> Tensor:
@@ -199,17 +211,15 @@ def _(x: Tensor, ticket: Tensor, overlap: bool) -> Tensor:
 
 
 @torch.library.custom_op("epautotune::combine_wait", mutates_args=())
-def combine_wait(
-    x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Tensor, num_tokens: int
-) -> Tensor:
+def combine_wait(x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Tensor, tokens: int) -> Tensor:
     """Taking `x` again gives it a gradient, and keeps a compiled graph from reusing it while it is being sent."""
     sums = look_up(started, consume=True).wait()[0].to(x.dtype)
     return sums if plus is None else sums.add_(plus)
 
 
 @combine_wait.register_fake
-def _(x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Tensor, num_tokens: int) -> Tensor:
-    return x.new_empty(num_tokens, x.shape[1])
+def _(x: Tensor, plus: Tensor | None, link: Tensor, ticket: Tensor, started: Tensor, tokens: int) -> Tensor:
+    return x.new_empty(tokens, x.shape[1])
 
 
 @torch.library.custom_op("epautotune::combine_backward", mutates_args=())

@@ -1,10 +1,15 @@
-"""From received rows to (row, expert) pairs sorted by expert, and back, with no padding, atomics or host sync."""
+"""From received rows to (row, expert) pairs sorted by expert, each expert's products over them, and back.
+
+There is no padding, and no atomics or host sync.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_MOST_GROUPS = 1023
 
 
 class Pairs(NamedTuple):
@@ -41,30 +46,23 @@ def _(topk_idx: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
 
 def permute(x: Tensor, pairs: Pairs) -> Tensor:
     """[rows, width] to [pairs, width]."""
-    return _Permute.apply(x, pairs.rows, pairs.by_row, pairs.starts, pairs.places)
+    return _Move.apply(x, True, pairs.rows, pairs.by_row, pairs.starts, pairs.places)
 
 
 def unpermute(x: Tensor, pairs: Pairs) -> Tensor:
     """[pairs, width] to [rows, width], summed in FP32 and in slot order, in one pass."""
-    return _Unpermute.apply(x, pairs.rows, pairs.by_row, pairs.starts, pairs.places)
+    return _Move.apply(x, False, pairs.rows, pairs.by_row, pairs.starts, pairs.places)
 
 
-# Each is the other's backward, where autograd's own would add with atomics. A compiler sees through both.
-class _Permute(torch.autograd.Function):
+class _Move(torch.autograd.Function):
+    """Each direction is the other's backward, where autograd's own would add with atomics. A compiler sees through."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor, by_row: Tensor, starts: Tensor, places: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, out: bool, rows: Tensor, by_row: Tensor, starts: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(rows, by_row, starts, places)
-        return x.index_select(0, rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Unpermute.apply(grad, *ctx.saved_tensors), None, None, None, None
-
-
-class _Unpermute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor, by_row: Tensor, starts: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, by_row, starts, places)
+        ctx.out = out
+        if out:
+            return x.index_select(0, rows)
         if torch.compiler.is_compiling():
             return _sum_slots(x, places)
         if not len(x):
@@ -74,7 +72,7 @@ class _Unpermute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Permute.apply(grad, *ctx.saved_tensors), None, None, None, None
+        return _Move.apply(grad, not ctx.out, *ctx.saved_tensors), None, None, None, None, None
 
 
 def _sum_slots(x: Tensor, places: Tensor) -> Tensor:
@@ -94,3 +92,68 @@ def scale(x: Tensor, scores: Tensor) -> Tensor:
     # same bits from one kernel each way.
     mean, variance = torch.zeros_like(scores), torch.ones_like(scores)
     return torch.native_batch_norm(x.unsqueeze(0), scores, None, mean, variance, False, 0.0, 0.0)[0].squeeze(0)
+
+
+def _has_kernel(x: Tensor, widths: tuple[int, ...], num_groups: int) -> bool:
+    """Tell whether torch has a grouped GEMM. Its own fallback syncs, where our loops read `counts` on the CPU."""
+    return (
+        x.is_cuda
+        and x.dtype == torch.bfloat16
+        and torch.__version__ >= "2.9"
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(x.device) in ((9, 0), (10, 0))
+        and num_groups <= _MOST_GROUPS
+        and all(width % 8 == 0 for width in widths)
+    )
+
+
+@torch.library.custom_op("epautotune::grouped_matmul", mutates_args=())
+def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
+    """`x` [pairs, in] times `weight` [experts, in, out]. An op of our own, as torch's compiles for BF16 only."""
+    if len(x) and _has_kernel(x, weight.shape[1:], len(weight)):
+        return torch._grouped_mm(x.contiguous(), weight, offs=ends)
+    result, sizes = x.new_empty(len(x), weight.shape[2]), counts.numpy().tolist()
+    for part, matrix, out in zip(x.split(sizes), weight, result.split(sizes), strict=True):
+        torch.mm(part, matrix, out=out)
+    return result
+
+
+@torch.library.custom_op("epautotune::grouped_outer", mutates_args=())
+def grouped_outer(left: Tensor, right: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's `left.T @ right`: [experts, left's width, right's width]."""
+    sizes, widths = counts.numpy().tolist(), (left.shape[1], right.shape[1])
+    if len(left) and _has_kernel(left, widths, len(sizes)):
+        result = torch._grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
+        for expert, size in enumerate(sizes):
+            if not size:  # the kernel need not write the result of an empty group
+                result[expert].zero_()
+        return result
+    result = left.new_empty(len(sizes), *widths)
+    for first, second, out in zip(left.split(sizes), right.split(sizes), result, strict=True):
+        torch.mm(first.T, second, out=out)
+    return result
+
+
+@grouped_matmul.register_fake
+def _(x: Tensor, weight: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[2])
+
+
+@grouped_outer.register_fake
+def _(left: Tensor, right: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
+    return left.new_empty(counts.shape[0], left.shape[1], right.shape[1])
+
+
+def save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, counts, ends = ctx.saved_tensors
+    grad_x = grouped_matmul(grad, weight.mT, counts, ends) if ctx.needs_input_grad[0] else None
+    # Weights are stored [experts, out, in], and this gives their gradient the same layout.
+    grad_weight = grouped_outer(grad, x, counts, ends).mT if ctx.needs_input_grad[1] else None
+    return grad_x, grad_weight, None, None
+
+
+grouped_matmul.register_autograd(_differentiate, setup_context=save_inputs)

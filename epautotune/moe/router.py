@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from epautotune.config.schema import Model
+from epautotune.moe.permute import save_inputs
 
 _HAS_MIXED_MM = torch.__version__ >= "2.9" and torch.version.hip is None
 
@@ -28,10 +29,6 @@ def _(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     x, weight = ctx.saved_tensors
     # Both results are rounded to their input's dtype anyway, so these two products can use the tensor cores.
@@ -39,7 +36,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         return grad.to(x.dtype) @ weight.to(x.dtype), grad.T.to(weight.dtype) @ x.to(weight.dtype)
 
 
-router_logits.register_autograd(_differentiate, setup_context=_save)
+router_logits.register_autograd(_differentiate, setup_context=save_inputs)
 
 
 class Router(nn.Module):

@@ -8,15 +8,16 @@ its copies and optimizers, and torch has no hook that sees them all, so `watch` 
 import collections
 import contextlib
 import functools
+import inspect
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict_saver
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, state_dict_saver
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -34,6 +35,10 @@ _SPLIT: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()  
 _REMEDY = (
     "Give each rank the file that it saved. To change the number of ranks, use torch.distributed.checkpoint or a "
     "state dict of all experts"
+)
+_LOST = (
+    "A checkpoint keeps ONLY ONE RANK'S VALUES of plain tensors, and some differ between ranks. Give copies of experts "
+    "their parameters' shapes, and average the other gradients over the ranks."
 )
 
 
@@ -103,32 +108,18 @@ class Share(NamedTuple):
         return isinstance(tensor, DTensor) and len({*self.ranks} & {*tensor.device_mesh.mesh.flatten().tolist()}) > 1
 
     def warn_if_repeated(self, name: str, saved: Tensor, own: Tensor) -> None:
-        """Warn if another rank has loaded the same values as other experts. Waits for no rank."""
+        """Warn if another rank has loaded the same values as other experts."""
         unlabelled = saved.shape == own.shape and not isinstance(saved, DTensor) and not hasattr(saved, _LABEL)
-        if len(self.ranks) == 1 or not unlabelled or saved.is_meta or not dist.is_initialized():
-            return
-        sample = saved.detach()[:, 0].float().cpu().numpy().tobytes()
-        key = f"epautotune/loaded/{len(self.ranks)}/{name}/{zlib.crc32(sample)}"
-        with contextlib.suppress(RuntimeError):  # loading does not need the store
-            if (other := int(job_store().compare_set(key, "", str(self.place)))) != self.place:
-                logger.warning(
-                    "%s: ranks %d and %d of the group loaded the same experts. Unless that is meant, THE OTHER "
-                    "EXPERTS ARE LOST. %s",
-                    *(name, other, self.place, _REMEDY),
-                )
+        if len(self.ranks) > 1 and unlabelled and not saved.is_meta and dist.is_initialized():
+            key = f"loaded/{len(self.ranks)}/{name}/{_checksum([saved[:, 0]])}"
+            if _first_word(key, str(self.place)) != str(self.place):
+                logger.warning(f"%s: another rank loaded the same experts, so THE OTHERS MAY BE LOST. {_REMEDY}", name)
 
-    def warn_if_unlike(self, values: dict[str, Any], size: int) -> None:
-        """Warn if plain tensors that could be matrices of `size` values differ from rank to rank. Waits for no rank."""
-        plain = {key: one for key, one in values.items() if type(one) in (Tensor, torch.nn.Parameter)}
-        sample = str([plain[key].flatten()[:8].tolist() for key in sorted(plain) if not plain[key].numel() % size])
-        key, checksum = f"epautotune/saved/{self.ranks[0]}/{len(self.ranks)}/{size}", str(zlib.crc32(sample.encode()))
-        with contextlib.suppress(RuntimeError):  # saving does not need the store
-            serial = (job_store().add(key, 1) - 1) // len(self.ranks)
-            if job_store().compare_set(f"{key}/{serial}", "", checksum).decode() != checksum:
-                logger.warning(
-                    "This checkpoint keeps ONLY ONE RANK'S VALUES of plain tensors that differ between ranks. Give "
-                    "copies of experts their parameters' shapes, and average the other gradients over the ranks."
-                )
+    def differs(self, topic: str, tensors: dict[str, Tensor]) -> bool:
+        """Tell whether the group's first rank to ask had other values under these keys. All must ask; none waits."""
+        word = f"{zlib.crc32(str([*tensors]).encode())} {_checksum(one.flatten()[:8] for one in tensors.values())}"
+        first = _first_word(f"saved/{self.ranks[0]}/{len(self.ranks)}/{topic}", word, askers=len(self.ranks))
+        return first != word and first.split()[0] == word.split()[0]
 
     def _mesh(self, tensor: Tensor) -> DeviceMesh:
         """Return a mesh of the group, followed by FSDP's dimensions if it shards `tensor`. Makes no collective call."""
@@ -155,6 +146,18 @@ def current_share() -> Share:
     """Return this rank's place in the group of `setup()`."""
     group = STATE.backend.group if STATE.backend else None
     return Share(tuple(dist.get_process_group_ranks(group)), group.rank()) if group else Share()
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    return str(zlib.crc32(str([one.tolist() for one in tensors]).encode()))
+
+
+def _first_word(key: str, word: str, askers: int = 0) -> str:
+    """Return the `word` of the first rank to use `key`. With `askers`, each so many calls start afresh."""
+    with contextlib.suppress(RuntimeError):  # saving and loading do not need the store
+        serial = (job_store().add(f"epautotune/{key}", 1) - 1) // askers if askers else 0
+        return job_store().compare_set(f"epautotune/{key}/{serial}", "", word).decode()
+    return word
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -232,12 +235,27 @@ def _with_joined(state_dict: dict[str, Any]) -> dict[str, Any]:
     return unflatten_state_dict(values | joined, paths) if (joined := _joined(values)) else state_dict
 
 
-def _save_checkpoint(save: Callable[..., Any], state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    values, _ = flatten_state_dict(state_dict := _with_joined(state_dict))
-    if dist.is_initialized() and not kwargs.get("no_dist"):
-        for share, size in {(experts.share, experts.w1.shape[1:].numel()) for experts in list(_SPLIT)}:
-            share.warn_if_unlike(values, size)
-    return save(state_dict, *args, **kwargs)
+class _Refusal(DefaultSavePlanner):
+    """Fails where torch hands one rank's error to all."""
+
+    def create_local_plan(self) -> NoReturn:
+        raise InputError(_LOST)
+
+
+def _save_checkpoint(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(save).bind(*args, **kwargs).arguments
+    values, _ = flatten_state_dict(state_dict := _with_joined(call["state_dict"]))
+    plain = {key: values[key] for key in sorted(values) if type(values[key]) in (Tensor, torch.nn.Parameter)}
+    merges = dist.is_initialized() and not call.get("no_dist") and call.get("use_collectives", True)
+    savers = set(dist.get_process_group_ranks(call.get("process_group") or dist.group.WORLD)) if merges else set()
+    for share, size in {(experts.share, experts.w1.shape[1:].numel()) for experts in list(_SPLIT)}:
+        if savers >= set(share.ranks):
+            suspects = [(key, one) for key, one in plain.items() if not one.numel() % size]
+            if share.differs(f"{size}/stacks", {key: one for key, one in suspects if one.dim() > 2}):
+                call["planner"] = _Refusal()
+            if share.differs(f"{size}/matrices", {key: one for key, one in suspects if one.dim() <= 2}):
+                logger.warning(_LOST)  # only that, as a matrix may be any module's
+    return save(**call | {"state_dict": state_dict})
 
 
 def _load_checkpoint(plan: Callable[..., Any], planner: Any) -> Any:

@@ -167,12 +167,19 @@ def beyond_repair(_, folder):
         optimizer.step(lambda: step(ADAM(layer.parameters()), 1) or 0.0)
         with pytest.raises(InputError, match="LBFGS"):
             optimizer.state_dict()
+        with pytest.raises(dcp.CheckpointException, match="shapes"):
+            dcp.save({"transposed": layer.experts.w1.detach().transpose(0, 1).clone()}, checkpoint_id=folder / "no")
+        assert not (folder / "no" / ".metadata").exists()
+        dcp.save({f"rank{dist.get_rank()}": randn(dist.get_rank(), 7, 6, 16)}, checkpoint_id=folder / "own keys")
+        alone = dist.new_group([0])
+        for value in (1.0, 2.0) if dist.get_rank() == 0 else ():  # one rank's saves lose nothing
+            dcp.save({"own": torch.full((7, 6, 16), value)}, checkpoint_id=folder / str(value), process_group=alone)
         with mock.patch.object(logger, "warning") as warning:
             dcp.save({"reshaped": layer.experts.w1.detach().flatten(0, 1).clone()}, checkpoint_id=folder)
         return warning.call_count
 
 
-def test_a_checkpoint_that_loses_experts_is_reported_and_lbfgs_is_refused(ranks, tmp_path):
+def test_a_checkpoint_that_loses_experts_is_refused_or_if_in_doubt_reported(ranks, tmp_path):
     assert sum(run_on(ranks, "torch-2", beyond_repair, tmp_path)) == 1
 
 

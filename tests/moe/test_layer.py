@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from epautotune import InputError, MoE, RunError
-from epautotune.moe import grouped
 from epautotune.moe.checkpointing import checkpointed
-from epautotune.moe.permute import scale
+from epautotune.moe.permute import grouped_matmul, scale
 from epautotune.state import STATE
 from tests.moe.support import (
     BOUNDS,
@@ -178,11 +177,11 @@ def test_scores_multiply_in_fp32():
 
 def test_torchs_grouped_gemm_is_called_correctly(monkeypatch):
     """GPUs take this path. Here torch serves the same calls with a loop of its own."""
-    monkeypatch.setattr(grouped, "_has_kernel", lambda *_: True)
+    monkeypatch.setattr("epautotune.moe.permute._has_kernel", lambda *_: True)
     counts = torch.tensor([5, 0, 12, 0])
     x, weight = randn(0, 17, 32).bfloat16().requires_grad_(), randn(1, 4, 16, 32).bfloat16().requires_grad_()
     with nan_in_fresh_memory():
-        y = grouped.grouped_matmul(x, weight.mT, counts, counts.cumsum(0).int())
+        y = grouped_matmul(x, weight.mT, counts, counts.cumsum(0).int())
         got = y, *torch.autograd.grad(y.sum(), (x, weight))
     expected = torch.cat([x[:5] @ weight[0].T, x[5:] @ weight[2].T])
     for value, wanted in zip(got, (expected, *torch.autograd.grad(expected.sum(), (x, weight))), strict=True):
