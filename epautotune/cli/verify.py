@@ -8,7 +8,6 @@ from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import on_ranks
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
-from epautotune.training.settings import trainable
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
@@ -20,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_nproc(parser)
     parser.add_argument("--layers", type=positive, default=2, help="the most layers to build (default: 2)")
-    parser.add_argument(
-        "--loss-scale", type=positive, default=2**16, help="the second scale to compare at (default: 65536)"
-    )
+    parser.add_argument("--loss-scale", type=positive, default=2**16, help="compare at this too (default: 65536)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,14 +32,11 @@ def _verify(args: argparse.Namespace, config: Config, job: "Job") -> int:
     from epautotune.cluster.channel import open_channel
     from epautotune.hook import start
     from epautotune.training.decoder import parameter_dtype
-    from epautotune.training.memory import check_fits, explaining_exhaustion
-    from epautotune.training.text import Text
+    from epautotune.training.inputs import Text, check_fits, explaining_exhaustion, trainable
     from epautotune.training.verify import verify
-    from epautotune.training.wrapping import check_compile
 
     with open_channel() as channel:  # a file that only one rank misses stops them all
         config = trainable(config)
-        check_compile(config)
         model = config.model.model_copy(update={"n_layers": min(args.layers, config.model.n_layers)})
         shallow = config.model_copy(update={"model": model})
         # The reference holds every expert and its gradient on every rank.

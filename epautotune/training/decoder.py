@@ -1,12 +1,16 @@
-"""A small byte-level decoder with an MoE layer in every block."""
+"""A small byte-level decoder with an MoE layer in every block, and how its blocks are checkpointed and compiled."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from epautotune.config.schema import Config, Model
+from epautotune.errors import RunError
+from epautotune.moe.checkpointing import checkpointed
 from epautotune.moe.layer import MoE
 from epautotune.space.settings import round_up
 
@@ -80,3 +84,51 @@ def is_expert(parameter_name: str) -> bool:
 def parameter_dtype(config: Config, device: torch.device) -> torch.dtype:
     name = config.training.mixed_precision_param or ("bfloat16" if device.type == "cuda" else "float32")
     return getattr(torch, name)
+
+
+Units = dict[str, bool]  # the modules that are wrapped, each as a whole, and whether each is compiled
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for pattern in patterns)
+
+
+def units_of(model: Decoder, compiled: bool, eager_modules: Sequence[str] = ()) -> Units:
+    """Each block is one unit, unless it holds an eager module: then its parts are, and the code between them is eager.
+
+    So no graph ever breaks, and a layer's dispatch and combine are either in one graph or in none.
+    """
+
+    def split(name: str, module: nn.Module) -> Iterator[tuple[str, bool]]:
+        if not compiled or matches(name, eager_modules):
+            yield name, False
+        elif any(matches(inner, eager_modules) for inner, _ in module.named_modules(prefix=name)):
+            for child_name, child in module.named_children():
+                yield from split(f"{name}.{child_name}", child)
+        else:
+            yield name, True
+
+    compiled = compiled and not matches("layers", eager_modules)
+    return dict(unit for index, block in enumerate(model.layers) for unit in split(f"layers.{index}", block))
+
+
+@contextlib.contextmanager
+def wrapped(model: Decoder, units: Units, checkpoint_mode: str, compile_backend: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if any(units.values()):
+            # All units share the code of one wrapper, and so one allowance of compilations.
+            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=64))
+            stack.callback(torch.compiler.reset)
+        for name, compiled in units.items():
+            module = model.get_submodule(name)
+            # Checkpoint inside: from outside, a selective policy would save buffers that compiled code then reuses.
+            forward = checkpointed(module.forward, checkpoint_mode)
+            module.forward = torch.compile(forward, backend=compile_backend, fullgraph=True) if compiled else forward
+            stack.callback(delattr, module, "forward")
+        try:
+            yield
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = " ".join(str(error).partition("\n\n")[0].split())
+            raise RunError(
+                f"torch.compile failed: {cause[:500]}. Set [compile] enable = false, or eager_modules."
+            ) from None

@@ -1,22 +1,24 @@
-"""The training loop, and plain data parallelism for it."""
+"""The training loop, with plain data parallelism or FSDP."""
 
 import math
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.moe.shares import Share, current_share
-from epautotune.training.decoder import Decoder, is_expert, parameter_dtype
-from epautotune.training.settings import learning_rate, shard_degree
-from epautotune.training.text import Text
-from epautotune.training.wrapping import units_of, wrapped
+from epautotune.training.decoder import Block, Decoder, Stage, is_expert, parameter_dtype, units_of, wrapped
+from epautotune.training.inputs import Text, learning_rate, shard_degree
+from epautotune.training.saves import Saves
 from epautotune.transports.protocol import synchronize
 
 
@@ -61,9 +63,68 @@ class Replicated:
             self.parameters[name].grad = grad.view_as(self.parameters[name])
 
 
-if TYPE_CHECKING:
-    from epautotune.training.saves import Saves
-    from epautotune.training.sharded import Sharded
+class _Gathered(nn.Module):
+    """Has FSDP gather `parts` around a call that uses them.
+
+    Sharding the experts' own module would put FSDP's hooks between dispatch and combine, and so break the graph there.
+    """
+
+    def __init__(self, parts: Iterable[nn.Module], call: Stage) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self._call = call.__call__  # type: ignore[operator]  # not the module, which would be registered as a part
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._call(x)
+
+
+class Sharded:
+    """FSDP2 and HSDP. Dense parameters are sharded over the job, and experts over the ranks that hold the same ones."""
+
+    def __init__(self, config: Config, device: torch.device, group_size: int, degree: int) -> None:
+        world_size = dist.get_world_size()
+        self._group_size = group_size
+        self._expert_degree = degree // math.gcd(degree, group_size)  # expert parallelism has split them already
+        self.dense_copies, self.expert_copies = world_size // degree, world_size // group_size // self._expert_degree
+        self._dense_mesh = _mesh(device, self.dense_copies, degree, 1)
+        self._expert_mesh = _mesh(device, self.expert_copies, self._expert_degree, group_size)
+        self._policy = MixedPrecisionPolicy(parameter_dtype(config, device), reduce_dtype=torch.float32)
+        self._stages: list[nn.Module] = []
+        with device:
+            self.model = model = Decoder(config, place=self._shard_block)
+        self._root = _Gathered([model.embedding, model.positions, *self._stages, model.norm, model.output], model)
+        fully_shard(self._root, mesh=self._dense_mesh, mp_policy=self._policy)
+        self.parameters = dict(model.named_parameters())
+
+    def _shard_block(self, block: Block) -> nn.Module:
+        experts = block.moe.experts
+        inner = _Gathered([experts], block)
+        dense = [part for part in (*block.children(), *block.moe.children()) if part not in (block.moe, experts)]
+        outer = _Gathered([*dense, inner], inner)
+        with torch.device("cpu"):  # for FSDP's own bookkeeping; the block was built under the GPU as default device
+            fully_shard(inner, mesh=self._expert_mesh, mp_policy=self._policy, shard_placement_fn=self._placement)
+            fully_shard(outer, mesh=self._dense_mesh, mp_policy=self._policy)
+        self._stages.append(outer)
+        return outer
+
+    def _placement(self, parameter: nn.Parameter) -> Shard:
+        """A rank may hold fewer experts than there are shards."""
+        uneven = [size % self._expert_degree != 0 for size in parameter.shape]
+        return Shard(1 if uneven[0] and not uneven[1] else 0)
+
+    def backward(self, tokens: Tensor) -> Tensor:
+        loss = self._root(tokens)
+        loss.backward()
+        for name, parameter in self.parameters.items():
+            # FSDP took the mean over the groups, of gradients that are each a sum over the group's ranks.
+            if is_expert(name) and parameter.grad is not None:
+                parameter.grad.div_(self._group_size)
+        return loss.detach()
+
+
+def _mesh(device: torch.device, copies: int, shards: int, stride: int) -> DeviceMesh:
+    mesh = init_device_mesh(device.type, (copies, shards, stride), mesh_dim_names=("replicate", "shard", "ep"))
+    return mesh["replicate", "shard"] if copies > 1 else mesh["shard"]
 
 
 class Step(NamedTuple):
@@ -73,14 +134,12 @@ class Step(NamedTuple):
     step_ms: float
 
 
-def train(config: Config, text: Text, device: torch.device, saves: "Saves | None" = None) -> Iterator[Step]:
+def train(config: Config, text: Text, device: torch.device, saves: Saves | None = None) -> Iterator[Step]:
     """Train, from the last of `saves` if there is one. Collective, after `setup()`. All ranks yield the same losses."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(config.training.seed)
     size, degree = group_size(config, world_size), shard_degree(config, world_size)
-    if degree:
-        from epautotune.training.sharded import Sharded  # slow to import
-    parallel = Sharded(config, device, size, degree) if degree else Replicated(config, device, size)
+    parallel = Sharded(config, device, size, degree) if degree > 1 else Replicated(config, device, size)
     model, parameters = parallel.model, parallel.parameters
     # Two groups, since one fused call cannot span the two meshes of FSDP.
     groups = [{"params": [p for name, p in parameters.items() if is_expert(name) == kind]} for kind in (False, True)]
@@ -104,7 +163,7 @@ def train(config: Config, text: Text, device: torch.device, saves: "Saves | None
                 saves.save(step, _state(parallel, optimizer))
 
 
-def _state(parallel: "Replicated | Sharded", optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _state(parallel: Replicated | Sharded, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Return all that a step changes, under the same keys in every layout. Loading into it loads the run.
 
     A batch depends only on the seed and the step, no step draws from torch's generators, and the rate is constant.
@@ -122,7 +181,7 @@ def _state(parallel: "Replicated | Sharded", optimizer: torch.optim.Optimizer) -
     return {"model": weights, "optimizer": moments}
 
 
-def _clip(parallel: "Replicated | Sharded", local_loss: Tensor, max_norm: float, step: int) -> tuple[float, float]:
+def _clip(parallel: Replicated | Sharded, local_loss: Tensor, max_norm: float, step: int) -> tuple[float, float]:
     """Clips by the global norm, and returns the job's loss and that norm. On a non-finite gradient every rank stops."""
     grads: dict[str, Any] = {name: parameter.grad for name, parameter in parallel.parameters.items()}
     grads = {name: grad.to_local() if hasattr(grad, "to_local") else grad for name, grad in grads.items()}

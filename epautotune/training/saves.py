@@ -20,12 +20,10 @@ from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
 from epautotune.files import read_text, try_lock, write_atomically
 from epautotune.log import logger
-from epautotune.training.settings import learning_rate
-from epautotune.training.text import Text
+from epautotune.training.inputs import Text, learning_rate
 
 _KEPT = 2  # so that a damaged save is not the end of the run
 _RUN_FILE = "run.json"
-_BATCH = "the job's batch (ranks x [training] local_batch_size)"
 
 
 class _Run(BaseModel):
@@ -38,9 +36,20 @@ class _Run(BaseModel):
 class Saves:
     """Saves and resumes a run. Every method but `due` is collective, and an error on one rank is raised on all."""
 
-    def __init__(self, folder: Path, every: int | None, last_step: int, run: _Run, last: int) -> None:
-        self.last = last  # the step of the newest save, or 0
-        self._folder, self._every, self._last_step, self._run = folder, every, last_step, run
+    def __init__(self, folder: Path, every: int | None, config: Config, text: Text) -> None:
+        self.last = 0  # the step of the newest save
+        self._folder, self._every, self._last_step = folder, every, config.training.steps
+        training, shape = config.training, config.model.model_dump(mode="json", exclude={"name", "flavor", "hf_config"})
+        model = {f"[model] {key}": value for key, value in shape.items()} | {"[training] seq_len": training.seq_len}
+        course = {
+            "the job's batch (ranks x [training] local_batch_size)": dist.get_world_size() * training.local_batch_size,
+            "the checksum of the text": text.checksum,
+            "[training] seed": training.seed,
+            "[training] max_norm": training.max_norm,
+            "[optimizer] lr": learning_rate(config),
+            "[optimizer] weight_decay": config.optimizer.weight_decay,
+        }
+        self.run = _Run(model=model, course=course)
 
     def due(self, step: int) -> bool:
         return step == self._last_step or bool(self._every and step % self._every == 0)
@@ -64,7 +73,7 @@ class Saves:
                     written = {place.relative_path for place in metadata.storage_data.values()}
                     if written - {file.name for file in draft.iterdir()}:
                         raise self._unsaved(step, "rank 0 does not see the files of all ranks")
-                    write_atomically(draft / _RUN_FILE, self._run.model_dump_json(indent=1))
+                    write_atomically(draft / _RUN_FILE, self.run.model_dump_json(indent=1))
                     draft.rename(path)
                 except OSError as error:
                     raise self._unsaved(step, error.strerror) from None
@@ -83,30 +92,15 @@ class Saves:
 @contextlib.contextmanager
 def open_saves(folder: Path, every: int | None, config: Config, text: Text) -> Iterator[Saves]:
     """Take the folder for this job, and check that its last save fits the config. Collective."""
-    run, last = _describe(config, text), 0
+    saves = Saves(folder, every, config, text)
     with contextlib.ExitStack() as held:
         with open_channel() as channel:
             if channel.leads:
                 _take(folder, held)
                 if last := max(_steps(folder), default=0):
-                    _check(folder / f"step-{last}", run)
-            last = channel.broadcast(last)
-        yield Saves(folder, every, config.training.steps, run, last)
-
-
-def _describe(config: Config, text: Text) -> _Run:
-    training = config.training
-    shape = config.model.model_dump(mode="json", exclude={"name", "flavor", "hf_config"})
-    course = {
-        _BATCH: dist.get_world_size() * training.local_batch_size,
-        "the checksum of the text": text.checksum,
-        "[training] seed": training.seed,
-        "[training] max_norm": training.max_norm,
-        "[optimizer] lr": learning_rate(config),
-        "[optimizer] weight_decay": config.optimizer.weight_decay,
-    }
-    model = {f"[model] {key}": value for key, value in shape.items()} | {"[training] seq_len": training.seq_len}
-    return _Run(model=model, course=course)
+                    _check(folder / f"step-{last}", saves.run)
+            saves.last = channel.broadcast(last if channel.leads else 0)
+        yield saves
 
 
 def _take(folder: Path, held: contextlib.ExitStack) -> None:

@@ -18,12 +18,10 @@ from epautotune.measure.probe import probe_for
 from epautotune.measure.routing import skewed
 from epautotune.moe import fp8
 from epautotune.moe.exchange import dispatch
-from epautotune.moe.experts import Experts
 from epautotune.moe.layer import MoE
 from epautotune.space.settings import Setting
 from epautotune.state import STATE
-from epautotune.training.decoder import Decoder, is_expert, parameter_dtype
-from epautotune.training.wrapping import Units, units_of, wrapped
+from epautotune.training.decoder import Decoder, Units, is_expert, parameter_dtype, units_of, wrapped
 
 Outcome = dict[str, Tensor]  # every gradient in the order of the backward pass, and then the loss
 
@@ -83,17 +81,12 @@ def _plain_forward(moe: MoE, tap: "_Tap", with_fp8: bool, x: Tensor) -> Tensor:
     """Run a layer that holds every expert the plain way, as the yardstick for expert parallelism."""
     tokens = x.reshape(-1, moe.dim)
     topk_idx, topk_weights = moe.router(tokens, moe.expert_bias)
-    rows, topk_weights = tap(tokens, topk_weights)
+    rows, topk_weights = tokens + tap.x, topk_weights + tap.topk_weights
     if with_fp8:
         rows = fp8.dequantize(*fp8.quantize(rows.detach()), rows.dtype) + (rows - rows.detach())
-    y = _loop_over_experts(moe.experts, rows, topk_idx, topk_weights)
-    return (y if moe.shared_experts is None else y + moe.shared_experts(tokens)).view(x.shape)
-
-
-def _loop_over_experts(experts: Experts, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+    experts, wide = moe.experts, rows.float()  # so that a token's gradients from its experts are summed in FP32
     parameters = (experts.w1, experts.b1, experts.w3, experts.b3, experts.w2, experts.b2)
     by_expert = ([None] * len(experts.held) if parameter is None else parameter.unbind() for parameter in parameters)
-    wide = x.float()  # so that a token's gradients from its experts are summed in FP32
     y = torch.zeros_like(wide)
     for expert, (w1, b1, w3, b3, w2, b2) in enumerate(zip(*by_expert, strict=True)):
         token, slot = torch.where(topk_idx == expert)
@@ -101,30 +94,24 @@ def _loop_over_experts(experts: Experts, x: Tensor, topk_idx: Tensor, topk_weigh
         rows = (wide[token] * score if experts.score_before_experts else wide[token]).to(x.dtype)
         out = F.linear(F.silu(F.linear(rows, w1, b1)) * F.linear(rows, w3, b3), w2, b2).float()
         y.index_add_(0, token, out if experts.score_before_experts else out * score)
-    return y.to(x.dtype)
+    return (y.to(x.dtype) + (moe.shared_experts(tokens) if moe.shared_experts else 0)).view(x.shape)
 
 
-class _Tap:
+class _Tap(NamedTuple):
     """Zeros that are added to the inputs of a dispatch, and so collect each token's gradient.
 
     One wrong row in thousands hardly moves a parameter's gradient, but it stands out here.
     """
 
-    def __init__(self, config: Config, like: Tensor) -> None:
-        tokens = config.training.local_batch_size * config.training.seq_len
-        self.x = like.new_zeros(tokens, config.model.dim).requires_grad_()
-        self.topk_weights = like.new_zeros(tokens, config.model.top_k, dtype=torch.float32).requires_grad_()
-
-    def __call__(self, x: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor]:
-        return x + self.x, topk_weights + self.topk_weights
+    x: Tensor
+    topk_weights: Tensor
 
     def dispatch(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Any:
-        x, topk_weights = self(x, topk_weights)
-        return dispatch(x, topk_idx, topk_weights)
+        return dispatch(x + self.x, topk_idx, topk_weights + self.topk_weights)
 
 
 class _ModelUnderTest:
-    """A model with one batch, whose routing can be frozen."""
+    """A model with one batch."""
 
     def __init__(self, config: Config, tokens: Tensor, expert_parallel: bool) -> None:
         """Without `expert_parallel`, the plain reference. The seed gives both the same weights."""
@@ -132,34 +119,22 @@ class _ModelUnderTest:
         torch.manual_seed(config.training.seed)
         with tokens.device:
             self.model = Decoder(config, expert_parallel, place=lambda block: block.to(dtype)).to(dtype)
-        taps = {}
-        for index, moe in enumerate(self.model.moes):
-            tap = taps[f"layers.{index}.moe"] = _Tap(config, self.model.output.weight)
-            if expert_parallel:
-                moe._dispatch = tap.dispatch
-            else:
-                moe.forward = functools.partial(_plain_forward, moe, tap, config.deepep.fp8)  # type: ignore[method-assign]
         leaves: dict[str, Tensor] = {}
         for name, parameter in self.model.named_parameters():
             leaves[name] = parameter
-            if (layer := name.removesuffix(".router.gate.weight")) in taps:
-                if config.model.top_k == 1 and config.model.route_norm:
-                    del leaves[name]  # every weight is 1, and the gradient is rounding noise
-                leaves[f"{layer}.dispatch.x"] = taps[layer].x
-                leaves[f"{layer}.dispatch.topk_weights"] = taps[layer].topk_weights
+            if (layer := name.removesuffix(".router.gate.weight")) == name:
+                continue
+            if config.model.top_k == 1 and config.model.route_norm:
+                del leaves[name]  # every weight is 1, and the gradient is rounding noise
+            moe: Any = self.model.get_submodule(layer)
+            zeros = functools.partial(torch.zeros, tokens[:, 1:].numel(), device=tokens.device, requires_grad=True)
+            tap = _Tap(zeros(config.model.dim, dtype=dtype), zeros(config.model.top_k, dtype=torch.float32))
+            leaves |= {f"{layer}.dispatch.{field}": leaf for field, leaf in tap._asdict().items()}
+            if expert_parallel:
+                moe._dispatch = tap.dispatch
+            else:
+                moe.forward = functools.partial(_plain_forward, moe, tap, config.deepep.fp8)
         self._leaves = dict(reversed(leaves.items()))
-
-    @torch.no_grad()
-    def freeze_routing(self) -> None:
-        """Keep the experts that the routers choose now."""
-
-        def keep(router: Any, inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
-            router.frozen_idx = outputs[0]
-
-        hooks = [moe.router.register_forward_hook(keep) for moe in self.model.moes]
-        self.model(self._tokens)
-        for hook in hooks:
-            hook.remove()
 
     def run(self, loss_scale: float) -> Outcome:
         loss = self.model(self._tokens)
@@ -223,14 +198,16 @@ class _Verifier:
         exact = self._backend.wire_dtype(parameter_dtype(config, tokens.device)) == torch.float32
         self._bounds = _FP8_BOUNDS if config.deepep.fp8 else _FP32_BOUNDS if exact else _BF16_BOUNDS
         reference = _ModelUnderTest(config, tokens, expert_parallel=False)
-        reference.freeze_routing()
+        chosen: list[Tensor] = []  # so that rounding cannot send a token to other experts later
+        for moe in reference.model.moes:
+            moe.router.register_forward_hook(lambda _router, _inputs, outputs: chosen.append(outputs[0]))
         self._expected = reference.run(1.0)
         if self._backend.group is not None:
             _share_experts(self._expected, self._backend.group)
         reference.model.to("meta")  # its hooks form cycles, so dropping it would not free its memory now
         self._subject = _ModelUnderTest(config, tokens, expert_parallel=True)
-        for ours, theirs in zip(self._subject.model.moes, reference.model.moes, strict=True):
-            ours.router.frozen_idx = theirs.router.frozen_idx
+        for moe, topk_idx in zip(self._subject.model.moes, chosen, strict=True):
+            moe.router.frozen_idx = topk_idx
 
     def checks(self) -> Iterator[Check]:
         config, model = self._config, self._subject.model

@@ -12,11 +12,9 @@ from epautotune import InputError, RunError
 from epautotune.config.load import load_config
 from epautotune.moe.experts import Experts
 from epautotune.state import STATE
-from epautotune.training.decoder import Decoder
+from epautotune.training.decoder import Decoder, units_of
+from epautotune.training.inputs import Text, shard_degree, trainable
 from epautotune.training.loop import train
-from epautotune.training.settings import shard_degree, trainable
-from epautotune.training.text import Text
-from epautotune.training.wrapping import check_compile, units_of
 from tests.moe.support import logging_calls, run_on
 from tests.support.deep_ep_env import CallLog
 from tests.training.support import config_of, tuned_result
@@ -182,8 +180,8 @@ def test_eager_modules_split_only_the_blocks_that_hold_them():
         (trainable, {"model": {"vocab_size": 100}}, "vocab_size"),
         (lambda config: shard_degree(config, 4), {"parallelism": degrees(2, 3)}, "replicate_degree = 3"),
         (lambda config: shard_degree(config, 4), {"parallelism": degrees(2, 1, 2)}, "shard_degree = 2"),
-        (check_compile, {"compile": {"enable": True, "backend": "fast"}}, "backend.*fast"),
-        (check_compile, {"compile": {"enable": True, "eager_modules": ["ruoter"]}}, "ruoter.*moe.router"),
+        (trainable, {"compile": {"enable": True, "backend": "fast"}}, "backend.*fast"),
+        (trainable, {"compile": {"enable": True, "eager_modules": ["ruoter"]}}, "ruoter.*moe.router"),
         (Text, {"training": {"dataset_path": "/nowhere.txt"}}, "dataset_path.*/nowhere.txt"),
         (Text, {"training": {"dataset_path": "/dev/null"}}, "dataset_path.*/dev/null"),
     ],

@@ -18,9 +18,9 @@ import epautotune
 from epautotune import InputError, RunError
 from epautotune.cli.main import main
 from epautotune.log import logger
+from epautotune.training.inputs import Text
 from epautotune.training.loop import train
 from epautotune.training.saves import open_saves
-from epautotune.training.text import Text
 from tests.moe.support import run_on
 from tests.support import command
 from tests.support.deep_ep_env import ROOT

@@ -11,7 +11,7 @@ from epautotune.cluster.job import expert_group
 from epautotune.moe import experts
 from epautotune.moe.router import Router
 from epautotune.state import STATE
-from epautotune.training.text import Text
+from epautotune.training.inputs import Text
 from epautotune.training.verify import verify
 from epautotune.transports.protocol import Pending
 from tests.moe.support import logging_calls, run_on
