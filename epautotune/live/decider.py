@@ -181,7 +181,8 @@ class Lead:
         self.failure = ""
         # Ranks in lockstep are at most a step ahead of the decider, so any other count is wrong.
         step = min(max(counted + self._offset, now), now + 1)
-        self._offset = step - counted
+        if not self.counter.overdue:  # or else the counter may yet mend itself, as after a skipped update
+            self._offset = step - counted
         this, following, quiet, verdict = shapes[key]
         if step == now and this != following:
             return Plan(this, 1, Verdict(*verdict))

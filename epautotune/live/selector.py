@@ -222,7 +222,7 @@ class _Planner:
         """Log and save what has changed. One rank of the job does that for a shape."""
         session, steps, last = self._session, result.steps, self._last
         assert steps is not None
-        if verdict and not self._lead.speaks_for(self._key):
+        if verdict and (verdict == last or not self._lead.speaks_for(self._key)):
             return
         where = f"step {self._lead.counter.step + 1}: {result.pair.sms_text}"
         if verdict and session.cache:

@@ -88,5 +88,10 @@ class StepCounter:
         self._open += recorded
         return ended
 
+    @property
+    def overdue(self) -> bool:
+        """Tell whether this step has more forward dispatches than the one before."""
+        return self.forwards > self._lengths[-1]
+
     def close(self) -> None:
         self._hook.remove()

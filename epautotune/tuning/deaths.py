@@ -30,6 +30,7 @@ class Mark:
 
     def __init__(self) -> None:
         self.suspect = ""  # why this start runs the job's own settings
+        self.starts = 0  # that have ended in this process
         self._file: int | None = None
         self._path: Path | None = None
         self._setting = self._line = ""
@@ -67,7 +68,7 @@ class Mark:
             with contextlib.suppress(OSError):
                 self._path.unlink()
                 self._path.parent.rmdir()  # once it is empty
-        self.suspect = ""
+        self.suspect, self.starts = "", self.starts + bool(self._path)
         self._disown()
 
     def _disown(self) -> None:

@@ -72,10 +72,10 @@ class Session:
     def untouched(self) -> Result | None:
         """Return the job's own settings if its earlier starts keep dying on ours, and leave a mark of this one."""
         deepep, channel, found = self.config.deepep, self.group.channel, None
-        if not deepep.autotune or deepep.result:
+        if not deepep.autotune or deepep.result or deepep.share_gpu:
             return None
         if cache := self.cache:
-            own = cache.starts / digest_of(Notices("start").claim("name")[0])
+            own = cache.starts / digest_of(Notices("start").claim(str(MARK.starts))[0])
             with contextlib.suppress(OSError):
                 own.parent.mkdir(parents=True, exist_ok=True)
             deaths = suspects(cache, own)

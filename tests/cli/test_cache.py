@@ -10,7 +10,7 @@ import pytest
 from epautotune.cli.main import main
 from epautotune.config.schema import DeepEP
 from epautotune.files import try_lock
-from epautotune.results.cache import Cache, StepRecord
+from epautotune.results.cache import Cache
 from epautotune.results.inventory import list_items, remove_item
 from tests.released.job import FILES
 from tests.reports.examples import step_result
@@ -146,14 +146,16 @@ def test_the_usual_folder_is_listed_without_torch(folder):
 def test_step_choices_and_offered_configs_are_listed_pruned_and_removed(cache, folder):
     (entry,) = folder.glob("entries/*")
     key, steps = json.loads(entry.read_text())["key"], step_result().steps
-    record = StepRecord(format=1, key=key, job={"command": OTHER}, winner=1, steps=steps)
-    Cache(DeepEP(cache_dir=folder), key).store_steps(record)
+    Cache(DeepEP(cache_dir=folder, name="nightly"), key).store_head_start(1, steps)
+    Cache(DeepEP(cache_dir=folder), key).store_death(OTHER, "48 SMs")
     (folder / "configs").mkdir()
     for suffix in ("toml", "json"):
         (folder / "configs" / f"{entry.stem}.{suffix}").write_text("")
     listed = cache("list", "--json")
     (choice,) = [item for item in listed if item["kind"] == "steps"]
     assert (choice["num_sms"], choice["step_gain"], choice["step_choice"]) == (12, 0.05, "final")
+    assert choice["name"] == "nightly" and "nightly" in cache("list")
+    assert [item["suspect"] for item in listed if item["kind"] == "death"] == ["48 SMs"]
     assert [item["hidden"] for item in listed if item["kind"] == "config"] == [key["hidden"]] * 2
     assert any(choice["id"] in line and "+5.0%" in line for line in cache("list").splitlines())
     assert cache("remove", choice["id"]) == f"removed steps {choice['id']}\n"

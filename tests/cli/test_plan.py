@@ -231,7 +231,8 @@ def test_v2_accepts_a_result_with_more_queue_pairs_than_deepep_allocates(plan, t
 
 def test_it_says_what_follows_in_steps_only_if_something_does(plan):
     assert "40" in plan("--set", "deepep.search.max_steps=40")["steps"]
-    assert plan("--set", "deepep.autotune=false")["steps"] is plan(config=CONFIGS / "cpu_demo.toml")["steps"] is None
+    assert plan("--set", "deepep.autotune=false")["steps"] is None
+    assert plan("--set", "deepep.search.objective=transfer")["steps"] is None
 
 
 @pytest.mark.parametrize(

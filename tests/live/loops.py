@@ -82,10 +82,11 @@ def train(
     how, release, env, cost, steps=30, stages="m", passes=1, search=(), each_step=None, short=0, by_hand=False, **deepep
 ):
     """Run a pipeline of MoE (`m`) and dense (`d`) stages of two ranks, whose first `short` steps have few tokens."""
+    dies = deepep.pop("dies", False) and dist.get_rank() == 1
     stage, rank, now, sms, first = dist.get_rank() // 2, dist.get_rank(), [0.0], [], None
     groups = [dist.new_group([2 * n, 2 * n + 1]) for n in range(len(stages))] if stages[1:] else [dist.group.WORLD]
     deepep |= {"autotune_warmup": 0, "autotune_repeat": 2, "on_failure": "raise"}
-    deepep["search"] = {"objective": "step", "strategy": "grid", **AXES[release], **dict(search)}
+    deepep["search"] = {"strategy": "grid", **AXES[release], **dict(search)}
     log = Path(env["DEEP_EP_STANDIN_LOG"], f"{os.getpid()}.jsonl")
     log.touch()
     with (
@@ -119,6 +120,12 @@ def train(
             first = first or _metrics()
         dist.barrier()
         metrics = _metrics()
+        dist.barrier()
+        try:
+            if dies:
+                raise RuntimeError("CUDA error")
+        except RuntimeError:
+            epautotune.shutdown()
         epautotune.shutdown()
     dist.barrier()
     if stages[1:]:

@@ -49,10 +49,10 @@ def start(ranks, tmp_path, tmp_path_factory, tuned_caches):
 
 
 @pytest.mark.parametrize(("how", "release"), WAYS)
-def test_overlap_ends_on_fewer_sms_than_the_transfer_pick_and_a_restart_begins_there(start, tmp_path, how, release):
+def test_overlap_ends_on_fewer_sms_than_the_transfer_pick_and_a_restart_proves_it_again(start, tmp_path, how, release):
     path = tmp_path / "result.json"
     lead, other = start(how, release, "overlapped", save_to=str(path))
-    assert lead.sms == other.sms and (lead.sms[1], lead.sms[-1]) == ({32}, {8})
+    assert lead.sms == other.sms and (lead.sms[1], lead.sms[-1]) == ({lead.metrics["baseline_num_sms"]}, {8})
     assert all(len(step) == 1 for step in lead.sms[1:])
     assert (lead.first["step_choice"], lead.metrics["step_choice"]) == ("comparing", "final")
     assert lead.metrics == other.metrics
@@ -64,13 +64,12 @@ def test_overlap_ends_on_fewer_sms_than_the_transfer_pick_and_a_restart_begins_t
     saved = load_result(path)
     assert (saved.pair.num_sms, saved.steps.gain.value) == (8, lead.metrics["step_gain"])
 
-    path.unlink()
-    again, _ = start(how, release, "exposed", steps=5, save_to=str(path))
-    assert again.sms[1:] == [{8}] * 4 and again.first["num_sms"] == 8 and "trying" not in again.said
-    assert (load_result(path).pair, load_result(path).steps) == (saved.pair, saved.steps)
+    again, _ = start(how, release, "overlapped", steps=20)
+    assert set().union(*again.sms[1:]) == {8, baseline_sms} and again.metrics["state"] == "away"
+    assert "step_gain" not in again.first
 
-    another_job, _ = start(how, release, "exposed", passes=2)
-    assert another_job.sms[-1] == {32} and another_job.metrics["step_gain"] > 0.1
+    changed, _ = start(how, release, "exposed", steps=45)
+    assert changed.sms[-1] == {32} and changed.metrics["step_gain"] > 0.1
 
 
 @pytest.mark.slow
@@ -148,3 +147,12 @@ def refusing(step, moe):
 def test_a_rank_that_refuses_a_dispatch_stays_in_step(start):
     lead, other = start("setup", "1", "overlapped", steps=35, each_step=refusing)
     assert lead.sms == other.sms and lead.metrics["num_sms"] == 8
+
+
+@pytest.mark.parametrize("how", ["setup", "enable"])
+def test_after_two_deaths_on_our_settings_a_job_runs_on_its_own(start, how):
+    for _ in range(2):
+        assert 32 in set().union(*start(how, "1", "exposed", steps=20, dies=True)[0].sms)
+    lead, other = start(how, "1", "exposed", steps=8)
+    assert lead.sms == other.sms == [{20}] * 8 and "num_sms=32" in lead.said
+    assert 32 in set().union(*start(how, "1", "exposed", steps=12, name="another")[0].sms[1:])

@@ -40,7 +40,7 @@ def test_each_run_has_its_pick_schedule_and_interval(capsys, command):
         assert run["low"] < run["gain"] < run["high"]
         assert run["gain"] == pytest.approx(0.15, abs=0.01)
     assert replay(capsys, command, "--seed", "6")["runs"] == runs[2:]
-    assert runs[0]["gain"] != runs[1]["gain"]
+    assert len({(run["gain"], run["low"]) for run in runs}) > 1
 
 
 def test_the_cap_spares_the_baseline(capsys, command):

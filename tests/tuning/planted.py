@@ -8,7 +8,7 @@ WINNERS = {"dispatch": (32, 16), "combine": (32, 8)}  # num_sms, nvl_chunk
 
 
 def config(num_ranks=2, search=(), **deepep):
-    axes = {"num_sms": [32], "dispatch_nvl_chunk": [8, 16], "combine_nvl_chunk": [2, 8]}
+    axes = {"num_sms": [32], "dispatch_nvl_chunk": [8, 16], "combine_nvl_chunk": [2, 8], "objective": "transfer"}
     if num_ranks > 8:
         axes |= {"dispatch_rdma_chunk": [16], "combine_rdma_chunk": [16]}
     return {

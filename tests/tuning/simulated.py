@@ -19,6 +19,7 @@ from epautotune.workers.messages import Close, Failure, Kill, Measured, Open, Op
 from epautotune.workers.pool import WorkerPool
 
 SMALL_GRID = {"num_sms": [16, 32], "dispatch_nvl_chunk": [8, 16, 24], "combine_nvl_chunk": [2, 8]}
+TRANSFER_GRID = SMALL_GRID | {"objective": "transfer"}
 
 
 def bowl(setting, overlap):
@@ -99,7 +100,9 @@ def tune(
 
     @contextlib.contextmanager
     def open_pool(channel, assignment, group, one_node, budget, lent):
-        yield WorkerPool(channel, workers, assignment, budget)
+        pool = WorkerPool(channel, workers, assignment, budget)
+        pool.isolated = assignment.config.deepep.isolate is not False
+        yield pool
 
     real = time.monotonic()
     with (

@@ -7,7 +7,7 @@ import pytest
 from tests.tuning.simulated import Workers, bowl, knobs, tune
 from tests.tuning.test_compiles import CURVES, TOKENS, Compiling, Hybrid, apart, level
 
-STEP = {"objective": "step"}
+STEP, TRANSFER = {"objective": "step"}, {"objective": "transfer"}
 GRID = STEP | {"num_sms": [8, 20, 32], "dispatch_nvl_chunk": [8, 16], "combine_nvl_chunk": [2, 8]}
 
 
@@ -35,7 +35,7 @@ def only_sms_matter(setting, overlap):
     [Workers, lambda: Hybrid(apart), *(lambda c=c: Compiling(lambda s: c(s.num_sms)) for c in CURVES.values())],
 )
 def test_the_pick_is_the_same_for_steps_as_for_transfers(workers):
-    step, transfer = (tune(workers(), search, cache=False, **TOKENS) for search in (STEP, {}))
+    step, transfer = (tune(workers(), search, cache=False, **TOKENS) for search in (STEP, TRANSFER))
     assert step.pair == transfer.pair and pairs(step)
     assert transfer.home is None and not transfer.finalists
 

@@ -12,7 +12,7 @@ from epautotune.errors import RunError
 from epautotune.results.cache import BAN_DAYS
 from epautotune.workers import pool
 from epautotune.workers.messages import Failure, Measured
-from tests.tuning.simulated import SMALL_GRID, Workers, at, brief, failures, knobs, tune
+from tests.tuning.simulated import SMALL_GRID, TRANSFER_GRID, Workers, at, brief, failures, knobs, tune
 from tests.tuning.test_resume import GRID, interrupt
 
 BEST = ("dispatch", 32, 16)
@@ -87,10 +87,11 @@ def test_a_flaky_start_or_build_is_tried_again(step, turn):
     assert (result.source, result.dispatch.num_sms, result.tuning.finished) == ("tuned", 16, True)
 
 
-def test_a_hit_gets_one_round_of_the_winners():
-    tuned, workers = tune(Workers()), Workers()
-    assert tune(workers, checks=True).source == "cache"
-    assert [setting for setting, _, _ in workers.trials] == list(tuned.pair)
+@pytest.mark.parametrize("search", [SMALL_GRID, TRANSFER_GRID])
+def test_a_hit_gets_one_round_of_all_that_the_job_may_run(search):
+    tuned, workers = tune(Workers(), search), Workers()
+    assert tune(workers, search, checks=True).source == "cache"
+    assert [setting for setting, _, _ in workers.trials] == [*itertools.chain(*tuned.untried[1:] or [tuned.pair])]
 
 
 def test_a_hit_that_fails_its_round_falls_back_and_is_withdrawn():
@@ -121,11 +122,11 @@ def test_another_jobs_check_is_not_taken_for_a_death():
     tune(Workers())
     seen = []
     tune(Workers(fault=lambda setting: seen.append(tune(Workers()).source)), checks=True)
-    assert seen == ["cache", "cache"]
+    assert set(seen) == {"cache"}
 
 
 def test_a_noisy_and_inconclusive_tune_keeps_its_warnings():
-    first, second = (tune(Workers(lambda setting, overlap: 1000, noise=0.5)) for _ in range(2))
+    first, second = (tune(Workers(lambda setting, overlap: 1000, noise=0.5), TRANSFER_GRID) for _ in range(2))
     assert (second.source, second.warnings) == ("cache", first.warnings)
     assert ["beside the baseline" in first.warnings[0], "noisy" in first.warnings[1]] == [True, True]
 
@@ -133,7 +134,7 @@ def test_a_noisy_and_inconclusive_tune_keeps_its_warnings():
 def test_a_new_driver_leads_to_a_fresh_confirmation():
     first, workers = tune(Workers(), environment={"driver": "1"}), Workers()
     again = tune(workers, environment={"driver": "2"})
-    assert set(workers.tried()) == {*first.pair, *first.baseline.pair}
+    assert set(workers.tried()) == set(itertools.chain(*first.untried))
     assert (again.pair, again.trials, again.gain.low > 0) == (first.pair, first.trials, True)
     assert tune(Workers(), environment={"driver": "2"}).source == "cache"
 

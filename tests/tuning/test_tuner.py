@@ -2,7 +2,7 @@ import pytest
 
 from epautotune.errors import InputError
 from epautotune.workers.messages import Measure
-from tests.tuning.simulated import SMALL_GRID, Workers, bowl, knobs, tune
+from tests.tuning.simulated import SMALL_GRID, TRANSFER_GRID, Workers, bowl, knobs, tune
 
 
 @pytest.mark.parametrize("strategy", ["grid", "adaptive"])
@@ -25,7 +25,7 @@ def test_the_default_is_kept_when_nothing_beats_it():
 @pytest.mark.parametrize(("num_ranks", "starts"), [(8, 1), (16, 2)])
 def test_the_soak_runs_on_the_buffer_that_training_gets(num_ranks, starts):
     workers = Workers(lambda s, overlap: 1000 + 100 * abs(s.num_sms - 16))
-    result = tune(workers, num_ranks=num_ranks)
+    result = tune(workers, TRANSFER_GRID, num_ranks=num_ranks)
     exact = workers.target.size(result.pair)
     assert exact.total_bytes < workers.trials[0][1].total_bytes
     assert workers.trials[-2:] == [(setting, exact, starts) for setting in result.pair]
@@ -33,7 +33,7 @@ def test_the_soak_runs_on_the_buffer_that_training_gets(num_ranks, starts):
 
 
 def test_half_the_gpu_is_the_cap_and_the_note_says_what_more_would_give():
-    result = tune(Workers(), {})
+    result = tune(Workers(), {"objective": "transfer"})
     assert knobs(result) == (72, 16, 8)
     assert any("max_sms = 128" in note for note in result.notes)
 
