@@ -26,7 +26,7 @@ _LIKELY = 0.8  # the confidence for a step towards the job's own settings, which
 _INTERVAL = 2.6  # in deviations, for the judge's confidence
 _LEASE = 40  # the most steps for which a choice is promised, so that the ranks need not ask
 _AUDIT_LEASES, _AUDIT_ROUNDS = 8, 8  # between two audits, and the most of one
-_SUDDEN = 0.02  # a rise of step time, beyond half of the noise and of the gain, that sets off an audit
+_SUDDEN = 0.012  # a rise of step time, beyond half of the noise and of the gain, that sets off an audit
 _RECENT, _EARLIER = 8, 32  # steps whose medians are compared to find a sudden change
 _NEW_WORKLOAD = 0.25  # a change of step time, in the logarithm, after which another finalist may be the best
 
@@ -311,11 +311,12 @@ class Guard:
             self._compare(None if self.proof else self.choice)
         elif not last and (rounds < self._least_rounds or not agrees):
             self._audit_steps += 0 if agrees and audit.steps < 2 * self._least_rounds else 2 + 2 * (not agrees)
-        elif not (agrees or low <= claimed <= high):
+        elif not agrees and (gain < 0 or not low <= claimed <= high):
             self._compare(self.choice)
         else:
             self._audit = None
-            self._level.clear()
+            while self._least_rounds > 1 and len(self._level) > _RECENT:  # the rise was the machine's
+                self._level.popleft()
             if self.proof:
                 self.proof.times_s += audit.times_s
                 self._estimate()

@@ -53,11 +53,8 @@ def job(tmp_path):
                     if how in ("handles SIGTERM", "is killed while it saves"):
                         signal.signal(signal.SIGTERM, lambda *_, handled=handled: handled.append(1))
                     sys.last_value = None
-                    with (
-                        mock.patch("faulthandler.is_enabled", return_value=False),
-                        mock.patch.object(atexit, "register"),
-                    ):
-                        (mark := Mark()).open(start / str(rank))
+                    faulthandler.disable()  # pytest's
+                    (mark := Mark()).open(start / str(rank))
                     mark.note(setting)
                     end(mark, how)
                     os._exit(how == "handles SIGTERM" and not handled)
