@@ -10,7 +10,7 @@ from epautotune.results.format import load_result
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("result", metavar="RESULT", help="a file written by `epautotune tune`, or SGLang's JSON")
-    forms = "sglang: the JSON for --deepep-config; megatron: Hybrid-EP's variables and flag; python: lines to paste"
+    forms = "sglang: the JSON for --deepep-config; megatron: its flag and variables; python: lines to paste"
     parser.add_argument("--to", required=True, choices=FORMS, help=forms)
 
 

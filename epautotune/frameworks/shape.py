@@ -36,8 +36,8 @@ def agree_on_shape(
         call = _with_ids(call, call.routing_map, channel)
     # A formula may read each host's link rates, so the ranks' own settings can differ.
     replaceable = states_baseline(switch) and own in (None, patch.default(buffer, call))
-    offers = channel.all_gather([num_tokens, own.num_sms if own else 0, not replaceable])
-    num_tokens, own_sms, keeps_own = map(max, zip(*offers, strict=True))
+    offers = channel.all_gather([num_tokens, call.capacity, own.num_sms if own else 0, not replaceable])
+    num_tokens, capacity, own_sms, keeps_own = map(max, zip(*offers, strict=True))
     if keeps_own and own is None:
         raise InputError(
             "the framework made its settings before epautotune was switched on, so they cannot be read. "
@@ -49,15 +49,15 @@ def agree_on_shape(
     serving = torch.is_inference_mode_enabled() and "mode" not in stated.model_fields_set
     config = _config_for(
         *(switch, info, call.num_experts, call.top_k, call.device),
-        num_tokens=min(num_tokens, call.capacity or num_tokens),
-        max_tokens=call.capacity or None,
+        num_tokens=min(num_tokens, capacity or num_tokens),
+        max_tokens=capacity or None,
         fp8=call.fp8,
         mode="inference" if serving else stated.mode,
     )
     group = form_group(channel, config, buffer.group, call.device)
     assert group is not None
     channel.silence_s += stated.startup_timeout_s
-    target = dataclasses.replace(group.target, baseline=own, room=patch.room(buffer))
+    target = dataclasses.replace(group.target, baseline=own, room=patch.room(buffer), calls=info.calls)
     routing = None if "routing" in stated.search.model_fields_set else _routing_of(call, target.workload.num_tokens)
     group = dataclasses.replace(group, target=target, routing=routing, baseline_source="framework" if own else "config")
     group = agree_on_baseline(group, config.with_deepep(baseline=None) if own else config)

@@ -1,7 +1,7 @@
 """One rank's part in timing and checking a setting."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from epautotune.measure.clock import L2_FLUSH_BYTES, Clock, Reading
 from epautotune.measure.payload import Payloads, differs
 from epautotune.measure.routing import destinations
 from epautotune.results.format import Traffic
-from epautotune.space.settings import Setting, round_up
+from epautotune.space.settings import Pair, Setting, round_up
 from epautotune.space.target import Workload
-from epautotune.transports.protocol import Backend, Pending, PermutingBackend, Route
+from epautotune.transports.protocol import Backend, Payload, Pending, PermutingBackend, Route, Routing
 
 T = TypeVar("T")
 
@@ -55,6 +55,7 @@ class Probe:
         self._clock = Clock(backend.group, device) if timed else Clock(None, torch.device("cpu"))
         self._payloads = Payloads(self._work, self._dtype, device)
         self._expert_width = expert_width
+        self.pair = backend.target.baseline or backend.target.default()  # for the op that a run does not name
         self._gemm: tuple[Tensor, Tensor] | None = None
         self._arrivals: dict[int, _Arrival] = {}  # by num_sms
 
@@ -143,17 +144,19 @@ class Probe:
             self._gemm = rows, weight.T
         return self._gemm
 
+    def _sent(self) -> Payload:
+        return (self._payloads.fp8_rows if self._work.fp8 else self._payloads.rows)(self._own_ids)
+
     def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
         payloads, expected = self._payloads, self._expected_ids
-        x = payloads.fp8_rows(self._own_ids) if self._work.fp8 else payloads.rows(self._own_ids)
-        weights = payloads.weights(self._own_ids, self._topk_idx)
+        x, weights = self._sent(), payloads.weights(self._own_ids, self._topk_idx)
         got, reading = self._time(
             lambda overlap: self._backend.dispatch(x, self._topk_idx, weights, setting, overlap),
             gemm_passes,
             fresh=True,
         )
         ids = payloads.ids_of(got.topk_weights)
-        ordered = ids if self._backend.target.transport.orders_rows else ids.sort().values
+        ordered = ids.sort().values  # not every transport keeps their order
         ids = ids.clamp(0, len(self._everyone) - 1)  # wrong ids must not take the context with them
         self._arrivals[setting.num_sms] = _Arrival(got.route, ids)
         local = self._local_idx(ids)
@@ -196,13 +199,17 @@ class PermutingProbe(Probe):
     def __init__(
         self, backend: PermutingBackend, routing: np.ndarray, expert_width: int = 0, timed: bool = True
     ) -> None:
-        unrouted = round_up(len(routing), backend.token_step) - len(routing)
-        super().__init__(backend, np.pad(routing, ((0, unrouted), (0, 0)), constant_values=-1), expert_width, timed)
+        shape = round_up(len(routing), backend.token_step), routing.shape[1]
+        super().__init__(backend, np.resize(routing, shape), expert_width, timed)
         self._map = _chosen(self._topk_idx, self._work.num_experts)
         self._copies = self._map.sum(1).to(self._dtype)
         by_expert = _chosen(self._local_idx(slice(None)), self._work.local_experts).T
-        self._expected_ids, self._expected_counts = by_expert.nonzero()[:, 1], by_expert.sum(1).tolist()
-        self._pair = backend.target.baseline or backend.target.default()
+        counts, (experts, self._expected_ids) = by_expert.sum(1), by_expert.nonzero().T
+        padding = -counts % backend.pad
+        self._expected_counts = (counts + padding).tolist()
+        self._places = torch.arange(len(experts), device=backend.device) + (padding.cumsum(0) - padding)[experts]
+        # By permuted row. One that is padding has the first token's content, which no call may pass on.
+        self._row_ids = experts.new_zeros(sum(self._expected_counts)).index_copy_(0, self._places, self._expected_ids)
         self._route: Route
 
     def _rounds(
@@ -212,10 +219,12 @@ class PermutingProbe(Probe):
 
         The other op keeps its last setting, which is compiled and allocated for.
         """
-        self._pair = self._pair._replace(**{setting.op: setting})
-        self._backend.expect(self._pair.combine)
+        self.pair = self.pair._replace(**{setting.op: setting})
+        if self._backend.target.transport.ties_ops(self._backend.target):
+            self.pair = Pair(*(one._replace(swept=setting.swept) for one in self.pair))
+        self._backend.expect(self.pair.combine)
         self._payloads.renew()
-        first = self._dispatch(self._pair.dispatch, 0)
+        first = self._dispatch(self.pair.dispatch, 0)
         self._clock.forgive()
         if tick:
             tick()
@@ -225,33 +234,36 @@ class PermutingProbe(Probe):
     def _dense_probs(self) -> Tensor:
         return self._payloads.weights(self._own_ids, self._map.int() - 1)
 
-    def _row_probs(self) -> Tensor:
-        return self._payloads.weights(self._expected_ids, self._expected_ids[:, None])[:, 0]
+    def _row_probs(self, ids: Tensor) -> Tensor:
+        return self._payloads.weights(ids, ids[:, None])[:, 0]
+
+    def _unpadded(self, got: Any) -> Any:
+        if isinstance(got, tuple):
+            return tuple(map(self._unpadded, got))
+        return got[self._places] if len(self._places) < len(got) == len(self._row_ids) else got
 
     def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
-        x, probs = self._payloads.rows(self._own_ids), self._dense_probs()
+        x, weights = self._sent(), self._payloads.weights(self._own_ids, self._topk_idx)
+        routing = Routing(self._topk_idx, weights, self._map, self._dense_probs(), len(self._row_ids))
         got, reading = self._time(
-            lambda overlap: self._backend.dispatch_permuted(x, self._map, probs, setting, overlap),
-            gemm_passes,
-            fresh=True,
+            lambda overlap: self._backend.dispatch_permuted(x, routing, setting, overlap), gemm_passes, fresh=True
         )
         self._route = got.route
         faults = {
-            "dispatch's rows": self._payloads.differs(got.x, self._expected_ids),
-            "dispatch's weights": differs(got.probs, self._row_probs()),
-            "dispatch's counts": got.route.counts != self._expected_counts,
+            "dispatch's rows": self._payloads.differs(self._unpadded(got.x), self._expected_ids),
+            "dispatch's weights": differs(self._unpadded(got.probs), self._row_probs(self._expected_ids)),
+            "dispatch's counts": got.counts.tolist() != self._expected_counts,
         }
         return _Call(reading, faults)
 
     def _redispatch(self, setting: Setting, gemm_passes: int) -> _Call:
-        x = self._payloads.rows(self._own_ids)
-        got, reading = self._time(
-            lambda overlap: self._backend.redispatch_permuted(x, self._route, overlap), gemm_passes
-        )
-        return _Call(reading, {"the cached dispatch's rows": self._payloads.differs(got, self._expected_ids)})
+        x, send = self._sent(), self._backend.redispatch_permuted  # a handle fixes the type of its rows
+        got, reading = self._time(lambda overlap: send(x, self._route, overlap), gemm_passes)
+        wrong = self._payloads.differs(self._unpadded(got), self._expected_ids)
+        return _Call(reading, {"the cached dispatch's rows": wrong})
 
     def _combine(self, setting: Setting, gemm_passes: int, with_weights: bool = False) -> _Call:
-        x, probs = self._payloads.rows(self._expected_ids), self._row_probs() if with_weights else None
+        x, probs = self._payloads.rows(self._row_ids), self._row_probs(self._row_ids) if with_weights else None
         (got, got_probs), reading = self._time(
             lambda overlap: self._backend.combine_permuted(x, self._route, probs, overlap), gemm_passes
         )

@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 INT_MAX = 2**31 - 1
 Op = Literal["dispatch", "combine"]
 OPS: tuple[Op, Op] = ("dispatch", "combine")
-# The first release knew these alone. Its journals list them in this order.
-FORMAT_1_KNOBS = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
 ALWAYS_IN_CACHE_KEY = {"nvl_buffer": 0, "rdma_buffer": 0}  # stored entries have these, whatever their back end
 Values = tuple[tuple[str, int], ...]
 

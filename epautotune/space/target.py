@@ -114,6 +114,7 @@ class Target:
     baseline: Pair | None = None  # the job's own settings, where it has any
     room: BufferSize | None = None  # of a buffer that exists already, and that every candidate must fit
     options: Mapping[str, bool] = field(default_factory=dict, hash=False)  # of its buffer; the rest are filled in
+    calls: Mapping[str, int] = field(default_factory=dict, hash=False)  # a framework's arguments that trials repeat
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", {**self.transport.options, **self.options})
@@ -247,7 +248,6 @@ class Transport(ABC):
     shares_sms: ClassVar[bool] = True  # a handle ties both ops to one SM count
     fixed_bytes: ClassVar[bool] = False  # no setting changes its buffer's bytes
     default_is_formula: ClassVar[bool] = False  # which only a live buffer can work out
-    orders_rows: ClassVar[bool] = True  # dispatch delivers them by source rank and token
 
     @abstractmethod
     def default(self, target: Target, deepep: Table | None = None) -> Pair:
@@ -274,6 +274,10 @@ class Transport(ABC):
     def switches_freely(self, one: Pair, other: Pair) -> bool:
         """Tell whether two pairs can take turns on a live buffer."""
         return all(a.knobs[n] == b.knobs[n] for a, b in zip(one, other, strict=True) for n in self.reallocating)
+
+    def ties_ops(self, target: Target) -> bool:
+        """Tell whether both ops must have the same knobs, SMs aside."""
+        return False
 
     def kernels(self, target: Target, op: Op) -> Kernels:
         return Kernels(int(self.compiles))

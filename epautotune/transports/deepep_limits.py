@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from epautotune.space.settings import round_up
+from epautotune.space.settings import Pair, round_up
 from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Table, Target, Transport, Workload, model_named
 
 OTHERWISE = 'or set [deepep] backend = "torch"'
+MEGATRON_FLAG = "--moe-flex-dispatcher-num-sms"
 _MAX_TOP_K = 32
 
 
@@ -25,6 +26,10 @@ class DeepEPTransport(Transport):
             return []
         links = f"NVLink between at most {model.linked} cards" if model.linked > 1 else "no NVLink"
         return [f"{target.gpu.name} has {links}, and DeepEP expects it between all {per_node} ranks of a node."]
+
+
+def megatron_line(pair: Pair, older_flag: str) -> str:
+    return f'MEGATRON_ARGS="{MEGATRON_FLAG} {pair.num_sms}"  # older releases call it {older_flag}'
 
 
 def sm_counts(target: Target, deepep: Table, ladder: tuple[int, ...]) -> tuple[int, ...]:

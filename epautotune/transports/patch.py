@@ -7,6 +7,7 @@ import inspect
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ _SETTINGS = "_epautotune_settings"  # on a handle: its later calls' arguments by
 
 Call = dict[str, Any]  # a method's arguments by name, however the caller passed them
 Arguments = dict[Op, Call]
+_Choice = tuple[Pair, Arguments]
 Around = Callable[[Any, Call, Callable[[], Any]], Any]  # takes the buffer, the call, and what makes the call
 
 
@@ -34,6 +36,7 @@ class BufferInfo(NamedTuple):
     hidden: int = 0
     rank: int = 0
     options: Options = {}  # noqa: RUF012  # those that are known
+    calls: dict[str, int] = {}  # noqa: RUF012  # as a `Target` has them
 
 
 class Dispatch(NamedTuple):
@@ -113,13 +116,14 @@ def by_name(kind: type, name: str, around: Around) -> Function:
     parameters = list(inspect.signature(getattr(pristine(kind), name)).parameters.values())[1:]
     names = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
 
-    def method(function: Function, buffer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = dict(zip(names, args, strict=False), **kwargs)  # cheaper than binding a signature each time
+    def method(function: Function, buffer: Any, /, *args: Any, **call: Any) -> Any:
+        placed = names[: len(args)]
+        call.update(zip(placed, args, strict=False))  # cheaper than binding a signature each time
 
         def proceed() -> Any:
             # What came by position goes on by position, where a wrapper beneath may look for it.
             rest = call.copy()
-            return function(buffer, *[rest.pop(key) for key in names[: len(args)]], *args[len(names) :], **rest)
+            return function(buffer, *map(rest.pop, placed), *args[len(names) :], **rest)
 
         return around(buffer, call, proceed)
 
@@ -134,6 +138,16 @@ def untraced(owner: type, name: str, around: Function) -> contextlib.AbstractCon
 def intercepted(kind: type, name: str, around: Around) -> contextlib.AbstractContextManager[Function]:
     """Return a context in which `around(buffer, call, proceed)` stands in for a method of a buffer class."""
     return untraced(kind, name, by_name(kind, name, around))
+
+
+@dataclass
+class Served:
+    """What a patch remembers of a buffer."""
+
+    infos: dict[int, BufferInfo] = field(default_factory=dict)  # by row width
+    verdicts: dict[Pair, dict[int, bool]] = field(default_factory=dict)  # whether a pair fits, by row width
+    by_sms: dict[int, Arguments] = field(default_factory=dict)  # of the pairs that it has run
+    last: tuple[Pair | None, int, _Choice | None] = None, 0, None  # what the latest pair and width came to
 
 
 class Patch(ABC):
@@ -151,8 +165,7 @@ class Patch(ABC):
         self.kind = self.buffer_class(installed)
         self.arguments = functools.cache(lambda pair: {setting.op: self.keywords(setting) for setting in pair})
         self.built: weakref.WeakKeyDictionary[Any, Sequence[Pair]] = weakref.WeakKeyDictionary()
-        self._by_sms: weakref.WeakKeyDictionary[Any, dict[int, Arguments]] = weakref.WeakKeyDictionary()
-        self._verdicts: weakref.WeakKeyDictionary[Any, dict[Pair, dict[int, bool]]] = weakref.WeakKeyDictionary()
+        self._served: weakref.WeakKeyDictionary[Any, Served] = weakref.WeakKeyDictionary()
         self._open = contextlib.ExitStack()
 
     @property
@@ -169,7 +182,7 @@ class Patch(ABC):
         """Unwrap the classes. A buffer that had our settings keeps what its handles need for their backward pass."""
         _IN_FORCE.discard(self)
         self._open.close()
-        for buffer in self._by_sms:
+        for buffer in (buffer for buffer, served in self._served.items() if served.by_sms):
             for name, op in self.methods.items():
                 around = by_name(self.kind, name, functools.partial(self._call_after_removal, op))
                 setattr(buffer, name, _bound_weakly(buffer, name, around))
@@ -201,11 +214,10 @@ class Patch(ABC):
         if not getattr(buffer, "low_latency_mode", False):
             self.policy.before_call(self, op, buffer, call)
         if (handle := call.get("handle")) is None:
-            pair = self.choose(buffer, call)
-            arguments = self.arguments(pair) if pair else None
+            arguments = choice[1] if (choice := self.choose(buffer, call)) else None
         elif (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
             # A copied or deferred handle tells only its SM count.
-            arguments = self._by_sms.get(buffer, {}).get(self.handle_sms(handle))
+            arguments = self.served(buffer).by_sms.get(self.handle_sms(handle))
         if arguments:
             call.update(arguments[op])
         outputs = self.noting_failure(proceed) if handle is None else proceed()
@@ -240,22 +252,26 @@ class Patch(ABC):
         rows = call[self.rows]
         return int((rows[0] if isinstance(rows, tuple) else rows).shape[-1])
 
-    def choose(self, buffer: Any, call: Call) -> Pair | None:
-        """Return the pair that a fresh dispatch gets, and note that it did."""
-        info = self.info(buffer, self.row_width(call))
-        if (pair := self.current(buffer, info)) is None:
-            return None
-        if (by_sms := self._by_sms.get(buffer)) is None:
-            by_sms = self._by_sms[buffer] = {}
-            self.policy.took_effect(info)
-        by_sms[pair.num_sms] = self.arguments(pair)
-        return pair
+    def served(self, buffer: Any) -> Served:
+        return self._served.get(buffer) or self._served.setdefault(buffer, Served())
 
-    def current(self, buffer: Any, info: BufferInfo) -> Pair | None:
-        """Return the policy's pair if it fits, as decided once for a row width from values that all ranks share."""
+    def choose(self, buffer: Any, call: Call) -> _Choice | None:
+        """Return what a fresh dispatch gets, or None for the framework's own settings."""
+        served, hidden = self.served(buffer), self.row_width(call)
+        info = served.infos.get(hidden) or served.infos.setdefault(hidden, self.info(buffer, hidden))
         if getattr(buffer, "low_latency_mode", False) or (pair := self.policy.settings(info)) is None:
             return None
-        verdicts = self._verdicts.setdefault(buffer, {}).setdefault(pair, {})
+        if served.last[0] is not pair or served.last[1] != hidden:
+            served.last = pair, hidden, (pair, self.arguments(pair)) if self._fits(buffer, info, pair) else None
+            if served.last[2]:
+                if not served.by_sms:
+                    self.policy.took_effect(info)
+                served.by_sms[pair.num_sms] = self.arguments(pair)
+        return served.last[2]
+
+    def _fits(self, buffer: Any, info: BufferInfo, pair: Pair) -> bool:
+        """Decide once for a row width, from values that all ranks share."""
+        verdicts = self.served(buffer).verdicts.setdefault(pair, {})
         if info.hidden not in verdicts:
             try:
                 self.policy.admit(info, pair)
@@ -265,7 +281,7 @@ class Patch(ABC):
                 if all(verdicts.values()):
                     self.policy.passed_over(info, error, buffer in self.built)
                 verdicts[info.hidden] = False
-        return pair if all(verdicts.values()) else None
+        return all(verdicts.values())
 
     def prepare_turns(self, buffer: Any, pairs: Sequence[Pair]) -> None:  # noqa: B027
         """Grow a live buffer, where it can, so that it need not while the pairs take turns. Collective."""

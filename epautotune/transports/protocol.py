@@ -36,9 +36,20 @@ class Received(NamedTuple):
     route: Route
 
 
+class Routing(NamedTuple):
+    """One rank's routing, in both of the forms that a framework may pass."""
+
+    topk_idx: Tensor
+    topk_weights: Tensor
+    map: Tensor  # [tokens, experts] bool
+    probs: Tensor  # [tokens, experts] float32
+    num_rows: int  # that arrive, with their padding
+
+
 class Permuted(NamedTuple):
-    x: Tensor  # [rows, hidden]: one row per token and expert of this rank, by expert, source rank and token
+    x: Payload  # [rows, hidden]: one row per token and expert of this rank, by expert, source rank and token
     probs: Tensor  # [rows] float32
+    counts: Tensor  # by expert, with the padding
     route: Route
 
 
@@ -101,18 +112,18 @@ class Backend(ABC):
 
 
 class PermutingBackend(Backend):
-    """Also has the calls that frameworks make, with dense routing and rows by expert. A route fixes their settings."""
+    """Also has the calls that frameworks make, with rows by expert. A route fixes their settings."""
 
     token_step: int  # all ranks send the same number of tokens, a multiple of this
+    pad: int  # each expert's rows are padded to a multiple of this
 
     @abstractmethod
     def dispatch_permuted(
-        self, x: Tensor, routing_map: Tensor, probs: Tensor, setting: Setting, overlap: bool = False
-    ) -> Pending[Permuted]:
-        """`routing_map` (bool) and `probs` (float32) are [tokens, experts]."""
+        self, x: Payload, routing: Routing, setting: Setting, overlap: bool = False
+    ) -> Pending[Permuted]: ...
 
     @abstractmethod
-    def redispatch_permuted(self, x: Tensor, route: Route, overlap: bool = False) -> Pending[Tensor]: ...
+    def redispatch_permuted(self, x: Payload, route: Route, overlap: bool = False) -> Pending[Payload]: ...
 
     @abstractmethod
     def combine_permuted(

@@ -9,13 +9,11 @@ from typing import IO, Any
 
 from epautotune.files import try_lock
 from epautotune.log import logger
-from epautotune.results.format import NewerFormat, Trial
+from epautotune.results.format import NewerFormat, Trial, migrate
 from epautotune.space.settings import Setting
 from epautotune.space.target import Transport
 
 FORMAT = 1
-# The first release wrote a setting as a list of these.
-_LISTED_KNOBS = ("num_sms", "nvl_chunk", "nvl_buffer", "rdma_chunk", "rdma_buffer", "num_qps")
 _TORN = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError  # what a spoilt line raises
 
 
@@ -71,8 +69,7 @@ class Journal:
         if entry["event"] == "compiled":
             self.kernel_s = float(entry["kernel_s"]) if 0 <= entry["kernel_s"] < 1e4 else 0.0
             return
-        op, *values = entry["setting"]
-        knobs = values[0] if isinstance(values[0], dict) else dict(zip(_LISTED_KNOBS, values, strict=True))
+        op, knobs = entry["setting"]
         setting = self._transport.setting(op, **{name: int(value) for name, value in knobs.items()})
         Trial.of(setting, self._transport, status="ok")  # refuses an op or a knob that a changed byte has spoilt
         if entry["event"] == "start" and entry.get("compiles") and setting not in self._excused:
@@ -105,7 +102,7 @@ class Journal:
             raise NewerFormat
         for line in lines:
             with contextlib.suppress(*_TORN):
-                self._apply(json.loads(line))
+                self._apply(migrate(json.loads(line)))
         return True
 
 

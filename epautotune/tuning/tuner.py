@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from epautotune.cluster.channel import OutOfStep, Relayed
@@ -18,7 +18,7 @@ from epautotune.search.pick import FEWER, choose_finalists, conclude, curve_of, 
 from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
 from epautotune.search.statistic import estimate
 from epautotune.search.strategies import search
-from epautotune.space.settings import OPS, Pair, Setting
+from epautotune.space.settings import OPS, Pair, Setting, Values
 from epautotune.tuning.progress import Progress
 from epautotune.tuning.supervisor import Fresh, Replaying, Risk, Supervisor
 
@@ -69,6 +69,7 @@ class Tuner:
         self._progress, self._strategy, self._found = progress, config.deepep.search.strategy, Findings()
         self._problem: Problem
         self._baseline: Pair
+        self._shared: Values | None = None  # the knobs of every candidate, where both ops must have the same
 
     def run(self, known: Pair | None = None, finalists: Sequence[Pair] = ()) -> Findings:
         """Tune. Nothing is searched if the `known` winners, and the home among their `finalists`, are confirmed."""
@@ -81,6 +82,8 @@ class Tuner:
             self._problem = found.problem = Problem.of(supervisor.space, self._pool.target, self._deepep)
             if known and supervisor.candidates.issuperset(known):
                 self._reconfirm(known, finalists)
+            if found.winner is None and self._pool.target.transport.ties_ops(self._pool.target):
+                self._settle_shared_knobs()
             # Every further turn follows a failure, and those are capped.
             while found.winner is None:
                 found.outcome = self._search()
@@ -142,13 +145,29 @@ class Tuner:
         needed_s = 1.5 * (rounds * self._supervisor.round_s + reopen_s) + compile_s + 1
         self._budget.reserve_s = min(needed_s, self._budget.left_s / 2)
 
+    def _settle_shared_knobs(self) -> None:
+        """Choose the knobs that both ops must share, at the baseline's SM counts. That leaves the search the SMs."""
+        there, baseline, problem = self._at_own_sms(), self._baseline, self._problem
+        pairs = [Pair(d, c) for d in there for c in there if (d.op, c.op) == OPS and d.swept == c.swept]
+        self._progress.phase("choosing what dispatch and combine share")
+        self._reserve(60 + _FINALIST_ROUNDS, counts=1)
+        with self._budget.phase("search"):
+            times_us = self._time_all([setting for pair in pairs for setting in pair])
+        totals = {pair: sum(times_us.get(setting, math.inf) for setting in pair) for pair in pairs}
+        best = min(pairs, key=totals.__getitem__)
+        best = best if best != baseline and self._beats_baseline(best) else baseline
+        self._shared = best.dispatch.swept
+        self._supervisor.candidates = self._supervisor.candidates.union(best)
+        problem = problem.among([setting for setting in self._supervisor.candidates if setting.swept == self._shared])
+        self._problem = self._found.problem = dataclasses.replace(problem, default=dict(zip(OPS, best, strict=True)))
+
     def _search(self) -> Outcome:
         supervisor, space, problem = self._supervisor, self._supervisor.space, self._problem
         supervisor.size = space.size
         self._progress.phase("searching", len(supervisor.candidates))
         overlap_rounds = 2 * _OVERLAP_ROUNDS * len({s.num_sms for s in space.candidates["dispatch"]})
         rounds = {"overlap": overlap_rounds, "step": _FINALIST_ROUNDS}.get(problem.objective, 0)
-        self._reserve(60 + rounds, counts=min(problem.finalist_trials("dispatch")[0], 2))  # home, and fewer SMs
+        self._reserve(60 + rounds, counts=min(problem.finalist_trials("dispatch")[0], 2))  # home, and another count
         with self._budget.phase("search"):
             if space.default != space.baseline and not problem.costly:  # the report wants it, and a search may miss it
                 with contextlib.suppress(OutOfTime):
@@ -170,14 +189,15 @@ class Tuner:
         return Replaying(self._supervisor, self._progress.timed)
 
     def _is_live(self, setting: Setting) -> bool:
-        return self._supervisor.usable(setting) and setting in self._supervisor.candidates
+        candidate = setting in self._supervisor.candidates and self._shared in (None, setting.swept)
+        return candidate and self._supervisor.usable(setting)
 
     def _retime(self, outcome: Outcome) -> Outcome:
         """Time the leaders again: samples from other hosts are good for a shortlist, but not for the decision."""
         ranked: dict[tuple[str, int], list[Setting]] = defaultdict(list)
         for setting in sorted(outcome.times_us, key=outcome.times_us.__getitem__):
             ranked[setting.op, setting.num_sms].append(setting)
-        leaders = {s for settings in ranked.values() for s in settings[:_RUNNERS_UP]} | {*self._baseline}
+        leaders = {s for each in ranked.values() for s in each[:_RUNNERS_UP]} | {*self._problem.default.values()}
         self._progress.phase("the hosts have changed, so timing the finalists again")
         again = search(self._strategy, self._problem.among(leaders), Fresh(self._supervisor))
         if not again.finished:
@@ -233,12 +253,16 @@ class Tuner:
         self._progress.phase("choosing the finalists for the job's steps")
         self._reserve(_FINALIST_ROUNDS, restarts=0)
         with self._budget.phase("search"):
-            home = (pick if confirmed else baseline) if _sms(pick) == _sms(baseline) else self._home(pick)
+            home = self._home(pick, confirmed)
             challengers = [pair for pair in self._challengers(home, pick) if _sms(pair) != _sms(baseline)]
         return sorted({home, *challengers} - {baseline}, key=lambda pair: (pair.num_sms, pair))
 
-    def _home(self, pick: Pair) -> Pair:
+    def _home(self, pick: Pair, confirmed: bool) -> Pair:
         """Return the fastest settings at the baseline's SM counts if they are confirmed, or else the baseline."""
+        if self._shared:
+            return Pair(**self._problem.default)
+        if _sms(pick) == _sms(self._baseline):
+            return pick if confirmed else self._baseline
         there = self._at_own_sms()
         if self._problem.costly:  # only the pick's other knobs are worth their compiles
             there = [s for s in there if s.swept == getattr(pick, s.op).swept]
@@ -276,7 +300,7 @@ class Tuner:
             line = [s for s in self._supervisor.space.candidates[own.op] if wanted(s) and self._is_live(s)]
             fewer = [s for s in line if s.num_sms < own.num_sms]
             more, beyond = ([s for s in line if s.num_sms > one.num_sms] for one in (own, picked))
-            for side, aim in ((fewer, FEWER * own.num_sms), (more, picked.num_sms), (beyond, picked.num_sms)):
+            for side, aim in ((more, picked.num_sms), (fewer, FEWER * own.num_sms), (beyond, picked.num_sms)):
                 if side and times_us.keys().isdisjoint(side):
                     nearest = min(side, key=lambda s: (abs(math.log(s.num_sms / aim)), s.swept != picked.swept))
                     times_us = self._search_among([nearest])
@@ -286,17 +310,18 @@ class Tuner:
         """Add these settings' times to the outcome, whose pick stays. Return all times of settings that still work."""
         found, problem, settings = self._found, self._problem, list(settings)
         assert found.outcome is not None
-        times_us = dict(found.outcome.times_us)
-        if settings:
-            timer = Fresh(self._supervisor) if self._journal.moved else self._replaying()
-            there = dataclasses.replace(problem.among(settings), default={}, max_sms=None)
-            again = search("grid" if problem.costly else self._strategy, there, timer)
-            times_us |= again.times_us
-            if not again.finished:
-                self._ran_out()
+        times_us = {**found.outcome.times_us, **(self._time_all(settings) if settings else {})}
         times_us = {setting: time_us for setting, time_us in times_us.items() if self._supervisor.usable(setting)}
         found.outcome = dataclasses.replace(found.outcome, times_us=times_us, curve=curve_of(problem, times_us))
         return times_us
+
+    def _time_all(self, settings: list[Setting]) -> Mapping[Setting, float]:
+        timer = Fresh(self._supervisor) if self._journal.moved else self._replaying()
+        there = dataclasses.replace(self._problem.among(settings), default={}, max_sms=None)
+        outcome = search("grid" if there.costly else self._strategy, there, timer)
+        if not outcome.finished:
+            self._ran_out()
+        return outcome.times_us
 
     def _confirmed(self, pick: Pair) -> Pair | None:
         """Return the pick if it beats the baseline on fresh samples, or else the baseline. None if it fails."""
@@ -333,7 +358,7 @@ class Tuner:
         self._progress.phase("soaking the winner on a Buffer of training's size")
         self._budget.reserve_s = -math.inf  # the baseline's pace says nothing about the winner's; the deadline holds
         with self._budget.phase("soak"):
-            if not (transport.forgets_kernels and transport.fixed_bytes):  # the same bytes are not worth the compiles
+            if not transport.forgets_kernels:  # or else a smaller buffer is not worth the compiles
                 supervisor.size = self._pool.target.size([s for pair in (winner, *finalists) for s in pair])
             self._pool.open(supervisor.size)
             if (by_rank_us := self._soak(winner, _SOAK_PASSES[1])) is None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import epautotune
 from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.protocol import Routing
 from tests.cudasim.environment import SimRanks, sim_env
 from tests.cudasim.extension.wire import recent_calls
 from tests.frameworks import glue, winners
@@ -137,12 +138,13 @@ def overlap_on_hybrid_ep(target):
     backend, work, (pair, _) = opened(target, dist.group.WORLD, gpu()), target.workload, pairs_for(target)
     x = torch.ones(4, work.hidden, dtype=torch.bfloat16, device=gpu())
     chosen = torch.ones(4, work.num_experts, dtype=torch.bool, device=gpu())
-    pending = backend.dispatch_permuted(x, chosen, chosen.float(), pair.dispatch, overlap=True)
+    routing = Routing(None, None, chosen, chosen.float(), 4 * work.num_experts)
+    pending = backend.dispatch_permuted(x, routing, pair.dispatch, overlap=True)
     with pytest.raises(RuntimeError, match="stream race"):
         x.zero_()
     with pytest.raises(RuntimeError, match="stream race"):
         backend.buffer.dispatch_with_permute(hidden=x, routing_map=chosen)
-    rows, _, route = pending.wait()
+    rows, *_, route = pending.wait()
     backend.redispatch_permuted(x, route, overlap=True)
     assert backend.combine_permuted(rows, route).wait()[0].equal(x * work.num_experts)
     backend.close()

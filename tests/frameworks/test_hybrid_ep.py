@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import epautotune
+from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.frameworks import glue
 from tests.frameworks.scenes import apply, play, setup
 from tests.frameworks.test_watch import in_trainer, switched_on
@@ -47,10 +48,20 @@ def test_each_op_gets_its_winner_for_one_reallocation(hybrid, options, ranks_per
     assert (reallocations(played), played.said("the winners took effect")) == (1, 1)
 
 
-def test_fused_calls_keep_their_settings(hybrid):
+def test_fused_calls_keep_their_settings_where_the_winners_chunks_differ(hybrid):
     played = hybrid(applied, {"fused": True})
     assert settings_of(played.calls) == OWN * 4 and all(call["fused"] for call in played.calls)
-    assert (reallocations(played), played.said("it fuses the permutation")) == (0, 1)
+    assert (reallocations(played), played.said("fuse_permute = true")) == (0, 1)
+
+
+def applied_fused(result):
+    apply(result)
+    glue.Hybrid(fused=True).step()
+
+
+def test_fused_calls_get_winners_with_one_chunk_and_permute_on_the_sms_that_are_left(hybrid):
+    played = hybrid(applied_fused, changed(HYBRID, num_sms=48, chunk=128))
+    assert settings_of(played.calls) == [(48, 128)] * 4 and all(call["fused"] for call in played.calls)
 
 
 def fused_in_turns():
@@ -161,15 +172,15 @@ def two_steps():
 
 
 @pytest.mark.slow
-def test_enable_learns_from_the_calls_and_compares_no_steps_across_chunks(ranks, tmp_path):
+def test_enable_learns_from_the_calls_and_a_restart_needs_no_child(ranks, tmp_path):
     def start(log):
         env = log.env | {"NUM_OF_TOKENS_PER_CHUNK_COMBINE_API": "96"}
-        keys = {"release": "hybrid", "search": SEARCH, "autotune_warmup": 1, "autotune_repeat": 3}
+        search = SEARCH | {"objective": "transfer"}
+        keys = {"release": "hybrid", "search": search, "autotune_warmup": 1, "autotune_repeat": 3}
         return ranks(2).run(switched_on, two_steps, tmp_path / "cache", env, **keys)[0][0]
 
     said = start(log := slow_but_for(tmp_path, HYBRID))
     assert "Hybrid-EP, 2 ranks x 8 tokens, hidden 256, top-2 of 8. The job's own setting is 16 SMs" in said
-    assert "steps are not compared: the winners' chunk differs" in said and "trying" not in said
     assert (16, 96) in settings_of(log.events("combine"))
     assert settings_of(in_trainer(log, "dispatch", "combine")) == WINNERS * 4
     assert (len(in_trainer(log, "realloc")), log.events("violation")) == (1, [])
@@ -180,6 +191,49 @@ def test_enable_learns_from_the_calls_and_compares_no_steps_across_chunks(ranks,
     assert not again.events("violation", "destroy")
     capacities = [{event["max_tokens"] for event in in_trainer(each, "realloc")} for each in (log, again)]
     assert max(capacities[0]) == max(capacities[1])
+
+
+def fused_with_ids_and_unequal_rows():
+    import deep_ep
+
+    buffer = deep_ep.HybridEPBuffer(dist.group.WORLD, 256, 8, 4, enable_custom_allgather=True)
+    x, chosen, weights, _ = glue.routing(256, tokens=(528, 200)[dist.get_rank()])
+    buffer.dispatch_with_permute(
+        hidden=x, topk_idx=2 * chosen, topk_weights=weights, num_of_experts=8, pad_multiple=32,
+        fuse_permute_dispatch=True, num_of_tokens_per_rank=528,
+    )  # fmt: skip
+
+
+def on_a_ragged_build(scene, cache, env, search):
+    """Later builds pad each rank's rows to a count that the call names. The double does not, so a wrapper does."""
+    with fresh_deep_ep("hybrid", env):
+        import deep_ep
+
+        plain = deep_ep.HybridEPBuffer.dispatch_with_permute
+
+        def padding(buffer, *, num_of_tokens_per_rank, **call):
+            places = torch.arange(num_of_tokens_per_rank) % len(call["hidden"])
+            return plain(buffer, **{k: v[places] if torch.is_tensor(v) else v for k, v in call.items()})
+
+        deep_ep.HybridEPBuffer.dispatch_with_permute = padding
+        epautotune.enable({"deepep": {"cache_dir": str(cache), "search": search, "autotune_warmup": 1, "autotune_repeat": 2}})
+        try:
+            scene()
+        finally:
+            epautotune.shutdown()
+
+
+@pytest.mark.slow
+@own_double_only
+def test_trials_repeat_the_jobs_calls_and_fused_ones_end_on_one_chunk(ranks, tmp_path):
+    slow = [{"event": "dispatch", "chunk": 128, "ms": 40}, {"event": "combine", "chunk": 64, "ms": 200}]
+    slow.append({"event": ["dispatch", "combine"], "num_sms": 24, "ms": 100})
+    log = CallLog(tmp_path, [{"ms": when.pop("ms"), "when": when} for when in slow])
+    search = {"num_sms": [24, 48], "dispatch_chunk": [64, 128], "combine_chunk": [64, 128], "objective": "transfer"}
+    ranks(2).run(on_a_ragged_build, fused_with_ids_and_unequal_rows, tmp_path / "cache", log.env, search)
+    assert settings_of(in_trainer(log, "dispatch")) == [(48, 128)] and not log.events("violation")
+    assert {(call["fused"], call["pad"], call["tokens"]) for call in log.events("dispatch")} == {(True, 32, 528)}
+    assert [event["custom_allgather"] for event in log.events("buffer")] == [True] * 4
 
 
 def training():

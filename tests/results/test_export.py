@@ -43,6 +43,13 @@ def test_the_python_lines_run(tmp_path):
     assert "warning" not in done.stderr
 
 
+@pytest.mark.parametrize(("num_ranks", "num_sms", "code"), [(8, 32, 0), (16, 24, 0), (16, 32, 2)])
+def test_megatron_gets_v1s_sm_count_unless_it_lacks_the_queue_pairs(tmp_path, num_ranks, num_sms, code):
+    result = write(tmp_path, tuned_for(changed(V1, num_sms=num_sms), num_ranks))
+    done = epautotune("export", result, "--to", "megatron", code=code)
+    assert (f'"--moe-flex-dispatcher-num-sms {num_sms}"' in done.stdout) == (code == 0)
+
+
 def test_v2_exports_call_arguments_without_torch(tmp_path):
     code = "import sys; from epautotune.cli.main import main; main(); assert not {'torch', 'numpy'} & set(sys.modules)"
     command = [sys.executable, "-c", code, "export", write(tmp_path, V2), "--to", "python"]

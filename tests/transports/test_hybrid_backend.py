@@ -1,7 +1,9 @@
 """Hybrid-EP as the user's own back end, on the double: what it refuses, what trials call, and the commands."""
 
+import dataclasses
 import json
 import os
+import re
 from unittest import mock
 
 import numpy as np
@@ -15,12 +17,14 @@ from epautotune.errors import InputError
 from epautotune.measure.probe import probe_for
 from epautotune.measure.routing import skewed
 from epautotune.moe import peers
+from epautotune.space.settings import OPS
 from epautotune.space.target import check_shape, why_illegal
 from epautotune.transports.hybrid_ep import checks
 from epautotune.transports.hybrid_ep.spec import CHUNK_VARIABLES, DOMAIN_VARIABLE, TRANSPORT
 from epautotune.transports.protocol import open_backend
 from epautotune.transports.registry import choose_transport, hints
 from tests.double.fresh import fresh_deep_ep, own_double_only
+from tests.frameworks import glue
 from tests.moe.support import started
 from tests.support.command import epautotune as command
 from tests.support.deep_ep_env import CallLog, double_env
@@ -40,7 +44,7 @@ def setting(op, num_sms, chunk):
     ("target", "variables", "message"),
     [
         (hybrid(hidden=264), {}, "multiple of 16"),
-        (hybrid(hidden=512, fp8=True), {}, "fp8 = false"),
+        (hybrid(hidden=256, fp8=True), {}, "multiple of 512"),
         (hybrid(num_experts=6), {}, "multiple of 4 experts"),
         (hybrid(4, 2, num_tokens=22000), {}, "at most 21844 tokens"),
         (hybrid(4, 2, hidden=16384), {}, "shared memory"),
@@ -92,12 +96,12 @@ def test_a_build_for_one_domain_is_told_by_its_binary(tmp_path):
             assert checks.is_for_one_domain() == expected
 
 
-def trials(target, env, settings):
+def trials(target, env, settings, dropped=1):
     with fresh_deep_ep("hybrid", env, ranks_per_host=target.workload.num_ranks // target.num_nodes):
         before = dict(os.environ)
         backend = open_backend(target, dist.group.WORLD, CPU, target.size(settings))
         routing = skewed(target.workload, dist.get_rank(), 0)
-        probe = probe_for(backend, np.where(routing == 1, -1, routing))
+        probe = probe_for(backend, np.where(routing == dropped, -1, routing))
         wrong = [probe.run(one, 0, 1).wrong for one in settings]
         backend.close()
         assert dict(os.environ) == before
@@ -119,6 +123,21 @@ def test_a_trial_makes_the_permuting_calls_and_compiles_only_its_own_two_kernels
         (one.op, one.num_sms, one.chunk) for one in settings
     }
     assert len(log.events("compile", rank=0)) == 1 + 2 * len(settings)
+
+
+@own_double_only
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("calls", [{"pad_multiple": 16}, {"pad_multiple": 8, "non_blocking": True, "topk_idx": True}])
+def test_a_trial_makes_the_jobs_calls_and_still_finds_a_wrong_row(ranks, tmp_path, fused, fp8, calls):
+    log = CallLog(tmp_path, faults=[{"when": {"event": "dispatch", "num_sms": 12, "rank": 1}, "kind": "corrupt"}])
+    target = dataclasses.replace(hybrid(hidden=512, fp8=fp8), calls=calls, options={"fuse_permute": fused})
+    settings = [setting("dispatch", 64, 128), setting("combine", 64, 256), setting("dispatch", 12, 64)]
+    wrong = ranks(2).run(trials, target, log.env, settings, dropped=-1)
+    assert wrong == [[None] * 3, [None, None, "dispatch's rows"]] and not log.events("violation")
+    assert {call["fused"] for call in log.events("dispatch", "combine")} == {fused}
+    assert {(call["fp8"], call["pad"]) for call in log.events("dispatch")} == {(fp8, calls["pad_multiple"])}
+    assert {call["non_blocking"] for call in log.events("dispatch", cached=False)} == {"non_blocking" in calls}
 
 
 @own_double_only
@@ -167,6 +186,7 @@ def test_export_gives_the_variables_and_each_ops_sms(tmp_path, capsys):
     assert "CHUNK_DISPATCH_API=32\n" in text
     assert "CHUNK_COMBINE_API=128\n" in text
     assert "--moe-flex-dispatcher-num-sms 32" in text
+    assert "PREPROCESSING" not in text and "Fused" in text
 
     assert main(["export", str(path), "--to=python"]) == 0
     with mock.patch.dict(os.environ):
@@ -174,6 +194,20 @@ def test_export_gives_the_variables_and_each_ops_sms(tmp_path, capsys):
         assert [os.environ[name] for name in CHUNK_VARIABLES.values()] == ["32", "128"]
     assert names["buffer_arguments"] == {"num_sms_dispatch_api": 16, "num_sms_combine_api": 32}
     assert main(["export", str(path), "--to=sglang"]) == 2
+
+
+def fused_step(variables):
+    with fresh_deep_ep("hybrid", variables):
+        glue.Hybrid(fused=True).step()
+
+
+def test_fused_calls_run_on_what_is_exported(ranks, tmp_path, capsys):
+    winners = {"format": 1, "backend": "hybrid-ep"} | dict.fromkeys(OPS, setting("combine", 32, 128).knobs)
+    (path := tmp_path / "result.json").write_text(json.dumps(winners))
+    assert main(["export", str(path), "--to=megatron"]) == 0
+    log, variables = CallLog(tmp_path), dict(re.findall(r"export (\w+)=(\d+)", capsys.readouterr().out))
+    ranks(2).run(fused_step, log.env | variables)
+    assert {(call["chunk"], call["fused"]) for call in log.events("dispatch", "combine")} == {(128, True)}
 
 
 @pytest.mark.slow

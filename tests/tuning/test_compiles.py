@@ -108,6 +108,15 @@ def test_hybrid_ep_gives_each_op_its_own_settings_for_40_compiles(num_ranks):
     assert workers.compiles <= 40
 
 
+@pytest.mark.parametrize("objective", ["transfer", "overlap", "step"])
+def test_fused_calls_get_the_chunk_that_is_best_for_both_ops(objective):
+    workers = Hybrid(lambda s: level(s) * {64: 2, 128: 1.2, 256: 1 + 2 * (s.op == "dispatch")}[s.chunk])
+    result = tune(workers, {"objective": objective}, cache=False, fuse_permute=True, **TOKENS)
+    assert {setting.chunk for pair in (result.pair, *result.untried[1:]) for setting in pair} == {128}
+    assert result.pair.num_sms > 24 and workers.compiles <= 40
+    assert objective != "step" or (result.home.pair.num_sms == 24 and len(result.untried) > 3)
+
+
 def test_a_count_that_was_slow_with_another_chunk_is_tried_again():
     """Combine gets more SMs and a larger chunk in one move, as the default chunk has no work for them."""
     workers = Hybrid(lambda s: (1 + 0.2 * abs(math.log(s.num_sms / 24))) * (1 if s.chunk == 256 else 2))
@@ -134,9 +143,14 @@ def test_finalists_keep_the_jobs_chunks_and_lie_on_both_sides():
 @pytest.mark.parametrize("budget_s", [190, 220, 250, 300])
 def test_a_short_budget_cuts_no_compile_and_ends_on_a_confirmed_gain(kind, budget_s):
     workers = kind(level, kernel_s=16 if kind is Compiling else 11)
-    result = tune(workers, {"budget_s": budget_s}, cache=False, **TOKENS)
+    result = tune(workers, {"budget_s": budget_s, "objective": "transfer"}, cache=False, **TOKENS)
     assert not workers.cut and workers.now_s <= budget_s
     assert result.gain.low > 0.1
+
+
+def test_a_budget_for_one_finalist_is_spent_on_more_sms():
+    result = tune(Compiling(level, kernel_s=16), {"budget_s": 190}, cache=False, **TOKENS)
+    assert [pair.num_sms for pair in result.untried] == [20, 24]
 
 
 def test_a_cut_compile_is_held_against_no_setting(tmp_path):
@@ -144,9 +158,9 @@ def test_a_cut_compile_is_held_against_no_setting(tmp_path):
     baseline = Compiling(level)
     tune(baseline, {"num_sms": [20]}, cache=False)
     first = Compiling(level, kernel_s=100, built=baseline.built)
-    tune(first, {"budget_s": 90}, cache_dir=str(tmp_path))
+    tune(first, {"budget_s": 90, "objective": "transfer"}, cache_dir=str(tmp_path))
     second = Compiling(level, kernel_s=100, built=first.built)
-    result = tune(second, {"budget_s": 9000}, cache_dir=str(tmp_path))
+    result = tune(second, {"budget_s": 9000, "objective": "transfer"}, cache_dir=str(tmp_path))
     assert first.cut == [second.tried()[2]]
     assert result.tuning.finished and {trial.status for trial in result.trials} == {"ok"}
 

@@ -39,6 +39,7 @@ from epautotune.transports.deepep_limits import (
     group_problems,
     hidden_multiple,
     local_experts,
+    megatron_line,
     needs_sm90,
     pcie_pairs,
     sm_counts,
@@ -457,14 +458,20 @@ class DeepEPV1Transport(DeepEPTransport):
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
         if form == "sglang":  # the value of its --deepep-config
             return json.dumps({f"normal_{setting.op}": config_keywords(setting) for setting in pair}, indent=2)
-        if form != "python":
-            raise InputError(f"winners of {self.title} have no {form} form. Use --to sglang or --to python.")
+        across = num_ranks is None or num_ranks > NVLINK_DOMAIN
+        if form == "megatron":
+            remedy = "`epautotune run --result FILE` gives Megatron the winners whole."
+            lines = [f"# Megatron takes no chunks, so the measured gain may not hold. {remedy}"]
+            if across and pair.num_sms > DEFAULT_QPS and pair.num_sms != 2 * DEFAULT_QPS:
+                trap = f"Megatron's Buffer has {DEFAULT_QPS} queue pairs, so across nodes {pair.num_sms} SMs would trap"
+                raise InputError(f"{trap}, and this result is not known to be for one node. {remedy}")
+            return "\n".join([*lines, megatron_line(pair, "--moe-deepep-num-sms")])
         lines = ["import deep_ep", ""]
         for setting in pair:
             keywords = [f"    {name}={value}," for name, value in config_keywords(setting).items()]
             lines += [f"{setting.op}_config = deep_ep.Config(", *keywords, ")"]
         lines.append("# Pass them as config= in all four calls, and size deep_ep.Buffer from their hints.")
-        if num_ranks is None or num_ranks > NVLINK_DOMAIN:
+        if across:
             num_qps = max(pair.num_sms, DEFAULT_QPS)
             lines.append(
                 f"num_qps_per_rank = {num_qps}  # for deep_ep.Buffer: across nodes, fewer than num_sms is a trap"

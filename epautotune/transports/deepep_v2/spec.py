@@ -70,7 +70,6 @@ class DeepEPV2Transport(DeepEPTransport):
     knobs = (NUM_SMS, Knob("num_qps", "QPs", zero="auto", per_op=False))
     releases, rules, sized_by = ("2.1", "2.5"), _RULES, ("num_qps",)
     compiles = fixed_bytes = default_is_formula = True
-    orders_rows = False
     options, server_options = MODES, _SERVERS
 
     def choose_options(self, workload: Workload, stated: Options) -> Options:

@@ -1,6 +1,7 @@
 """Hybrid-EP's calls: the permuting ones, which frameworks make and trials time, and the plain ones for our layer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves
 
 from epautotune.errors import InputError
-from epautotune.space.settings import BufferSize, Op, Setting, round_up
+from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
 from epautotune.space.target import Target, check_shape
 from epautotune.transports.hybrid_ep.checks import REBUILD, is_for_one_domain, ranks_in_domain
-from epautotune.transports.hybrid_ep.spec import HIDDEN_STEP, capacity, fit_capacity
+from epautotune.transports.hybrid_ep.spec import BUILD_ARGUMENTS, FUSED, HIDDEN_STEP, capacity, steer
 from epautotune.transports.installed import pristine
 from epautotune.transports.protocol import (
     DeepEPBackend,
@@ -23,6 +25,7 @@ from epautotune.transports.protocol import (
     PermutingBackend,
     Received,
     Route,
+    Routing,
     largest,
     synchronize,
 )
@@ -43,13 +46,8 @@ def _steered(kind: type, settings: dict[Op, Setting]) -> Any:
     """Return a subclass whose fresh dispatches take `settings` as they then are, whatever the variables say."""
 
     class Steered(kind):
-        def update_template_config(self, *args: Any, **kwargs: Any) -> Any:
-            for op, setting in settings.items():
-                kwargs[f"num_of_blocks_{op}_api"] = setting.num_sms
-                kwargs[f"num_of_tokens_per_chunk_{op}_api"] = setting.chunk
-            if "combine" in settings:
-                fit_capacity(self, settings["combine"].chunk, kwargs.get("num_of_tokens_per_rank"))
-            return super().update_template_config(*args, **kwargs)
+        def update_template_config(self, **asked: Any) -> Any:
+            return steer(self, super().update_template_config, Pair(**settings), **asked)
 
     return Steered
 
@@ -64,9 +62,8 @@ def _lengthened(rows: Tensor, length: int) -> Tensor:
 
 
 class HybridEP(DeepEPBackend, PermutingBackend):
-    token_step = 4  # its dispatch reads the routing of four tokens at a time
+    token_step = 8  # it reads and gathers the routing in pieces of 16 bytes, and an id may have two
     group: dist.ProcessGroup
-    _settings: dict[Op, Setting]
     _side: torch.cuda.Stream | None = None  # for calls that overlap
 
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
@@ -78,7 +75,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
                     f"the group spans {target.num_nodes} NVLink domains, and Hybrid-EP only one. {REBUILD}"
                 )
         check_shape(target)
-        work, self._settings = target.workload, {}
+        work = target.workload
         self.buffer = _steered(pristine(self.installed.module.HybridEPBuffer), self._settings)(
             group,
             hidden_dim=work.hidden,
@@ -86,6 +83,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
             num_local_experts=work.local_experts,
             num_sms_dispatch_api=size.num_qps or None,
             num_sms_combine_api=size.num_qps or None,
+            **{name: value for name, value in target.calls.items() if name in BUILD_ARGUMENTS},
         )
         self._capacity = self.buffer.configurer.buffer_config.max_num_of_tokens_per_rank
         self.target = dataclasses.replace(target, num_nodes=self.buffer.num_of_nodes)
@@ -94,14 +92,22 @@ class HybridEP(DeepEPBackend, PermutingBackend):
     @classmethod
     def borrow(cls, target: Target, buffer: Any, device: torch.device) -> DeepEPBackend:
         self: Any = super().borrow(target, buffer, device)
-        self._settings, self._capacity = {}, buffer.configurer.buffer_config.max_num_of_tokens_per_rank
+        self._capacity = buffer.configurer.buffer_config.max_num_of_tokens_per_rank
         self.buffer.__class__ = _steered(type(self.buffer), self._settings)
         return self
+
+    @functools.cached_property
+    def _settings(self) -> dict[Op, Setting]:
+        return dict(zip(OPS, self.target.baseline or self.target.default(), strict=True))
+
+    @property
+    def pad(self) -> int:
+        return self.target.calls.get("pad_multiple") or 1
 
     def expect(self, combine: Setting) -> None:
         self._settings["combine"] = combine
 
-    def _call(self, call: Callable[[], T], overlap: bool, *inputs: Tensor | None) -> Pending[T]:
+    def _call(self, call: Callable[[], T], overlap: bool, *inputs: object) -> Pending[T]:
         """Make a call after the last has ended, as they share their memory. Hybrid-EP uses the current stream."""
         if self.device.type != "cuda":
             return Pending(call())
@@ -115,44 +121,58 @@ class HybridEP(DeepEPBackend, PermutingBackend):
         with torch.cuda.stream(side):
             outputs = call()
         done = side.record_event()
-        for tensors, stream in ((inputs, side), (outputs if isinstance(outputs, tuple) else (outputs,), current)):
-            for tensor in tensors:
-                if isinstance(tensor, Tensor):
+        for tensors, stream in ((inputs, side), (outputs, current)):
+            for tensor in tree_leaves(tensors):
+                if isinstance(tensor, Tensor) and tensor.is_cuda:  # a blocking call's counts are on the host
                     tensor.record_stream(stream)
         return Pending(outputs, lambda: torch.cuda.current_stream(self.device).wait_event(done))
 
+    def _send(self, x: Payload, route: Route | None, **keywords: Any) -> tuple[Payload, Tensor, Tensor, Any]:
+        rows, scales = (x[0].view(torch.uint8), x[1]) if isinstance(x, tuple) else (x, None)
+        rows, probs, scales, counts, handle = self.buffer.dispatch_with_permute(
+            hidden=rows,
+            scaling_factor=scales,
+            handle=route and route.handle,
+            pad_multiple=self.target.calls.get("pad_multiple"),
+            fuse_permute_dispatch=self.target.options[FUSED],
+            **keywords,
+        )
+        return (rows, scales) if isinstance(x, tuple) else rows, probs, counts, handle
+
     def dispatch_permuted(
-        self, x: Tensor, routing_map: Tensor, probs: Tensor, setting: Setting, overlap: bool = False
+        self, x: Payload, routing: Routing, setting: Setting, overlap: bool = False
     ) -> Pending[Permuted]:
-        self._settings["dispatch"] = setting
+        work, calls, self._settings["dispatch"] = self.target.workload, self.target.calls, setting
+        keywords = {"probs": routing.probs, "num_of_experts_per_rank": work.local_experts, "use_fp8": work.fp8}
+        if calls.get("topk_idx"):  # earlier builds take the weights, and later ones the probs
+            keywords |= {"topk_idx": routing.topk_idx, "topk_weights": routing.topk_weights}
+            keywords["num_of_experts"] = work.num_experts
+        else:
+            keywords["routing_map"] = routing.map
+        if calls.get("non_blocking"):
+            keywords |= {"non_blocking": True, "num_permuted_tokens": routing.num_rows}
 
         def call() -> Permuted:
-            rows, weights, _, counts, handle = self.buffer.dispatch_with_permute(
-                hidden=x,
-                routing_map=routing_map,
-                probs=probs,
-                num_of_experts_per_rank=self.target.workload.local_experts,
-                use_fp8=False,
-            )
-            return Permuted(rows, weights, Route(handle, setting.num_sms, len(x), counts.tolist()))
+            rows, probs, counts, handle = self._send(x, None, **keywords)
+            return Permuted(rows, probs, counts, Route(handle, setting.num_sms, len(routing.map), [routing.num_rows]))
 
-        return self._call(call, overlap, x, routing_map, probs)
+        return self._call(call, overlap, x, routing)
 
-    def redispatch_permuted(self, x: Tensor, route: Route, overlap: bool = False) -> Pending[Tensor]:
-        keywords = {"hidden": x, "handle": route.handle, "num_permuted_tokens": sum(route.counts)}
-        return self._call(lambda: self.buffer.dispatch_with_permute(**keywords)[0], overlap, x)
+    def redispatch_permuted(self, x: Payload, route: Route, overlap: bool = False) -> Pending[Payload]:
+        return self._call(lambda: self._send(x, route, num_permuted_tokens=sum(route.counts))[0], overlap, x)
 
     def combine_permuted(
         self, x: Tensor, route: Route, probs: Tensor | None = None, overlap: bool = False
     ) -> Pending[tuple[Tensor, Tensor | None]]:
-        keywords = {"hidden": x, "probs": probs, "handle": route.handle}
-        return self._call(lambda: self.buffer.combine_with_unpermute(**keywords), overlap, x, probs)
+        keywords = {"handle": route.handle, "fuse_unpermute_combine": self.target.options[FUSED]}
+        combine = functools.partial(self.buffer.combine_with_unpermute, hidden=x, probs=probs, **keywords)
+        return self._call(combine, overlap, x, probs)
 
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
     ) -> Pending[Received]:
         if isinstance(x, tuple):
-            raise InputError("dispatch got FP8 rows, which are not run on Hybrid-EP. Set [deepep] fp8 = false.")
+            raise InputError("Hybrid-EP sends no BF16 gradients after FP8 rows. Set [deepep] fp8 = false.")
         self.check_capacity(len(x), self._capacity)
         work = self.target.workload
         length, counts, recv_idx, recv_weights = self._exchange_routing(x, topk_idx, topk_weights)

@@ -4,7 +4,7 @@ A changed chunk reallocates the buffer on all ranks, which frees the memory that
 the chunks change rarely, and never after a capture. It grows by itself, so its constructor needs no change.
 """
 
-import weakref
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -12,15 +12,13 @@ from typing import Any, ClassVar
 from epautotune.errors import InputError
 from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting
 from epautotune.space.target import Gpu, Target, Workload
-from epautotune.transports.hybrid_ep.spec import age_problem, fit_capacity
+from epautotune.transports.hybrid_ep.spec import BUILD_ARGUMENTS, CHUNK_FIELDS, FUSED, SMS_FIELDS, age_problem, steer
 from epautotune.transports.installed import Installed
-from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, is_capturing
+from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, Served, is_capturing
 
 _FUSE = {"dispatch": "fuse_permute_dispatch", "combine": "fuse_unpermute_combine"}
-_SMS = ("num_of_blocks_dispatch_api", "num_of_blocks_combine_api")
-_CHUNKS = ("num_of_tokens_per_chunk_dispatch_api", "num_of_tokens_per_chunk_combine_api")
 _HISTORY = "_epautotune_history"  # on a buffer, as it outlasts a patch
-_CHANGED = "_epautotune_changed"  # on a handle's tensor: its config is not the framework's
+_BUILT_WITH = "_epautotune_built_with"  # on a buffer, which does not keep its arguments
 
 Values = tuple[int, ...]  # one for each op
 
@@ -31,6 +29,9 @@ class _History:
     left: set[Values] = field(default_factory=set)  # chunks that it had before
     ran: set[Pair] = field(default_factory=set)  # whose kernels are compiled
     captured: bool = False
+    fused: bool = False  # like the next, of the latest fresh dispatch
+    calls: dict[str, int] = field(default_factory=dict)
+    judged: object = None  # what the patch's verdicts hold for
 
 
 class PatchHybridEP(Patch):
@@ -42,13 +43,13 @@ class PatchHybridEP(Patch):
     }
     rows, glue_flag = "hidden", "HAVE_HYBRIDEP"
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._judged: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # what verdicts hold for
-
     @staticmethod
     def buffer_class(installed: Installed) -> Any:
         return getattr(installed.module, "HybridEPBuffer", None)
+
+    def provide(self, buffer: Any, call: Call, info: BufferInfo) -> Sequence[Pair]:
+        setattr(buffer, _BUILT_WITH, {name: call[name] for name in BUILD_ARGUMENTS if call.get(name) is not None})
+        return ()
 
     def call_on_own_settings(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
         if call.get("handle") is None:
@@ -57,28 +58,28 @@ class PatchHybridEP(Patch):
 
     def _call(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
         if not hasattr(buffer, "configurer"):
-            self._pass_over(buffer, call, f"{age_problem(self.installed)}. Build a later commit of the branch")
+            error = InputError(f"{age_problem(self.installed)}. Build a later commit of the branch")
+            self.policy.passed_over(BufferInfo(self.transport, buffer.group_size, rank=buffer.rank), error, False)
             return proceed()
         if call.get("handle") is not None:
             self.policy.before_call(self, op, buffer, call)
             return _follow(op, buffer, call, proceed)
-        history, pair = _history(buffer), None
+        history = _history(buffer)
         history.captured = history.captured or is_capturing(call["hidden"].device)
-        if self._judged.get(buffer) != (history.chunks, history.captured):
-            self._judged[buffer] = history.chunks, history.captured
-            self._verdicts.pop(buffer, None)
-        if call.get(_FUSE["dispatch"]):
-            self._pass_over(buffer, call, "it fuses the permutation into Hybrid-EP's kernels, which are tuned unfused")
-        else:
-            self.policy.before_call(self, op, buffer, call)
-            pair = self.choose(buffer, call)
-        return self.noting_failure(lambda: _dispatch(buffer, call, proceed, pair))
-
-    def _pass_over(self, buffer: Any, call: Call, reason: str) -> None:
-        self.policy.passed_over(self.info(buffer, self.row_width(call)), InputError(reason), prepared=False)
+        history.fused = bool(call.get(_FUSE["dispatch"]))
+        history.calls = {name: call[name] for name in ("pad_multiple", "non_blocking") if call.get(name)}
+        history.calls["topk_idx"] = call.get("routing_map") is None
+        if history.judged != (judged := (history.chunks, history.captured, history.fused)):
+            history.judged = judged
+            self._served[buffer] = Served(by_sms=self.served(buffer).by_sms)
+        self.policy.before_call(self, op, buffer, call)
+        choice = self.choose(buffer, call)
+        return self.noting_failure(lambda: _dispatch(buffer, call, proceed, choice and choice[0]))
 
     def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:
         history, chunks = _history(buffer), _chunks(pair)
+        if history.fused and chunks[0] != chunks[1]:
+            raise InputError(f"its fused calls need one chunk for both ops. Tune again with [deepep] {FUSED} = true")
         if history.captured and (pair not in history.ran or chunks != history.chunks):
             raise InputError("its calls are captured in a CUDA graph, after which a buffer takes no new settings")
         if chunks in history.left and chunks not in (history.chunks, _own_chunks(buffer)):
@@ -86,8 +87,8 @@ class PatchHybridEP(Patch):
 
     def prepare_turns(self, buffer: Any, pairs: Sequence[Pair]) -> None:
         if buffer.num_of_nodes > 1:  # where each SM has queue pairs, so that more of them reallocate too
-            most = tuple(max(setting.num_sms for setting in settings) for settings in zip(*pairs, strict=True))
-            _configuring(buffer, _chunks(pairs[0]), most)()
+            most = (max(settings, key=lambda setting: setting.num_sms) for settings in zip(*pairs, strict=True))
+            steer(buffer, buffer.update_template_config, _with_chunks(Pair(*most), _chunks(pairs[0])))
 
     def room(self, buffer: Any) -> BufferSize:
         return BufferSize(2**63 - 1, 2**63 - 1, INT_MAX)
@@ -95,13 +96,14 @@ class PatchHybridEP(Patch):
     def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
         rows, routing_map = call["hidden"], call.get("routing_map")
         topk_idx = call.get("topk_idx") if routing_map is None else None
+        slots = call.get("num_of_tokens_per_rank") or len(rows)  # given where the ranks send unequal counts
         return Dispatch(
             hidden=rows.shape[1],
             num_experts=call["num_of_experts"] if routing_map is None else routing_map.shape[1],
             top_k=1 if topk_idx is None else topk_idx.shape[1],
             fp8=call.get("scaling_factor") is not None,
             num_tokens=len(rows),
-            capacity=max(len(rows), buffer.configurer.buffer_config.max_num_of_tokens_per_rank),
+            capacity=max(slots, buffer.configurer.buffer_config.max_num_of_tokens_per_rank),
             device=rows.device,
             topk_idx=topk_idx,
             routing_map=routing_map,
@@ -110,15 +112,16 @@ class PatchHybridEP(Patch):
     def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
         if op == "combine":  # it follows its handle
             return {}
-        own = zip(OPS, _read(buffer.configurer.buffer_config, _SMS), _own_chunks(buffer), strict=True)
-        return {op: self.transport.setting(op, num_sms=num_sms, chunk=chunk) for op, num_sms, chunk in own}
+        return dict(zip(OPS, _own(buffer), strict=True))
 
     def default(self, buffer: Any, call: Dispatch) -> Pair:
         work = Workload(call.hidden, call.num_experts, call.top_k, call.num_tokens, buffer.group_size)
         return Target(self.transport, self.installed.release, Gpu("", INT_MAX), work, buffer.num_of_nodes).default()
 
     def info(self, buffer: Any, hidden: int) -> BufferInfo:
-        return BufferInfo(self.transport, buffer.group_size, buffer.num_of_nodes, hidden, buffer.rank)
+        history, where = _history(buffer), (buffer.group_size, buffer.num_of_nodes, hidden, buffer.rank)
+        calls = getattr(buffer, _BUILT_WITH, {}) | history.calls
+        return BufferInfo(self.transport, *where, {FUSED: history.fused}, calls)
 
 
 def _read(config: Any, names: Sequence[str]) -> Values:
@@ -131,24 +134,22 @@ def _chunks(pair: Pair) -> Values:
 
 def _own_chunks(buffer: Any) -> Values:
     """Return what the NUM_OF_* variables say now, or else this build's default."""
-    return _read(buffer.configurer.get_default_config(), _CHUNKS)
+    return _read(buffer.configurer.get_default_config(), CHUNK_FIELDS[:2])
+
+
+def _own(buffer: Any) -> Pair:
+    own = zip(OPS, _read(buffer.configurer.buffer_config, SMS_FIELDS), _own_chunks(buffer), strict=True)
+    return Pair(*(Setting.of(op, num_sms, chunk=chunk) for op, num_sms, chunk in own))
+
+
+def _with_chunks(pair: Pair, chunks: Values) -> Pair:
+    return Pair(*(setting.replace(chunk=chunk) for setting, chunk in zip(pair, chunks, strict=True)))
 
 
 def _history(buffer: Any) -> _History:
     if not hasattr(buffer, _HISTORY):
         setattr(buffer, _HISTORY, _History(_own_chunks(buffer)))
     return getattr(buffer, _HISTORY)
-
-
-def _configuring(buffer: Any, chunks: Values, sms: Values = ()) -> Callable[..., Any]:
-    """Return the buffer's way to a config, with these values. Setting the variables would race with other threads."""
-    update, values = buffer.update_template_config, dict(zip(_CHUNKS + _SMS, chunks + sms, strict=False))
-
-    def configure(**asked: Any) -> Any:
-        fit_capacity(buffer, chunks[1], asked.get("num_of_tokens_per_rank"))
-        return update(**asked, **values)
-
-    return configure
 
 
 def _dispatch(buffer: Any, call: Call, proceed: Callable[[], Any], pair: Pair | None) -> Any:
@@ -165,32 +166,30 @@ def _dispatch(buffer: Any, call: Call, proceed: Callable[[], Any], pair: Pair | 
         return proceed()
     if pair:
         history.ran.add(pair)
-    _unfuse("dispatch", call)
-    buffer.update_template_config = _configuring(buffer, chunks, tuple(setting.num_sms for setting in pair or ()))
+    if pinned:
+        pair = _with_chunks(pair or _own(buffer), chunks)
+        _unfuse("dispatch", call, chunks)
+    buffer.update_template_config = functools.partial(steer, buffer, buffer.update_template_config, pair)
     try:
-        outputs = proceed()
+        return proceed()
     finally:
         del buffer.update_template_config
-    setattr(outputs[-1][0], _CHANGED, True)
-    return outputs
 
 
 def _follow(op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
     """Make a call on a handle, whose kernels need the buffer's flags as they were laid out for its chunks."""
-    handle, history = call["handle"], _history(buffer)
-    if hasattr(handle[0], _CHANGED):
-        _unfuse(op, call)
-    if history.left and not history.captured:
-        chunks = _read(next(part for part in reversed(handle) if hasattr(part, _CHUNKS[0])), _CHUNKS)
-        if chunks != history.chunks:
-            _configuring(buffer, chunks)()
-            history.chunks = chunks
+    if (history := _history(buffer)).ran:
+        config = next(part for part in reversed(call["handle"]) if hasattr(part, CHUNK_FIELDS[0]))
+        _unfuse(op, call, chunks := _read(config, CHUNK_FIELDS))
+        if chunks[:2] != history.chunks and not history.captured:
+            history.chunks = chunks[:2]
+            steer(buffer, buffer.update_template_config, _with_chunks(_own(buffer), history.chunks))
     return proceed()
 
 
-def _unfuse(op: Op, call: Call) -> None:
-    """Keep a call legal on chunks that may be unequal. Its outputs are the same."""
-    if call.get(_FUSE[op]):
+def _unfuse(op: Op, call: Call, chunks: Values) -> None:
+    """Keep a call legal on unequal chunks. Its outputs are the same."""
+    if call.get(_FUSE[op]) and len(set(chunks)) > 1:
         call[_FUSE[op]] = False
 
 

@@ -3,8 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 from epautotune.errors import InputError
 from epautotune.files import MB
@@ -17,16 +17,19 @@ from epautotune.space.target import (
     Axes,
     Kernels,
     Knob,
+    Options,
     Rule,
     Rules,
     Table,
     Target,
 )
 from epautotune.transports.deepep_limits import (
+    MEGATRON_FLAG,
     OTHERWISE,
     DeepEPTransport,
     group_problems,
     hidden_multiple,
+    megatron_line,
     needs_sm90,
     sm_counts,
 )
@@ -34,10 +37,14 @@ from epautotune.transports.installed import Installed, pristine
 
 CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}
 DOMAIN_VARIABLE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
+FUSED = "fuse_permute"  # the job permutes its rows inside the kernels of dispatch and combine
 DEFAULT_CHUNK = 64
+SMS_FIELDS = ("num_of_blocks_dispatch_api", "num_of_blocks_combine_api")  # of a config, as are the next
+CHUNK_FIELDS = tuple(f"num_of_tokens_per_chunk_{part}_api" for part in (*OPS, "preprocessing"))
+BLOCK_ARGUMENTS = {"dispatch": "num_blocks_permute", "combine": "num_blocks_unpermute"}  # of the constructor, as are:
+BUILD_ARGUMENTS = ("num_sms_preprocessing_api", "enable_custom_allgather", *BLOCK_ARGUMENTS.values())
 HIDDEN_STEP = 16
 _GROUP_VARIABLE = "NUM_OF_TOKENS_PER_GROUP_COMBINE_API"
-_SMS_FLAG, _OLD_SMS_FLAG = "--moe-flex-dispatcher-num-sms", "--moe-hybridep-num-sms"
 _LARGEST_DOMAIN = 72
 _LEAST_CAPACITY, _MOST_CAPACITY_ACROSS = 512, 21844
 _SHARED_BYTES = 226 * 1024  # of a block on Hopper and Blackwell, less what its barriers take
@@ -73,14 +80,21 @@ def capacity(target: Target) -> int:
     return round_up(max(target.token_capacity, _LEAST_CAPACITY), step)
 
 
-def fit_capacity(buffer: Any, combine_chunk: int, tokens: int | None) -> None:
-    """Round a live buffer's capacity up to a combine chunk and to its own, or the kernel would not compile.
-
-    Builds from 20 May 2026 (4214430) round to the former themselves. Each rounds a call's `tokens` up to 16.
-    """
-    own = buffer.configurer.buffer_config
-    step = math.lcm(combine_chunk, own.num_of_tokens_per_chunk_combine_api, 16)
-    own.max_num_of_tokens_per_rank = round_up(max(own.max_num_of_tokens_per_rank, tokens or 0), step)
+def steer(buffer: Any, update: Callable[..., Any], pair: Pair, **asked: Any) -> Any:
+    """Call a buffer's `update_template_config` for a pair. Setting the variables would race with other threads."""
+    own, (dispatch, combine) = buffer.configurer.buffer_config, pair
+    # A combine chunk must divide the capacity, which only builds from 20 May 2026 (4214430) see to themselves.
+    step = math.lcm(combine.chunk, own.num_of_tokens_per_chunk_combine_api, 16)
+    tokens = max(own.max_num_of_tokens_per_rank, asked.get("num_of_tokens_per_rank") or 0)
+    own.max_num_of_tokens_per_rank = round_up(tokens, step)
+    chunks = [dispatch.chunk, combine.chunk] + [dispatch.chunk] * bool(asked.get("fuse_permute_dispatch"))
+    # Not as keywords, which come too late for a fused kernel: it permutes on the SMs that these counts leave.
+    before = own.num_of_blocks_dispatch_api, own.num_of_blocks_combine_api
+    own.num_of_blocks_dispatch_api, own.num_of_blocks_combine_api = dispatch.num_sms, combine.num_sms
+    try:
+        return update(**asked, **dict(zip(CHUNK_FIELDS, chunks, strict=False)))
+    finally:
+        own.num_of_blocks_dispatch_api, own.num_of_blocks_combine_api = before
 
 
 def _domain(target: Target) -> int:
@@ -98,7 +112,16 @@ def _chunk_step(target: Target, setting: Setting) -> int:
 
 
 _RULES: Rules = {
-    ("num_sms",): (Rule("num_sms", lambda t, s: s.num_sms >= 1, lambda t, s: "num_sms must be 1 or more"), GPU_SMS),
+    ("num_sms",): (
+        Rule("num_sms", lambda t, s: s.num_sms >= 1, lambda t, s: "num_sms must be 1 or more"),
+        GPU_SMS,
+        Rule(
+            "num_sms",
+            lambda t, s: s.num_sms + t.calls.get(BLOCK_ARGUMENTS[s.op], 1) <= t.gpu.num_sms,
+            lambda t, s: "a fused kernel also needs an SM for each block that permutes",
+            applies=lambda t, s: t.options[FUSED] and s not in (t.baseline or ()),
+        ),
+    ),
     ("chunk",): (
         Rule(
             "chunk",
@@ -133,6 +156,7 @@ class HybridEPTransport(DeepEPTransport):
     compiles = fixed_bytes = default_is_formula = True  # its default goes by the domains, which a buffer finds out
     shares_sms, forgets_kernels = False, True
     reallocating = ("chunk",)
+    options: ClassVar[Options] = {FUSED: False}
 
     def default(self, target: Target, deepep: Table | None = None) -> Pair:
         num_sms = 24 if target.num_nodes == 1 else 8
@@ -142,7 +166,11 @@ class HybridEPTransport(DeepEPTransport):
 
     def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         ladder = _SMS_ONE_DOMAIN if target.num_nodes == 1 else _SMS_ACROSS
-        return {"num_sms": sm_counts(target, deepep, ladder), "chunk": _CHUNKS[op]}
+        chunks = _CHUNKS["combine" if self.ties_ops(target) else op]
+        return {"num_sms": sm_counts(target, deepep, ladder), "chunk": chunks}
+
+    def ties_ops(self, target: Target) -> bool:
+        return target.options[FUSED]
 
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         """`num_qps` is the most SMs of a call, each of which has a queue pair to every other domain."""
@@ -169,9 +197,9 @@ class HybridEPTransport(DeepEPTransport):
         yield from needs_sm90(target, self.title)
         yield from variable_problems()
         yield from group_problems(target)
-        yield from hidden_multiple(work, HIDDEN_STEP, self.title)
-        if work.fp8:
-            yield "a handle of Hybrid-EP that sent FP8 cannot send BF16 gradients, so FP8 is not run. Set fp8 = false"
+        yield from hidden_multiple(work, 512 if work.fp8 else HIDDEN_STEP, "FP8 on " * work.fp8 + self.title)
+        if self.ties_ops(target) and len({setting.chunk for setting in target.baseline or target.default()}) > 1:
+            yield f"with {FUSED} both ops need one chunk. Give {' and '.join(CHUNK_VARIABLES.values())} one value"
         if work.num_ranks % domain:
             yield f"NVLink domains of {domain} ranks do not divide a group of {work.num_ranks}. Set {DOMAIN_VARIABLE}"
         if _number(DOMAIN_VARIABLE, 0) > _LARGEST_DOMAIN:
@@ -212,29 +240,30 @@ class HybridEPTransport(DeepEPTransport):
         return lines, {"token_capacity": capacity(target)}
 
     def export(self, form: str, pair: Pair, num_ranks: int | None) -> str:
-        if form == "megatron":
-            lines = [f"export {CHUNK_VARIABLES[setting.op]}={setting.chunk}" for setting in pair]
-            if pair.dispatch.num_sms != pair.combine.num_sms:
-                lines.append(
-                    f"# Dispatch won at {pair.dispatch.num_sms} SMs and combine at {pair.combine.num_sms}. Megatron "
-                    "gives both one count; `epautotune run --result` gives each its own."
-                )
-            flags = f"{_SMS_FLAG} {pair.num_sms}"
-            return "\n".join([*lines, f'MEGATRON_ARGS="{flags}"  # older releases call it {_OLD_SMS_FLAG}'])
-        if form != "python":
+        if form not in ("megatron", "python"):
             raise InputError(f"winners of {self.title} have no {form} form. Use --to megatron or --to python.")
-        lines = [f'os.environ["{CHUNK_VARIABLES[setting.op]}"] = "{setting.chunk}"' for setting in pair]
+        chunks = [setting.chunk for setting in pair]
+        chunks += chunks[:1] * (equal := chunks[0] == chunks[1])
+        line = "export {}={}" if form == "megatron" else 'os.environ["{}"] = "{}"'
+        lines = [line.format(name.upper(), chunk) for name, chunk in zip(CHUNK_FIELDS, chunks, strict=False)]
+        if not equal:
+            lines.append(f"# Fused calls cannot use these, as they need one chunk. For them, tune with {FUSED} = true.")
+        if form == "python":
+            return "\n".join(["import os", "", *lines])
+        if pair.dispatch.num_sms != pair.combine.num_sms:
+            lines.append(f"# {pair.sms_text} won, but Megatron has one count. `epautotune run --result` gives both.")
+        return "\n".join([*lines, megatron_line(pair, "--moe-hybridep-num-sms")])
+
+    def export_buffer(self, pair: Pair, options: Options) -> list[str]:
         keywords = ", ".join(f"num_sms_{setting.op}_api={setting.num_sms}" for setting in pair)
-        return "\n".join(
-            ["import os", "", *lines, f"buffer_arguments = dict({keywords})  # for deep_ep.HybridEPBuffer"]
-        )
+        return [f"buffer_arguments = dict({keywords})  # for deep_ep.HybridEPBuffer"]
 
     def read_exported(self, stated: Stated) -> Imported | None:
         built_with = Stated(stated.table("buffer_arguments").items() if "buffer_arguments" in stated else ())
         if any(f"num_sms_{op}_api" in built_with for op in OPS):
             form, counts = "python", [built_with.count(f"num_sms_{op}_api") for op in OPS]
         elif any(name in stated for name in CHUNK_VARIABLES.values()):  # Megatron's flag serves DeepEP too
-            form, counts = "megatron", [stated.count(_SMS_FLAG)] * 2
+            form, counts = "megatron", [stated.count(MEGATRON_FLAG)] * 2
         else:
             return None
         chunks = {op: stated.count(name, DEFAULT_CHUNK) for op, name in CHUNK_VARIABLES.items()}

@@ -87,7 +87,7 @@ class Runtime:
         hidden, capacity, _, domain, _ = config.pick(*SHAPE)
         call = Call("buffer", process_group, api="hybrid", max_tokens=capacity, hidden=hidden, domain=domain)
         call.fields.update(dispatch_sms=config.num_of_blocks_dispatch_api, combine_sms=config.num_of_blocks_combine_api)
-        call.fields["fp8"] = bool(config.token_data_type)
+        call.fields.update(fp8=bool(config.token_data_type), custom_allgather=bool(enable_custom_allgather))
         call.need(domain <= 72, "at most 72 ranks in a domain", TRAP)
         self._allocated, self._local_rank, self._node_rank = copy.copy(config), local_rank, node_rank
         self._shared, self._custom_allgather, self._scans = use_shared_buffer, enable_custom_allgather, 0
@@ -113,7 +113,7 @@ class Runtime:
         key = *key, call.fields["with_topk"], fused, call.fields["non_blocking"]
         self._load(call, call.op, *key)
         call.need(sms > 0 and (permuting_blocks > 0 or not call.fields["permute"]), "a grid has blocks", ABORT)
-        call.need(sms + fused <= machine().num_sms, "every block gets an SM", HANG)
+        call.need(sms + fused * permuting_blocks <= machine().num_sms, "every block gets an SM", HANG)
         call.need(config.is_valid(fused), "fused: the three chunks are equal", HANG)
         return *key, call.fields["permute"], call.fields["tokens"]
 
@@ -181,6 +181,7 @@ class Runtime:
         config, tokens, in_rank = handle.config, handle.num_of_tokens_per_rank, handle.sparse_to_dense_map
         call = self._open("dispatch", config, tokens, cached=not handle.fresh, with_topk=probs is not None, **modes)
         call.need_ints(num_permuted_tokens=handle.num_permuted_tokens)
+        call.fields["pad"] = config.pad_multiple
         width, _, *experts = config.pick(*SHAPE)
         _need_input(call, "hidden", hidden)
         if probs is not None:
