@@ -17,7 +17,8 @@ _GROUPS = {
     "tune inside your job": {
         "run": "run an unmodified script, and tune DeepEP inside it",
         "demo": "show that on a simulated GPU, in under two minutes",
-        "report": "show a result or a benchmark, or compare two",
+        "compare": "launch a job with each combination of flags and variables, and time its steps",
+        "report": "show a file of tune, bench or compare, or two side by side",
         "cache": "list, remove or prune cached winners and bans",
     },
     "tune from a config": {

@@ -1,4 +1,4 @@
-"""Switches epautotune on in a process that a script under `epautotune run` has started, through PYTHONPATH."""
+"""Reaches the processes that a script under `epautotune run`, or a launch of `compare`, starts, through PYTHONPATH."""
 
 import importlib.machinery
 import importlib.util
@@ -13,6 +13,11 @@ try:
         _spec.loader.exec_module(_hidden)
 finally:
     if importlib.util.find_spec("epautotune"):  # the script may start another Python
-        from epautotune.frameworks.switch import resume
+        if _folder := os.environ.get("EPAUTOTUNE_COMPARE"):
+            from epautotune.compare.clock import start
 
-        resume()
+            start(_folder)
+        if os.environ.get("EPAUTOTUNE_SWITCH"):
+            from epautotune.frameworks.switch import resume
+
+            resume()

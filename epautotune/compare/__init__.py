@@ -1,0 +1,1 @@
+"""`epautotune compare`: launches a job with each combination of values, and times its steps."""
