@@ -194,6 +194,19 @@ class Steps(Record):
     stopped: str | None = None  # why the steps could not decide
 
 
+class Breakdown(Record):
+    """Where the time of a sample of the job's steps went, in the expert-parallel group that lost most to waiting."""
+
+    transfer_share: Share
+    wait_share: Share  # what the ranks wait in DeepEP's calls for the last of them
+    imbalance: Duration | None = None  # rows that the busiest rank receives, over the mean
+    late_rank: Whole | None = None  # that the others wait for most, if one stands out
+    late_host: str | None = None
+    cause: Literal["gc", "link", "rows", "host"] | None = None
+    advice: Literal["gc", "node", "router", "compare"] | None = None  # the next step that is worth most
+    advice_share: Share | None = None  # the most that it can save
+
+
 class Traffic(Record):
     """BF16 bytes of one call on the mean rank, counted as DeepEP's tests count them."""
 
@@ -233,6 +246,7 @@ class Environment(Record):
     cuda: str = ""
     driver: str = ""
     epautotune: str = ""
+    variables: dict[str, str] = {}  # of NCCL, NVSHMEM and DeepEP, as far as they affect transport
     shared_gpu: bool | None = None  # the ranks took turns on one GPU, so the timings mean nothing
 
 
@@ -278,6 +292,7 @@ class Result(Choice):
     finalists: list[Choice] = []  # soaked for a comparison in steps, the baseline first
     home: Choice | None = None  # the finalist with the baseline's SM counts, if its chunks were confirmed to be faster
     steps: Steps | None = None
+    breakdown: Breakdown | None = None
     ranks: list[RankTimes] = []
     trials: list[Trial] = []
     key: dict[str, Any] | None = None  # what the cache compares

@@ -3,9 +3,21 @@
 from typing import Any
 
 from epautotune.config.schema import is_disabled
-from epautotune.results.format import Gain, Result, Steps
+from epautotune.results.format import Breakdown, Gain, Result, Steps
 
 Summary = dict[str, Any]
+_CAUSES = {
+    "gc": "whose host pauses in garbage collection",
+    "link": "whose own transfers end late",
+    "rows": "which receives more rows than the others",
+    "host": "which is late with its own work",
+}
+_ADVICE = {
+    "gc": "Collect garbage on all ranks in the same step",
+    "node": "Look at that node",
+    "router": "Balance the router",
+    "compare": "Try other transports with `epautotune compare`",
+}
 
 
 def summarize(result: Result) -> Summary:
@@ -17,6 +29,7 @@ def summarize(result: Result) -> Summary:
         "kept_baseline": result.kept_baseline,
         **transfer_values(result, result.gain),
         **step_values(result.steps, bool(result.finalists)),
+        **breakdown_values(result.breakdown),
         "verdict": step_verdict(result) or f"{_transfer_verdict(result)}.",
     }
 
@@ -40,6 +53,7 @@ def values(result: Result) -> dict[str, float | str]:
         "tuning_s": sum(tuning.seconds.values()) if tuning and result.source in ("tuned", "default") else 0.0,
         "warnings": len(result.warnings),
         **step_values(result.steps, finalists=False),
+        **breakdown_values(result.breakdown),
     }
     return {name: value for name, value in found.items() if value is not None}
 
@@ -78,6 +92,23 @@ def step_values(steps: Steps | None, finalists: bool = True) -> Summary:
     }
 
 
+def breakdown_values(breakdown: Breakdown | None) -> Summary:
+    """List what was measured in a sample of steps. Its `transfer_share` takes the place of the estimate."""
+    return {name: getattr(breakdown, name) for name in Breakdown.model_fields} if breakdown else {}
+
+
+def describe_breakdown(found: Breakdown) -> str:
+    """Say where a step's time goes, and the one next step that is worth most."""
+    text = f"A step is {found.transfer_share:.0%} transfer and {found.wait_share:.0%} waiting"
+    if found.cause:
+        text += f", mostly for rank {found.late_rank} ({found.late_host}), {_CAUSES[found.cause]}"
+    if found.imbalance:
+        text += f". The busiest rank receives {found.imbalance:.2f} times the mean of rows"
+    if found.advice is None:
+        return f"{text}. Nothing here is worth changing."
+    return f"{text}. {_ADVICE[found.advice]}: that can save at most {found.advice_share or 0:.0%} of a step."
+
+
 def gain_text(summary: Summary, name: str) -> str:
     """Write `gain` or `step_gain` with its interval. Empty where no comparison was made."""
     value, low, high = (summary[name + end] for end in ("", "_low", "_high"))
@@ -100,14 +131,13 @@ def describe(steps: Steps) -> str:
     """Say what a finished comparison in steps found."""
     if steps.stopped:
         return f"Steps were not compared: {steps.stopped}."
-    share = f" DeepEP's calls take about {steps.transfer_share:.0%} of a step." if steps.transfer_share else ""
     if steps.step_s is None or steps.baseline_step_s is None:
         return "No gain: too few steps could be timed, so the job keeps its own setting. Raise max_steps."
     if steps.gain is None:
-        return f"No gain: nothing beat the job's own setting, at {step_duration(steps.baseline_step_s)} a step.{share}"
+        return f"No gain: nothing beat the job's own setting, at {step_duration(steps.baseline_step_s)} a step."
     return (
         f"Steps take {steps.gain.value:.1%} less time ({steps.gain.low:.1%} to {steps.gain.high:.1%}) than with the "
-        f"job's own setting: {step_duration(steps.step_s)} against {step_duration(steps.baseline_step_s)}.{share}"
+        f"job's own setting: {step_duration(steps.step_s)} against {step_duration(steps.baseline_step_s)}."
     )
 
 
