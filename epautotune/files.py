@@ -1,10 +1,12 @@
 """Reading text as people save it, and writing files that are never seen half written."""
 
+import contextlib
 import fcntl
 import json
 import math
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -54,6 +56,15 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         draft.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the block's failure to write a file that the user named into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({_reason(error)}). Choose another path.") from None
+
+
 def _is_stream(path: Path) -> bool:
     """Tell a device or pipe, such as /dev/stdout, which a rename would destroy."""
     return path.is_char_device() or path.is_fifo()
@@ -62,18 +73,12 @@ def _is_stream(path: Path) -> bool:
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuse an output path before the work that would fill it is done."""
     target = Path(path).absolute()
-    try:
+    with writing(path):
         if target.is_dir():
             raise InputError(f"{path}: is a folder. Name the file to write.")
-        if _is_stream(target):
-            return
         folder = next(parent for parent in target.parents if parent.exists())
-        if folder.is_dir() and os.access(folder, os.W_OK | os.X_OK):
-            return
-        reason = f"{folder} is not a writable folder"
-    except OSError as error:
-        reason = _reason(error)
-    raise InputError(f"{path}: cannot be written ({reason}). Choose another path.")
+        if not (_is_stream(target) or (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK))):
+            raise OSError(f"{folder} is not a writable folder")
 
 
 def try_lock(file: IO[str]) -> bool:

@@ -59,9 +59,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_job(config: Config, job: "Job") -> int:
     from epautotune.doctor.round_trip import placement_findings, round_trip_findings
 
-    return max(
-        _show("Job" * (job.rank == 0), placement_findings(config, job)), _show("", round_trip_findings(config, job))
-    )
+    code = _show("Job" * (job.rank == 0), placement_findings(config, job))
+    return _show("", round_trip_findings(config, job)) or code
 
 
 def _show(heading: str, findings: Iterable[Finding]) -> int:

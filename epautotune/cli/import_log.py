@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from epautotune.cli.options import positive
-from epautotune.errors import InputError
-from epautotune.files import check_writable, write_atomically
+from epautotune.files import check_writable, write_atomically, writing
 from epautotune.log import logger
 from epautotune.reports.report import counted
 from epautotune.sweeps.log import log_name, read_log
@@ -25,10 +24,8 @@ def run(args: argparse.Namespace) -> int:
         logger.warning("%s: %s", log_name(args.logs), note)
     for stem, rows in imported.sweeps.items():
         path = args.output / f"{stem}.csv"
-        try:
+        with writing(path):
             write_atomically(path, format_sweep(rows))
-        except OSError as error:
-            raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another folder.") from None
         alone = f", {rows[0].time_us:g} us at {rows[0].num_sms} SMs" if len(rows) == 1 and rows[0].time_us else ""
         print(f"{path}: {counted(len(rows), 'setting')}{alone}")
     return 0

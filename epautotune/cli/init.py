@@ -6,7 +6,7 @@ from pathlib import Path
 
 from epautotune.cli.shipped import shipped
 from epautotune.errors import InputError
-from epautotune.files import check_writable, write_atomically
+from epautotune.files import check_writable, write_atomically, writing
 from epautotune.log import logger
 
 _DEFAULT_NAME = "train.toml"
@@ -15,9 +15,7 @@ _EXAMPLES = (".toml", ".sbatch", ".sh")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
-    what.add_argument(
-        "path", metavar="PATH", nargs="?", default=".", help=f"the file to write, or a folder for {_DEFAULT_NAME}"
-    )
+    what.add_argument("path", metavar="PATH", nargs="?", default=".", help=f"a file, or a folder for {_DEFAULT_NAME}")
     what.add_argument("--examples", metavar="DIR", help="copy the shipped configs/ and slurm/ folders into DIR")
     parser.add_argument("--force", action="store_true", help="overwrite files that exist")
 
@@ -40,14 +38,11 @@ def run(args: argparse.Namespace) -> int:
         if os.path.isfile(path) and not args.force:
             raise InputError(f"{path}: exists already. Choose another path, or overwrite it with --force.")
     for path, source in files.items():
-        try:
-            data = source.read_bytes()
-            write_atomically(path, data)
+        with writing(path):
+            write_atomically(path, data := source.read_bytes())
             if data.startswith(b"#!"):
                 mode = path.stat().st_mode
                 path.chmod(mode | (mode & 0o444) >> 2)
-        except OSError as error:
-            raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another path.") from None
         logger.info("wrote %s", path)
     logger.info("next: epautotune plan %s", first)
     return 0

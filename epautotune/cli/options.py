@@ -15,19 +15,10 @@ def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--set",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="TABLE.KEY=VALUE",
-        help="override a key of CONFIG (repeatable)",
-    )
+    meaning = "override a key of CONFIG (repeatable)"
+    parser.add_argument("--set", dest="overrides", action="append", default=[], metavar="TABLE.KEY=VALUE", help=meaning)
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--nproc",
-        type=positive,
-        help="local ranks to start when not under torchrun or srun (default: expert_parallel_degree)",
-    )
+    meaning = "local ranks to start when not under torchrun or srun (default: expert_parallel_degree)"
+    parser.add_argument("--nproc", type=positive, help=meaning)

@@ -12,8 +12,7 @@ from epautotune.search.problem import edges
 from epautotune.search.replay import NOISE, ReplayTimer, recorded_problem
 from epautotune.search.strategies import STRATEGIES, search
 from epautotune.space.settings import Setting
-from epautotune.sweeps.step_times import read_curve, read_trace
-from epautotune.sweeps.sweep import read_sweep
+from epautotune.sweeps.sweep import read_curve, read_sweep, read_trace
 
 _PICKS_SHOWN = 5
 _MOST_SM_COUNTS = 32  # 100 steps cannot compare more

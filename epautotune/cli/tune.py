@@ -1,6 +1,7 @@
 """`epautotune tune`."""
 
 import argparse
+import functools
 import os
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,6 @@ from epautotune.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
-    from epautotune.results.format import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,32 +24,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.path.realpath(args.output) == os.path.realpath(args.config):
         raise InputError(f"-o {args.output} would overwrite the config. Name another file.")
-
     if is_disabled():
         raise InputError("EPAUTOTUNE_DISABLE is set, which forbids tuning. Unset it for this command.")
-
-    def body(config: Config, job: "Job") -> int:
-        from epautotune.hook import tune
-
-        check_outputs(args.output)
-        config = config.with_deepep(autotune=True, result=None)
-        result = tune(config, job.device, args.force)
-        if job.rank == 0:
-            _deliver(result, args.output)
-        return 0
-
-    return on_ranks(args, body, use_gpu=False)
+    return on_ranks(args, functools.partial(_tune, args), use_gpu=False)
 
 
-def _deliver(result: "Result", path: str) -> None:
+def _tune(args: argparse.Namespace, config: Config, job: "Job") -> int:
     from rich.console import Console
 
+    from epautotune.hook import tune
     from epautotune.reports.result import describe_result
     from epautotune.reports.terminal import print_report
 
-    try:
-        result.save(path)
-    except OSError as error:
-        print(result.to_json())
-        raise RunError(f"{path}: cannot be written ({error.strerror}), so the result is on stdout.") from None
-    print_report(describe_result(result, path), Console())
+    check_outputs(path := args.output)
+    result = tune(config.with_deepep(autotune=True, result=None), job.device, args.force)
+    if job.rank == 0:
+        try:
+            result.save(path)
+        except OSError as error:
+            print(result.to_json())
+            raise RunError(f"{path}: cannot be written ({error.strerror}), so the result is on stdout.") from None
+        print_report(describe_result(result, path), Console())
+    return 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import ipaddress
 import os
 import re
 import socket
@@ -22,6 +23,20 @@ from epautotune.space.target import Gpu, Transport, check_shape
 def node_name() -> str:
     """The name by which an operator knows this host."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def own_address(job_host: str | None) -> str | None:
+    """Find this host's address on the way to the job's store, as its name need not resolve. None if it is that host."""
+    if job_host is None:
+        return socket.gethostname()
+    try:
+        family, _, _, _, address = socket.getaddrinfo(job_host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # picks a route, and sends nothing
+            own = probe.getsockname()[0]
+    except OSError:
+        return socket.gethostname()
+    return None if own == address[0] or ipaddress.ip_address(own).is_loopback else str(own)
 
 
 def group_size(config: Config, world_size: int) -> int:

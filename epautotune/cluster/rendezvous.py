@@ -1,14 +1,13 @@
 """Opening the job's key-value store, which rank 0 serves unless torchrun does."""
 
 import contextlib
-import ipaddress
 import os
-import socket
 
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
 from epautotune.cluster.launch import RankEnvironment
+from epautotune.cluster.placement import own_address
 from epautotune.errors import RunError
 
 
@@ -44,17 +43,3 @@ def _through_first_node(place: RankEnvironment, address: str, port: int) -> dist
         with contextlib.suppress(dist.DistNetworkError):  # the other listener was the one in use, and has closed
             first.wait(["all arrived"])
     return store
-
-
-def own_address(job_host: str | None) -> str | None:
-    """Find this host's address on the way to the job's store, as its name need not resolve. None if it is that host."""
-    if job_host is None:
-        return socket.gethostname()
-    try:
-        family, _, _, _, address = socket.getaddrinfo(job_host, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)  # picks a route, and sends nothing
-            own = probe.getsockname()[0]
-    except OSError:
-        return socket.gethostname()
-    return None if own == address[0] or ipaddress.ip_address(own).is_loopback else str(own)

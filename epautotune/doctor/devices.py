@@ -83,13 +83,9 @@ def _ask_nvml(answers: dict[str, Any]) -> None:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         answers["gpus"] = [_gpu(index, handle) for index, handle in enumerate(handles)]
         with contextlib.suppress(pynvml.NVMLError):
-            answers["peers"] = {
-                (one, other): pynvml.nvmlDeviceGetP2PStatus(
-                    handles[one], handles[other], pynvml.NVML_P2P_CAPS_INDEX_NVLINK
-                )
-                == pynvml.NVML_P2P_STATUS_OK
-                for one, other in itertools.combinations(range(len(handles)), 2)
-            }
+            pairs, link = itertools.combinations(enumerate(handles), 2), pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+            status = {(a, b): pynvml.nvmlDeviceGetP2PStatus(one, other, link) for (a, one), (b, other) in pairs}
+            answers["peers"] = {pair: found == pynvml.NVML_P2P_STATUS_OK for pair, found in status.items()}
         pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         answers["nvml_failure"] = "" if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import operator
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from epautotune.bench.withdrawal import withdraw_winners
@@ -51,9 +51,7 @@ def check_placement(infos: Sequence[RankInfo]) -> Iterator[Finding]:
         yield warning("Placement", f"the ranks on {scattered[0]} are not consecutive", remedy)
     elif len({len(ranks) for ranks in hosts.values()}) > 1:
         counts = listed(f"{len(ranks)} on {host}" for host, ranks in hosts.items())
-        yield warning(
-            "Placement", f"nodes hold different numbers of ranks: {counts}", "Pass --ntasks-per-node to srun."
-        )
+        yield warning("Placement", f"nodes differ in their ranks: {counts}", "Pass --ntasks-per-node to srun.")
     else:
         yield ok("Placement", f"{counted(len(hosts), 'node')} x {counted(len(infos) // len(hosts), 'rank')}")
     if shared := sharing_gpus({rank: info.gpu and f"{info.host} {info.gpu}" for rank, info in enumerate(infos)}):
@@ -132,13 +130,9 @@ def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Re
         f"{counted(len(group.nodes), 'rank')} with {which} ({pair}); a combine takes {duration(combine_us)}, "
         f"{rate(gigabytes_per_s(num_bytes, combine_us))} GB/s ({link if on_gpu else 'on CPUs'})"
     )
-    ranks = [
-        RankTimes(rank=rank, host=host, samples_us=list(map(operator.add, dispatch_us, combine_us)))
-        for (rank, host), dispatch_us, combine_us in zip(
-            group.nodes.items(), *(samples.by_rank_us for samples in rounds), strict=True
-        )
-    ]
-    slow = find_stragglers(ranks, on_gpu)
+    totals_us = np.add(*(samples.by_rank_us for samples in rounds)).tolist()
+    places = zip(group.nodes.items(), totals_us, strict=True)
+    slow = find_stragglers([RankTimes(rank=rank, host=host, samples_us=us) for (rank, host), us in places], on_gpu)
     return [ok("Round trip", text), *(warning("Fabric", one.symptom, one.remedy) for one in slow)]
 
 

@@ -1,6 +1,5 @@
 """The MoE layer."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -32,6 +31,7 @@ class MoE(nn.Module):
 
     expert_bias: Tensor | None
     tokens_per_expert: Tensor | None
+    _dispatch = staticmethod(dispatch)  # `verify` steps in here to see each token's gradient
 
     def __init__(
         self,
@@ -55,8 +55,6 @@ class MoE(nn.Module):
         super().__init__()
         shape = _shape(given, expert_parallel)
         self.dim, self.expert_parallel, self.load_balance_coeff = shape.dim, expert_parallel, shape.load_balance_coeff
-        # `verify` steps in here to see each token's gradient.
-        self._dispatch: Callable[..., Any] = functools.partial(dispatch, num_experts=shape.num_experts)
         self.router = Router(shape)
         self.experts = Experts(shape, current_share() if expert_parallel else Share())
         self.shared_experts = SharedExperts(shape) if shape.num_shared_experts else None
@@ -83,7 +81,7 @@ class MoE(nn.Module):
         if not self.expert_parallel:
             y = self.experts(tokens, topk_idx, topk_weights, self._count(topk_idx).cpu())
             return (y if self.shared_experts is None else y + self.shared_experts(tokens)).view(x.shape)
-        *received, handle = self._dispatch(tokens, topk_idx, topk_weights)
+        *received, handle = self._dispatch(tokens, topk_idx, topk_weights, num_experts=self.router.gate.out_features)
         outputs = self.experts(*received, handle.counts)
         if self.shared_experts is None:
             return combine(outputs, handle).view(x.shape)

@@ -168,7 +168,7 @@ class _Block:
     named: bool = True  # by a Best line of their own
     copies: Counter[Key] = field(default_factory=Counter)
     nodes: int = 1  # the most copies of one trial: nodes that print without a label
-    reached: dict[int, tuple[float, ...]] = field(default_factory=dict)  # the highest chunks at each SM count
+    reached: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the highest chunks at each SM count
 
     @property
     def first(self) -> Row:
@@ -191,8 +191,7 @@ class _Block:
             return False
         if all(_moved(row, _BF16_OVER_FP8, old) for old in last):
             return False
-        key, reached = _key(row), self.reached.get(row.num_sms, ())
-        return key[1:] > reached or (reached != (math.inf,) and self.ends_with(key))
+        return _key(row)[1:] > self.reached.get(row.num_sms, ()) or self.ends_with(_key(row))
 
 
 @dataclass
@@ -243,8 +242,7 @@ def _gather(blocks: list[_Block], notes: Notes) -> dict[str, list[Row]]:
         if content in seen:  # pasted twice, or quoted in a reply
             continue
         seen.add(content)
-        sweep = next((sweep for sweep in sweeps.values() if sweep.takes(block)), None)
-        if sweep is None:
+        if not (sweep := next((sweep for sweep in sweeps.values() if sweep.takes(block)), None)):
             if len(sweeps) == LIMIT_SWEEPS:
                 notes[f"left out, being beyond the limit of {LIMIT_SWEEPS} sweeps. Split the log"].append(block.line)
                 continue
@@ -287,11 +285,6 @@ class _Node:
         if self._open:
             self._cut.append(self._open)
         self._open, self._after, self._bests_due = None, "", 0
-
-    def default(self, row: Row) -> None:
-        """End the rise of chunks: DeepEP's default is timed last, and its chunk is not printed."""
-        if self._open:
-            self._open.reached[row.num_sms] = (math.inf,)
 
     def trial(self, line: int, row: Row) -> None:
         closed, key = self._closed, _key(row)
@@ -363,9 +356,7 @@ def _read_trials(text: str, notes: Notes) -> list[_Block]:
                     notes["a Best line with no trials of its own, left out"].append(number)
             elif not any(row[3:]) or row.num_sms == 0:
                 notes[_TORN].append(number)
-            elif entry["nvl_chunk"] == "default":
-                speaker.default(row)
-            else:
+            elif entry["nvl_chunk"] != "default":  # whose chunk is not printed
                 speaker.trial(number, row)
         if "[tuning]" in line[end:]:
             notes[_TORN].append(number)

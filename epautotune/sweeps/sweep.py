@@ -1,10 +1,11 @@
-"""Sweep CSVs: one op's recorded time or bandwidth at each setting, read as spreadsheets save them."""
+"""Recorded times as CSVs, read as spreadsheets save them: a sweep of one op's settings, and times of whole steps."""
 
 import csv
 import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -49,9 +50,10 @@ class Columns(NamedTuple):
     remedy: str  # for a file with no such header
 
 
-_SWEEP = Columns(
-    _KNOBS, _FIGURES, f"The columns are {','.join(Row._fields)}; `epautotune import` makes such a file from a log."
-)
+_FROM_LOG = f"The columns are {','.join(Row._fields)}; `epautotune import` makes such a file from a log."
+_SWEEP = Columns(_KNOBS, _FIGURES, _FROM_LOG)
+_CURVE = Columns(("num_sms",), ("time_us",), "A curve has the time of a whole step at each SM count.")
+_TRACE = Columns(("step",), ("step_s",), "A trace has each step's number and its time in seconds.")
 
 
 def format_sweep(rows: Iterable[Row]) -> str:
@@ -89,8 +91,7 @@ def _fullest(rows: dict[int, dict[str, float]], columns: Columns) -> str:
 def read_sweep(path: str | os.PathLike[str]) -> Recording:
     rows = read_rows(path, _SWEEP)
     figure = _fullest(rows, _SWEEP)
-    times_us: dict[Setting, float] = {}
-    first_lines: dict[Setting, int] = {}
+    times_us, first_lines = dict[Setting, float](), dict[Setting, int]()
     for line, row in rows.items():
         setting = Setting.of("dispatch", **{name: int(row.get(name, 0)) for name in _KNOBS})
         time_us = row[figure] if figure == "time_us" else 1e5 / row[figure]
@@ -192,3 +193,20 @@ def _number(line: int, name: str, cell: str, mark: str) -> float:
             "Correct it or leave it blank."
         )
     return value
+
+
+def read_curve(path: str | os.PathLike[str]) -> dict[int, float]:
+    """Return a step's time in microseconds by SM count, in rising order of SMs."""
+    curve: dict[int, float] = {}
+    for line, row in read_rows(path, _CURVE).items():
+        if curve.setdefault(num_sms := int(row["num_sms"]), row["time_us"]) != row["time_us"]:
+            raise InputError(f"{path}: line {line} has another time for {num_sms} SMs. Keep one row for each count.")
+    return dict(sorted(curve.items()))
+
+
+def read_trace(path: str | os.PathLike[str]) -> list[float]:
+    """Return the step times in seconds, in the file's order."""
+    rows = read_rows(path, _TRACE)
+    if line := next((line for last, line in pairwise(rows) if rows[line]["step"] <= rows[last]["step"]), None):
+        logger.warning("%s: step does not rise on line %d. The rows are replayed in the file's order.", path, line)
+    return [row["step_s"] for row in rows.values()]

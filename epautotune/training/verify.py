@@ -106,8 +106,8 @@ class _Tap(NamedTuple):
     x: Tensor
     topk_weights: Tensor
 
-    def dispatch(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Any:
-        return dispatch(x + self.x, topk_idx, topk_weights + self.topk_weights)
+    def dispatch(self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, num_experts: int) -> Any:
+        return dispatch(x + self.x, topk_idx, topk_weights + self.topk_weights, num_experts)
 
 
 class _ModelUnderTest:

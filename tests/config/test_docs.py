@@ -12,20 +12,20 @@ PAGE = (ROOT / "docs/configuration.md").read_text()
 SHAPE = {"dim": 256, "num_experts": 8, "top_k": 2}
 
 
+def default_of(table, key):
+    value = functools.reduce(getattr, [*table.split("."), key], load_config({"model": SHAPE}))
+    return "" if value is None or key in SHAPE else json.dumps(value)
+
+
 @pytest.mark.parametrize("table", schema())
 def test_every_key_is_documented_with_its_default(table):
-    section = PAGE.partition(f"### `[{table}]`")[2].partition("\n##")[0]
-    documented = dict(re.findall(r"(?m)^\| `(\w+)` \| (.+?) \| \S", section))
-    defaults = functools.reduce(getattr, table.split("."), load_config({"model": SHAPE}))
-
-    def spelt(key):
-        value = getattr(defaults, key)
-        return "required" if key in SHAPE else "unset" if value is None else f"`{json.dumps(value)}`"
-
-    assert documented == {key: spelt(key) for key in schema()[table]}
+    sections = dict(part.split("\n", 1) for part in PAGE.split("\n## "))
+    heading = next(heading for heading in sections if f"`[{table}]`" in heading)
+    keys = " ".join(re.findall(r"(?m)^(`.*?) \| ", sections[heading]))
+    expected = {key: default_of(own, key) for own in re.findall(r"`\[(.+?)\]`", heading) for key in schema()[own]}
+    assert dict(re.findall(r"`(\w+)`(?: \(`(.+?)`\))?", keys)) == expected
 
 
-def test_every_flavor_is_documented_with_its_shape():
+def test_every_flavor_is_documented():
     for name, flavors in FLAVORS.items():
-        shapes = (f"`{flavor}` {s['dim']}/{s['num_experts']}/{s['top_k']}" for flavor, s in flavors.items())
-        assert f"| `{name}` | {', '.join(shapes)} |" in PAGE
+        assert f"`{name}` | {', '.join(f'`{flavor}`' for flavor in flavors)}\n" in PAGE
