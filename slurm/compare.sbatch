@@ -57,6 +57,9 @@ if [[ -z ${EPAUTOTUNE_LAUNCHER+set} && ! " $* " =~ [[:space:]/]srun[[:space:]] ]
   step="srun --nodes=$nodes --ntasks=$nodes --ntasks-per-node=1 --cpu-bind=none --kill-on-bad-exit=1"
   # A step inherits only what the job asked for: no GPUs from --exclusive alone.
   [[ -n $asked ]] || ((gpus == 0)) || step+=" --gpus-per-node=$gpus"
-  export EPAUTOTUNE_LAUNCHER="$step bash -c 'PET_NODE_RANK=\$SLURM_NODEID exec \"\$@\"' bash"
+  # Without cgroups, Slurm loses the processes that a crashed task leaves behind. The keeper ends them.
+  # shellcheck disable=SC2016 # each node expands its own SLURM_NODEID
+  task=$(printf '%q ' bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' bash "$python" -m epautotune.compare.keeper)
+  export EPAUTOTUNE_LAUNCHER="$step $task"
 fi
 exec "$python" -m epautotune compare "$@"

@@ -1,21 +1,18 @@
-"""Runs a command, and kills all that it started when it ends or standard input closes, as it does if `compare` dies.
+"""Runs a command, and kills all that it started: when it ends, on SIGTERM, or when this process's parent dies.
 
-python keeper.py COMMAND...
-
-It prints the command's exit code. Only SIGKILL reaches the job, so that no handler saves a checkpoint.
+Only SIGKILL reaches the job, so that no handler saves a checkpoint. The exit code is the command's, as a shell gives it.
 """
 
 import contextlib
 import ctypes
 import os
-import select
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PATIENCE_S = 120  # for a driver to free a GPU's memory, or for Slurm to end a step
 
 
@@ -59,18 +56,15 @@ def _kill_all() -> None:
         time.sleep(0.02)
 
 
-def _keep(command: list[str]) -> None:
+def _keep(command: list[str]) -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM), 0, 0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)  # so that no daemon leaves the tree
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True)
-        while job.poll() is None:
-            if select.select([sys.stdin], [], [], 0.05)[0]:
-                return
-        print(job.returncode, flush=True)
+        code = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True).wait()
+        return code if code >= 0 else 128 - code
     except OSError as error:
-        print(f"{type(error).__name__}: {command[0]}: {error.strerror}", file=sys.stderr)
-        print(127, flush=True)
+        sys.exit(f"error: {command[0]}: {error.strerror}")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _kill_all()
@@ -80,4 +74,4 @@ def _keep(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1:])
+    sys.exit(_keep(sys.argv[1:]))

@@ -91,7 +91,7 @@ def _failure(code: int, lines: int, log: str) -> tuple[Status, str]:
     rows = [row[:500] for row in log.splitlines()]
     memory, error = (next(filter(None, map(pattern.search, rows)), None) for pattern in (_OUT_OF_MEMORY, _ERROR))
     said = f": {found[0].strip()}" if (found := memory or error) else ""
-    return "out of memory" if memory else "crashed", f"it {describe_exit(code)}{said}"
+    return "out of memory" if memory else "crashed", f"it {describe_exit(128 - code if 128 < code < 160 else code)}{said}"
 
 
 def launch(
@@ -109,33 +109,27 @@ def launch(
     command += record.words(values, number)
     watch = _Watch(whole, [one.wait_s for one in record.launches if one.wait_s], timeout_s)
     status: Status = "ok"
-    cause, pipe = "", subprocess.PIPE
-    with (
-        open(folder / "log", "ab") as log,
-        subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True) as kept,
-    ):
-        try:
-            while status == "ok":
-                time.sleep(_POLL_S)
-                ended, (lines, good) = kept.poll() is not None, _read_steps(folder)
-                hung_s = watch.hung_s(lines)
-                show(len(good), watch.now_s)
-                if len(good) >= record.steps:
-                    break
-                if ended:
-                    code = int((kept.stdout and kept.stdout.read()) or -9)
-                    if code or len(good) < LEAST_STEPS:
-                        status, cause = _failure(code, lines, _tail(folder / "log"))
-                    break
-                if is_slower(good, rival_s):
-                    status = "stopped early"
-                elif hung_s:
-                    status, cause = "hung", f"no step ended in {hung_s:.0f} s. If it needs longer, set --timeout"
-                    cause += f". {_NO_STEPS}" * (not lines and not record.launches)
-        finally:
-            assert kept.stdin
-            kept.stdin.close()
-            kept.wait()  # also after Ctrl-C, for which Popen would not
+    cause = ""
+    with open(folder / "log", "ab") as log:
+        kept = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        while status == "ok":
+            time.sleep(_POLL_S)
+            code, (lines, good) = kept.poll(), _read_steps(folder)
+            hung_s = watch.hung_s(lines)
+            show(len(good), watch.now_s)
+            if len(good) >= (LEAST_STEPS if code == 0 else record.steps):
+                break
+            if code is not None:
+                status, cause = _failure(code, lines, _tail(folder / "log"))
+            elif is_slower(good, rival_s):
+                status = "stopped early"
+            elif hung_s:
+                status, cause = "hung", f"no step ended in {hung_s:.0f} s. If it needs longer, set --timeout"
+                cause += f". {_NO_STEPS}" * (not lines and not record.launches)
+    finally:
+        kept.terminate()
+        kept.wait()
     return Launch(
         number=number,
         values=values,

@@ -32,10 +32,7 @@ def note(pid):
 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
     signal.signal(number, lambda *_: Path("saved").touch())
 note(os.getpid())
-if "SLURM_NODEID" in os.environ:  # with no cgroups, the tests' Slurm would lose a daemon
-    note(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
-else:
-    note(int(subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, env={}, start_new_session=True)))
+note(int(subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, env={}, start_new_session=True)))
 if mode == "crash":
     raise ValueError("no such transport")
 if mode == "oom":

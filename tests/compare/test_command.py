@@ -11,7 +11,7 @@ import pytest
 from epautotune.cli.main import main
 from epautotune.cluster.processes import Stopwatch
 from tests.compare.jobs import JOB, living, started
-from tests.support.command import epautotune, finish, start
+from tests.support.command import finish, start
 
 LISTED = "--", sys.executable, str(JOB), "listed"
 PLANTED = "--vary", "mode=a,b", "--vary", "SMS=16,32", "--json", *LISTED, "{mode}", "{launch}"
@@ -40,15 +40,9 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.slow
-def test_a_planted_winner_is_found_in_a_job_that_trains_for_ever(tmp_path):
-    vary = "--vary", "mode=a,b", "--vary", "SMS=16,32", "--steps", 6
-    done = epautotune("compare", *vary, "--json", "--", sys.executable, JOB, "torch", "{mode}", cwd=tmp_path)
-    found = json.loads(done.stdout)
-    assert (found["baseline"], found["winner"]) == ({"mode": "a", "SMS": "16"}, {"mode": "b", "SMS": "32"})
-    assert 0 < found["step_gain_low"] <= found["step_gain"] == pytest.approx(0.5, abs=0.05)
-    assert found["launches"][0]["steps_s"] == pytest.approx([0.1] * 6, rel=0.5)
-    assert living(tmp_path) == [] and not (tmp_path / "saved").exists()
+def test_a_job_that_trains_for_ever_is_timed_without_its_warm_up(compare):
+    (launch,) = json.loads(compare("--steps", "6", "--json", "--", sys.executable, str(JOB), "torch", "a"))["launches"]
+    assert len(launch["steps_s"]) == 6 and 0.09 < min(launch["steps_s"]) < 0.15
 
 
 def test_failures_are_recorded_and_the_rest_go_on(compare, tmp_path, monkeypatch):
@@ -100,7 +94,7 @@ def test_an_interrupted_comparison_leaves_no_process_and_resumes(compare, tmp_pa
     assert main(["report", "compare.json"]) == 0
     compare(*PLANTED)
     found = saved(tmp_path)
-    assert found["winner"] == {"mode": "b", "SMS": "32"}
+    assert (found["winner"], found["step_gain"]) == ({"mode": "b", "SMS": "32"}, pytest.approx(0.5))
     assert [one["number"] for one in found["launches"]][:4] == [1, 2, 4, 5]
     assert [one["argv"] for one in started(tmp_path)[:8:2]] == [["a", "1"], ["a", "2"], ["b", "3"], ["b", "4"]]
 
