@@ -103,14 +103,14 @@ def _deliver(benchmark: "Benchmark", path: str, page_path: str | None) -> None:
     from rich.console import Console
 
     from epautotune.reports.benchmark import describe_benchmark
-    from epautotune.reports.figures import benchmark_figures
+    from epautotune.reports.figures import figures_of
     from epautotune.reports.page import render_page
     from epautotune.reports.terminal import print_report
 
     report = describe_benchmark(benchmark)
     contents = {path: benchmark.to_json()}
     if page_path is not None:
-        contents[page_path] = render_page(report, benchmark_figures(benchmark))
+        contents[page_path] = render_page(report, figures_of(benchmark))
     for file, content in contents.items():
         try:
             write_atomically(file, content)

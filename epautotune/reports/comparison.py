@@ -72,25 +72,37 @@ def compare(a: Summary, b: Summary) -> dict[str, Any]:
         "same_settings": all(a[op] == b[op] for op in OPS),
         "workload_differences": workload,
         "environment_differences": differing(Environment.model_fields),
+        "variable_differences": _variable_differences(a["variables"], b["variables"]),
         "time_change": b["time_us"] / a["time_us"] - 1 if timed and not workload else None,
         "a": a,
         "b": b,
     }
 
 
+def _variable_differences(a: dict[str, str] | None, b: dict[str, str] | None) -> dict[str, list[str | None]] | None:
+    """Return both values of each variable that differs, with None for unset. Older files did not record any."""
+    if a is None or b is None:
+        return None
+    return {name: [a.get(name), b.get(name)] for name in sorted(a | b) if a.get(name) != b.get(name)}
+
+
 def describe_comparison(a: Summary, b: Summary) -> Report:
     found, sides = compare(a, b), {"A": a, "B": b}
-    differences = [*found["workload_differences"], *found["environment_differences"]]
-    ours, theirs = (_cells(one, differences) for one in (a, b))
-    tables = []
+    keys = [*found["workload_differences"], *found["environment_differences"]]
+    others = {key: [a[key], b[key]] for key in keys if key != "variables"} | (found["variable_differences"] or {})
+    ours, theirs, tables = _cells(a), _cells(b), []
     for title in ours:
         rows = [[name, ours[title].get(name, ""), theirs[title].get(name, "")] for name in ours[title] | theirs[title]]
         marked = [[*row, "differs" * (title == "Settings" and row[1] != row[2])] for row in rows if any(row[1:])]
         tables.append(Table(title, ["", "A", "B", ""], marked))
+    rows = [[name, *("unset" if value is None else str(value) for value in both)] for name, both in others.items()]
+    tables.append(Table("What else differs", ["", "A", "B"], rows))
     steps = [f"Step time saved in {name}: {gain_text(one, 'step_gain') or 'not known'}." for name, one in sides.items()]
     drift = "The two were timed in separate runs, so a difference includes the drift between them."
     facts = {name: f"{one['file']} ({one['kind']})" for name, one in sides.items()}
-    if not differences and a["hidden"] and b["hidden"]:
+    if unrecorded := listed(name for name, one in sides.items() if one["variables"] is None):
+        facts["Variables"] = f"not recorded in {unrecorded}"
+    if not keys and a["hidden"] and b["hidden"]:
         facts["Workload and machine"] = "the same, as far as both files state them"
     return Report(
         title=f"Comparison of A, {a['file']}, and B, {b['file']}",
@@ -102,7 +114,7 @@ def describe_comparison(a: Summary, b: Summary) -> Report:
     )
 
 
-def _cells(one: Summary, differences: list[str]) -> dict[str, dict[str, str]]:
+def _cells(one: Summary) -> dict[str, dict[str, str]]:
     """Write one file's column of each table."""
     shared = "num_sms" * (one["dispatch"]["num_sms"] == one["combine"]["num_sms"])
     has_own = any(one[f"baseline_{op}"] != one[f"default_{op}"] for op in OPS)
@@ -111,7 +123,8 @@ def _cells(one: Summary, differences: list[str]) -> dict[str, dict[str, str]]:
             "these settings": step_duration(one["step_s"]),
             "baseline": step_duration(one["baseline_step_s"]),
             "gain": gain_text(one, "step_gain"),
-            "DeepEP's share (an estimate)": f"{one['transfer_share']:.0%}" if one["transfer_share"] else "",
+            "transfer": f"{one['transfer_share']:.0%}" if one["breakdown"] else "",
+            "waiting": f"{one['wait_share']:.0%}" if one["breakdown"] else "",
         },
         "Transfer time, and the gain over each file's own baseline": {
             "these settings": duration(one["time_us"]),
@@ -125,7 +138,6 @@ def _cells(one: Summary, differences: list[str]) -> dict[str, dict[str, str]]:
             **{f"{op} {name}": str(value) for op in OPS for name, value in one[op].items() if name != shared},
             "baseline num_sms": str(one["baseline_dispatch"]["num_sms"]) if one["baseline_dispatch"] else "",
         },
-        "What else differs": {key: str(one[key]) for key in differences},
     }
 
 

@@ -133,9 +133,6 @@ def figures_of(record: Result | Benchmark) -> Sections:
     return {"Time against tokens": [_token_figure(record, scope, title) for scope, title in titles.items()], **sections}
 
 
-benchmark_figures = figures_of
-
-
 def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> Sections:
     """Draw the curves that both files have together, and then each file's own figures."""
 

@@ -1,6 +1,5 @@
 """A report as one HTML page that loads nothing and runs nothing."""
 
-from epautotune import __version__
 from epautotune.reports.charts import Sections
 from epautotune.reports.report import Report, duration, printable
 
@@ -16,5 +15,5 @@ def render_page(report: Report, figures: Sections) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(version=__version__, duration=duration)
+    templates.globals["duration"] = duration
     return templates.get_template("page.html").render(report=report, figures=figures)

@@ -32,6 +32,9 @@ class Report:
     tables: Sequence[Table] = ()
     facts: dict[str, str] = field(default_factory=dict)
     paste: dict[str, str] = field(default_factory=dict)  # by where the lines go
+    breakdown: str = ""  # where a step's time goes, and what to do next
+    shares: dict[str, float] = field(default_factory=dict)  # of a step, for its picture
+    cost: str = ""
 
     def __post_init__(self) -> None:
         """Leave out what is empty, and keep each warning once: a file's notes repeat some that its figures give."""

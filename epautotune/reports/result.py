@@ -4,16 +4,16 @@ import contextlib
 import json
 import shlex
 from collections import Counter
-from collections.abc import Callable
 
 from epautotune.errors import InputError
+from epautotune.files import MB
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
 from epautotune.results.export import options_text, starved_gemms, unlike_server
 from epautotune.results.fit import known_limits
 from epautotune.results.foreign import FORM_TITLES
-from epautotune.results.format import Choice, Knobs, Result, Steps
-from epautotune.results.summary import gain_text, step_duration, summarize
+from epautotune.results.format import Breakdown, Choice, Knobs, Result, Steps
+from epautotune.results.summary import Summary, gain_text, step_duration, summarize
 from epautotune.space.settings import OPS
 
 MAX_FAILURES = 10
@@ -35,10 +35,27 @@ def describe_result(result: Result, path: str | None = None) -> Report:
         verdict=summary["verdict"],
         warnings=warnings,
         caveats=[*caveats(result), *_step_caveats(result)],
-        tables=[_step_table(result), _winners_table(result), _failures(result)],
+        tables=[_step_table(result), _winners_table(result), _totals_table(result), _failures(result)],
         facts={**setting_facts(result), "Transfer gain": gain_text(summary, "gain"), **_tuning_facts(result)},
         paste=paste_lines(result, path),
+        breakdown=summary["breakdown"] or "",
+        shares=_shares(result.breakdown) if result.breakdown else {},
+        cost=_cost(result, summary),
     )
+
+
+def _shares(found: Breakdown) -> dict[str, float]:
+    transfer, waiting = max(found.transfer_share, 0), max(found.wait_share, 0)
+    return {"transfer": transfer, "waiting": waiting, "the rest": max(1 - transfer - waiting, 0)}
+
+
+def _cost(result: Result, summary: Summary) -> str:
+    if not (result.workload and (spent := summary["tuning_gpu_hours"])):
+        return ""
+    saved = summary["gpu_hours_saved_per_day"]
+    worth = f" and saves {saved:,.1f} a day" if saved else ". Without a gain in steps, no saving is counted"
+    group = f"each expert-parallel group of {counted(result.workload.num_ranks, 'rank')}"
+    return f"For {group}, tuning cost {spent:,.{2 if spent >= 0.1 else 4}f} GPU-hours{worth}."
 
 
 def choices(result: Result) -> dict[str, Choice]:
@@ -54,30 +71,26 @@ def choices(result: Result) -> dict[str, Choice]:
 
 def step_roles(result: Result) -> list[str]:
     """Give each point of the steps its role, if it has one. They are in the order of the finalists."""
-    pairs = [finalist.pair for finalist in result.finalists]
-    roles = {pairs.index(result.pair): "winner"} if result.pair in pairs and result.chosen_in_steps else {}
-    return [
-        (roles | {0: "baseline"}).get(index, "") for index in range(len(result.steps.points if result.steps else ()))
-    ]
+    roles = {index: "winner" for index, one in enumerate(result.finalists) if one.pair == result.pair}
+    roles = (roles if result.chosen_in_steps else {}) | {0: "baseline"}
+    return [roles.get(index, "") for index in range(len((result.steps or Steps()).points))]
 
 
 def _step_caveats(result: Result) -> list[str]:
-    lines, baseline = [], result.reference
-    if result.chosen_in_steps and baseline:
-        slower = result.time_us and baseline.time_us and result.time_us > baseline.time_us
+    if result.chosen_in_steps and (own := result.reference):
+        slower = result.time_us and own.time_us and result.time_us > own.time_us
         trade = " Its transfers alone take longer, but the step time decided." if slower else ""
-        lines.append(
-            f"The winner uses {result.pair.sms_text}, and the job's own setting {baseline.pair.num_sms}.{trade}"
-        )
-    if result.steps and result.steps.transfer_share:
-        lines.append("DeepEP's share is an estimate, from the number of its calls and their times at start-up.")
+        return [
+            f"The winner uses {result.pair.sms_text}, and the job's own setting {own.pair.num_sms}.{trade} A restart "
+            "tries it first, and keeps it while its steps show a gain. Given as a result, it is applied unchecked."
+        ]
     if result.finalists and not result.steps:
-        lines.append(
+        return [
             f"The finalists, at {listed(sorted({one.pair.num_sms for one in result.finalists}))} SMs, are not yet "
-            "compared in steps. A job with this config and cache tries them in its first steps, and its log names the "
-            "file with the answer. Given as a result, this file applies the transfer pick and compares nothing."
-        )
-    return lines
+            "compared in steps. A job with this config and cache starts on its own SM count, and leaves it only for a "
+            "gain in its steps. Given as a result, this file applies the transfer pick, which may slow the steps."
+        ]
+    return []
 
 
 def _step_table(result: Result) -> Table:
@@ -160,26 +173,22 @@ def setting_facts(result: Result) -> dict[str, str]:
         versions = {"DeepEP": env.release, "torch": env.torch, "CUDA": env.cuda, "driver": env.driver}
         parts = [env.gpu or env.device, counted(env.num_nodes, "node")]
         facts["Machine"] = ", ".join(filter(None, [*parts, *(f"{k} {v}" for k, v in versions.items() if v)]))
+        facts["Variables"] = " ".join(map("=".join, (env.variables or {}).items()))
     return facts
 
 
-def _side_by_side(result: Result, text_of: Callable[[Choice], str]) -> str:
-    own = text_of(result)
-    others = [f"{role}: {text_of(one)}" for role, one in choices(result).items() if one is not result and text_of(one)]
-    return f"{own} ({', '.join(others)})" if own and others else own
-
-
-def _megabytes(num_bytes: int | None) -> str:
-    return f"{num_bytes / 2**20:,.1f} MB" if num_bytes else ""
+def _totals_table(result: Result) -> Table:
+    rows = []
+    for role, one in choices(result).items():
+        size = f"{one.buffer_bytes / MB:,.1f} MB" if one.buffer_bytes else ""
+        rows += [[role, duration(one.time_us), duration(one.overlap_us), size]] if one.time_us or size else []
+    return Table("Both ops", ["", "time", "beside GEMMs", "buffer per rank"], rows)
 
 
 def _tuning_facts(result: Result) -> dict[str, str]:
     one_node = result.environment and result.environment.num_nodes == 1
     facts = {
         "Baseline": _BASELINE_SOURCES.get(result.baseline_source or "", "the default" if result.default else ""),
-        "Both ops": _side_by_side(result, lambda choice: duration(choice.time_us)),
-        "Beside GEMMs": _side_by_side(result, lambda choice: duration(choice.overlap_us)),
-        "Buffer per rank": _side_by_side(result, lambda choice: _megabytes(choice.buffer_bytes)),
         "Queue pairs": "" if one_node else str(result.num_qps_per_rank or ""),
     }
     statuses = Counter(trial.status for trial in result.trials)

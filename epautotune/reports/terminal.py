@@ -20,8 +20,8 @@ def print_report(report: Report, console: Console) -> None:
 
     line(report.title, "dim")
     line(report.verdict, "bold")
-    for caveat in report.caveats:
-        line(caveat)
+    for text in filter(None, (report.breakdown, report.cost, *report.caveats)):
+        line(text)
     for warning in report.warnings:
         line(f"Note: {warning}", "yellow")
     for table in report.tables:

@@ -1,5 +1,6 @@
 """A result's verdict, as plain data and as one sentence. The log, `metrics()` and every report show this one."""
 
+import math
 from typing import Any
 
 from epautotune.config.schema import is_disabled
@@ -28,9 +29,12 @@ def summarize(result: Result) -> Summary:
         "num_sms": result.pair.num_sms,
         "kept_baseline": result.kept_baseline,
         **transfer_values(result, result.gain),
+        **dict.fromkeys(Breakdown.model_fields),
         **step_values(result.steps, bool(result.finalists)),
         **breakdown_values(result.breakdown),
+        **_gpu_hours(result),
         "verdict": step_verdict(result) or f"{_transfer_verdict(result)}.",
+        "breakdown": result.breakdown and describe_breakdown(result.breakdown),
     }
 
 
@@ -71,16 +75,10 @@ def transfer_values(result: Result, measured: Gain | None) -> Summary:
     return {**_gain_values("gain", gain, kept), "gain_confirmed": bool(gain and gain.low > 0)}
 
 
-def step_choice(steps: Steps | None, finalists: bool = True) -> str | None:
-    """Name how far the comparison in steps has come. None if there is nothing to compare."""
-    if steps is None:
-        return "untried" if finalists else None
-    return "stopped" if steps.stopped else "final" if steps.final else "comparing"
-
-
 def step_values(steps: Steps | None, finalists: bool = True) -> Summary:
-    """List the answer of the steps. Only a finished comparison has a gain."""
-    choice, steps = step_choice(steps, finalists), steps or Steps()
+    """List the answer of the steps. Only a finished comparison has a gain, and without finalists there is none."""
+    choice = steps and ("stopped" if steps.stopped else "final" if steps.final else "comparing")
+    choice, steps = choice or ("untried" if finalists else None), steps or Steps()
     decided = choice == "final" and steps.step_s is not None and steps.baseline_step_s is not None
     return {
         "step_choice": choice,
@@ -95,6 +93,17 @@ def step_values(steps: Steps | None, finalists: bool = True) -> Summary:
 def breakdown_values(breakdown: Breakdown | None) -> Summary:
     """List what was measured in a sample of steps. Its `transfer_share` takes the place of the estimate."""
     return {name: getattr(breakdown, name) for name in Breakdown.model_fields} if breakdown else {}
+
+
+def _gpu_hours(result: Result) -> Summary:
+    """List what tuning cost one expert-parallel group, and what it saves the group on a day of untuned steps."""
+    gpus, steps = result.workload.num_ranks if result.workload and not result.shared_gpu else 0, result.steps or Steps()
+    tuning_s, gain = sum(result.tuning.seconds.values()) if result.tuning else 0, step_values(steps)["step_gain"]
+    losses_s = (one.steps * max((one.step_s or 0) - (steps.baseline_step_s or math.inf), 0) for one in steps.points)
+    return {
+        "tuning_gpu_hours": gpus * (tuning_s + sum(losses_s)) / 3600 if gpus and tuning_s else None,
+        "gpu_hours_saved_per_day": gpus * 24 * gain if gpus and gain is not None else None,
+    }
 
 
 def describe_breakdown(found: Breakdown) -> str:
@@ -124,7 +133,7 @@ def step_duration(seconds: float | None) -> str:
 
 def step_verdict(result: Result) -> str:
     """Say what the steps found. Empty until their comparison is over."""
-    return describe(result.steps) if result.steps and step_choice(result.steps) != "comparing" else ""
+    return describe(steps) if (steps := result.steps) and (steps.final or steps.stopped) else ""
 
 
 def describe(steps: Steps) -> str:
@@ -145,6 +154,8 @@ def _transfer_verdict(result: Result) -> str:
     gain, baseline = result.gain, result.reference
     if result.source == "default":
         return "Not tuned"
+    if result.steps:
+        return "Steps are still being compared. The job keeps its own SM count unless they show a gain"
     if result.kept_baseline and result.finalists:
         return "No transfer is faster than the baseline's"
     if result.kept_baseline:

@@ -62,3 +62,20 @@ def test_the_page_overwrites_neither_file(tmp_path):
     full_result().save(second := tmp_path / "b.json")
     assert main(["report", str(FILES / "result-v1.json"), str(second), "--html", str(second)]) == 2
     assert second.read_text() == full_result().to_json()
+
+
+def test_variables_that_differ_are_named(report):
+    sets = {"NCCL_IB_TC": "96", "NCCL_ALGO": "Ring"}, {"NCCL_IB_TC": "41", "NCCL_ALGO": "Ring", "NVSHMEM_IB_SL": "1"}
+    both = [full_result(environment={"variables": variables}) for variables in sets]
+    found = report(*both, flags=["--json"])
+    assert found["variable_differences"] == {"NCCL_IB_TC": ["96", "41"], "NVSHMEM_IB_SL": [None, "1"]}
+    assert found["environment_differences"] == ["variables"]
+    text = " ".join(report(*both).split())
+    assert "NCCL_IB_TC 96 41 NVSHMEM_IB_SL unset 1" in text and "NCCL_ALGO" not in text
+    assert "NCCL_ALGO=Ring" in report(both[0])
+
+
+def test_variables_that_were_not_recorded_are_not_unset(report):
+    both = minimal_result(), full_result(environment={"variables": {"NCCL_IB_TC": "96"}})
+    assert report(*both, flags=["--json"])["variable_differences"] is None
+    assert "not recorded in A" in report(*both) and "unset" not in report(*both)

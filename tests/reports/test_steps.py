@@ -3,6 +3,7 @@ import json
 import pytest
 
 from epautotune.cli.main import main
+from epautotune.live.selector import with_choice
 from epautotune.reports.benchmark import describe_benchmark
 from epautotune.reports.figures import figures_of
 from epautotune.reports.page import render_page
@@ -15,8 +16,8 @@ from tests.reports.examples import benchmark, full_result, shown, step_result, u
 
 def test_the_step_answer_leads_and_slower_transfers_are_no_fault():
     report = describe_result(step_result())
-    assert all(figure in report.verdict for figure in ("5.0%", "4.0%", "6.0%", "1.900 s", "2.000 s", "20%"))
-    assert not report.warnings and "estimate" in report.caveats[-1]
+    assert all(figure in report.verdict for figure in ("5.0%", "4.0%", "6.0%", "1.900 s", "2.000 s"))
+    assert not report.warnings
     assert [row[:5] for row in report.tables[0].rows] == [
         ["winner", "12", "1.900 s", "+5.0%", "+4.0% to +6.0%"],
         ["baseline", "20", "2.000 s", "", ""],
@@ -43,6 +44,11 @@ def test_without_an_answer_from_the_steps_the_transfer_gain_is_still_shown():
         1,
         0,
     ]
+
+
+def test_a_job_at_home_in_the_middle_of_a_comparison_is_not_said_to_have_lost_in_transfers():
+    verdicts = {verdict(with_choice(untried_result(), place, Steps())) for place in range(3)}
+    assert len(verdicts) == 1 and "%" not in verdicts.pop()
 
 
 def test_json_and_a_comparison_have_the_step_answer(tmp_path, capsys):
