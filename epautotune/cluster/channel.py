@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from epautotune.cluster.guest import own_imports, passing_signals
 from epautotune.cluster.processes import STARTED, Stopwatch
 from epautotune.errors import EpautotuneError, InputError, RunError
 
@@ -246,6 +247,7 @@ class Orders:
         self._store, self.leads, self._size, self._turn = store, leads, size, 0
         self._unread: list[int] = []  # turns whose keys a rank may still need
 
+    @passing_signals()
     def agree(self, order: Any) -> Any:
         """Return the lead's order, or None. All ranks call this at the same point of their work."""
         if self._size == 1:
@@ -408,12 +410,10 @@ def open_channel(
     channel = Channel(dist.PrefixStore(str(ticket), door), rank, members or range(world_size))
     channel.arrival_s = arrival_s or channel.arrival_s
     try:
-        with _contact():
-            if channel.leads:
-                channel._admit(door, ticket)
-            else:
-                channel._enter(door, ticket)
-        yield channel
+        with passing_signals(), own_imports():
+            with _contact():
+                (channel._admit if channel.leads else channel._enter)(door, ticket)
+            yield channel
     except BaseException as error:
         channel._leave(error)
         raise

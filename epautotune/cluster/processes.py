@@ -20,8 +20,11 @@ def python_running(module: str) -> list[str]:
 
     Plain `-m` would put the working directory first, which may be a clone of DeepEP that was never built.
     """
-    code = (
-        f"import runpy, sys; sys.path[:] = {list(map(str, sys.path))!r}; runpy.run_module({module!r}, None, '__main__')"
+    path = list(map(str, sys.path))
+    code = (  # the standard library comes first until `own_imports` keeps the user's files from shadowing it
+        f"import sys; sys.path[:] = {[os.path.dirname(os.__file__), *path]!r}; import runpy\n"
+        f"from epautotune.cluster.guest import own_imports; sys.path[:] = {path!r}\n"
+        f"with own_imports(): runpy.run_module({module!r}, None, '__main__')"
     )
     return [sys.executable, "-X", "faulthandler", "-c", code]
 

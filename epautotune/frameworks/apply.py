@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from epautotune.cluster import channel
 from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError, RunError
-from epautotune.frameworks.process import UNTUNED_IN_USE, is_first_rank, is_launcher, switched_off
+from epautotune.frameworks.process import IN_USE, is_first_rank, is_launcher, switched_off
 from epautotune.frameworks.watch import OwnSettings, watch
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
@@ -54,6 +55,11 @@ class Applied:
             return self._result.model_copy(update={"gain": None})
         return self._result
 
+    def on_refusal(self, callback: Callable[[], object]) -> None:
+        """Have `callback` called when a buffer is built that the winners do not fit."""
+        if isinstance(self._policy, _FixedPolicy):
+            self._policy.on_refusal = callback
+
     def _install(self) -> None:
         self._in_force = True
         for patch in self._patches:
@@ -75,7 +81,7 @@ class Applied:
             STATE.on_shutdown.remove(self)
         if self._in_force:
             self._report()
-            UNTUNED_IN_USE.clear()
+            IN_USE.clear()
             self._lift()
             for earlier in _stack()[-1:]:
                 earlier._install()
@@ -97,6 +103,7 @@ class _FixedPolicy(OwnSettings):
     """Gives a result's winners wherever they fit, and tells the user what became of them."""
 
     def __init__(self, result: Result, origin: str, release: str, warn_unused: bool) -> None:
+        super().__init__()
         self._result, self._pair, self._origin, self._release = result, result.pair, origin, release
         self._warn_unused, self._used, self._refused = warn_unused, False, False
         self._name = "the stated settings" if result.kept_baseline or result.imported_from else "the winners"
@@ -104,7 +111,7 @@ class _FixedPolicy(OwnSettings):
         self._usable = True  # on the buffer of the latest dispatch
         self._seen: dict[str, int] = {}  # what that buffer's first dispatch sent
         self._own_sms = 0  # what the framework would have given it, if that can be seen
-        self._said: set[str] = set()
+        self.on_refusal: Callable[[], object] = lambda: None
 
     def agree_on_sizes(self, buffer: Any, call: Call) -> None:
         """Build a buffer of one size on all ranks, as DeepEP needs, also where they hold different winners."""
@@ -117,6 +124,7 @@ class _FixedPolicy(OwnSettings):
     def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
         if call.get("handle") is None:
             if buffer not in self._agreed:
+                super().before_call(patch, op, buffer, call)
                 self._meet(patch, buffer, call)
             self._usable = self._agreed[buffer]
 
@@ -135,6 +143,7 @@ class _FixedPolicy(OwnSettings):
 
     def _disagree(self, buffer: Any, problem: str) -> None:
         self._agreed[buffer], self._refused = False, True
+        self.on_refusal()
         # A group's first rank may be the one with no patch, so each speaks.
         self._warn_once(f"the framework keeps its own settings: {problem}. Give every rank the same result.")
 
@@ -145,6 +154,7 @@ class _FixedPolicy(OwnSettings):
         try:
             self.admit(info._replace(hidden=0), self._pair)  # a new buffer's width is only a bound
         except InputError:  # which the first dispatch reports
+            self.on_refusal()
             return []
         return [self._pair]
 
@@ -187,20 +197,16 @@ class _FixedPolicy(OwnSettings):
 
     def passed_over(self, info: BufferInfo, error: InputError, prepared: bool) -> None:
         self._refused = True
+        self.on_refusal()
         if info.rank == 0:
             self._warn_once(f"the framework keeps its own settings: {error}")
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            logger.warning("%s", text)
 
     @property
     def turned_away(self) -> bool:
         return self._refused and not self._used
 
     def warn_if_unused(self) -> None:
-        if self._warn_unused and not (self._used or self._refused or UNTUNED_IN_USE or is_launcher()):
+        if self._warn_unused and not (self._used or self._refused or IN_USE or is_launcher()):
             logger.warning(
                 "%s of %s never took effect in this process: it made no normal-mode dispatch on %s. "
                 "Check that the framework has DeepEP switched on, and that it runs the model in this process",

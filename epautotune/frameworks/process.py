@@ -6,18 +6,48 @@ import sys
 from epautotune.cluster.processes import SWITCH_VARIABLE
 from epautotune.log import ensure_visible, logger
 
-UNTUNED_IN_USE: set[str] = set()  # named already, which leaves nothing to explain at exit
+IN_USE: set[str] = set()  # the transports that were seen or named, which leaves nothing to explain
 _WORKER_S = 0.5  # of CPU time: less than importing torch takes, and more than a library's look at the machine
+
+
+def warn(text: str) -> None:
+    """Warn once in a job, unless epautotune is switched off."""
+    from epautotune.config.schema import is_disabled
+
+    if is_first_rank() and not is_disabled():
+        ensure_visible()
+        logger.warning("%s", text)
 
 
 def name_untuned(title: str) -> None:
     """Say, once in a job, that the framework is building a transport that is not tuned."""
-    from epautotune.config.schema import is_disabled
+    if title not in IN_USE:
+        warn(f"the framework uses {title}, which epautotune does not tune. It keeps its own settings there")
+    IN_USE.add(title)
 
-    if title not in UNTUNED_IN_USE and is_first_rank() and not is_disabled():
-        ensure_visible()
-        logger.warning("the framework uses %s, which epautotune does not tune. It keeps its own settings there", title)
-    UNTUNED_IN_USE.add(title)
+
+def note_call(group_rank: int) -> None:
+    """Note a call of a transport that is tuned, also for the job's first rank, which may have no experts."""
+    from epautotune.cluster.channel import Notices
+
+    if not IN_USE and group_rank == 0:
+        Notices("calls").is_first("first")
+    IN_USE.add("DeepEP")
+
+
+def say_if_never_called() -> None:
+    """After a job's first steps, say so if none of its ranks has called a transport that is tuned."""
+    state = sys.modules.get("epautotune.state")
+    if IN_USE or not is_first_rank() or (state and state.STATE.result):  # `setup` says what it uses
+        return
+    from epautotune.cluster.channel import Notices
+
+    if Notices("calls").is_first("first"):
+        IN_USE.add("another")
+        warn(
+            "the job has trained for some steps with no call of DeepEP, so nothing is tuned. Its tokens may go by "
+            "all-to-all or another transport. Choose DeepEP or Hybrid-EP in the framework's options"
+        )
 
 
 def is_launcher() -> bool:

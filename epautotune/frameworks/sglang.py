@@ -1,7 +1,5 @@
 """An SGLang plugin. SGLang calls `register` in each of its processes; it does nothing unless a variable is set."""
 
-from epautotune.frameworks.serving import serve
+from epautotune.frameworks.switch import serve as register
 
-
-def register() -> None:
-    serve()
+__all__ = ["register"]

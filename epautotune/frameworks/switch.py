@@ -4,20 +4,22 @@ Nothing heavy is imported before that: a script may still choose its GPUs, and a
 """
 
 import atexit
-import contextlib
 import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from epautotune.cluster.guest import own_imports
 from epautotune.cluster.processes import SWITCH_VARIABLE
 from epautotune.errors import InputError
-from epautotune.frameworks.process import UNTUNED_IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
+from epautotune.frameworks import process
+from epautotune.frameworks.process import IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.log import ensure_visible, logger
 from epautotune.transports.installed import PACKAGES, Installed, find_deep_ep, sparing_plugins
 from epautotune.transports.untuned import BUILDERS, notice_calls
@@ -27,8 +29,11 @@ if TYPE_CHECKING:
     from epautotune.config.schema import Config
 
 _SITE = str(Path(__file__).with_name("site"))
-_STATE = "epautotune.state"  # imports torch, so it is waited for too
-_AWAITED = (_STATE, *PACKAGES, *BUILDERS)
+SERVE_VARIABLE = "EPAUTOTUNE_SERVE"  # 1, or the path of a config
+_STATE, _OPTIMIZERS = "epautotune.state", "torch.optim.optimizer"  # import torch, so they are waited for too
+_FIRST_STEPS = 3  # by which every pipeline stage has dispatched, even if loading a checkpoint made a dummy step
+_COMPILER = "torch._dynamo"  # which our wrappers import at their first call
+_AWAITED = (_STATE, _OPTIMIZERS, _COMPILER, *PACKAGES, *BUILDERS)
 
 
 class Switch:
@@ -39,6 +44,7 @@ class Switch:
         self.config_json, self._quiet = config_json, quiet
         self._undo: list[Callable[[], object]] = []
         self._finding = False
+        self._steps: Counter[int] | None = Counter()  # by optimizer, until the job has been looked at
         sys.meta_path.insert(0, self)
         if not quiet:
             atexit.register(self._report)
@@ -61,7 +67,7 @@ class Switch:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                with sparing_plugins(name) if name in PACKAGES else contextlib.nullcontext():
+                with sparing_plugins(name) if name in PACKAGES else own_imports():
                     execute(module)
                 if self in sys.meta_path:
                     self._imported(module)
@@ -70,17 +76,20 @@ class Switch:
         return spec
 
     def _imported(self, module: ModuleType) -> None:
-        if module.__name__ == _STATE:
+        if (name := module.__name__) == _STATE:
             module.STATE.on_shutdown.append(self.undo)
-            return
-        if module.__name__ in BUILDERS:
-            self._name_when_built(module, *BUILDERS[module.__name__])
-            return
-        if imitation := Installed(module).imitation:
+        elif name == _OPTIMIZERS:
+            self._undo.append(module.register_optimizer_step_post_hook(self._stepped).remove)
+        elif name in BUILDERS:
+            self._name_when_built(module, *BUILDERS[name])
+        elif name in PACKAGES and (imitation := Installed(module).imitation):
             self._name_when_built(module, f"{imitation}'s stand-in for DeepEP", "Buffer.__init__")
-            return
+        elif name in PACKAGES:
+            self._take_over(module)
+
+    @own_imports()
+    def _take_over(self, module: ModuleType) -> None:
         from epautotune.config.schema import Config, is_disabled
-        from epautotune.frameworks.apply import apply
         from epautotune.frameworks.watch import watch
         from epautotune.results.format import load_result
 
@@ -90,24 +99,36 @@ class Switch:
         ensure_visible()
         config = Config.model_validate_json(self.config_json)
         if not (path := config.deepep.result):
-            for patch in watch(Installed(module), config, warn_unused=not self._quiet):
+            patches = watch(Installed(module), config, warn_unused=not self._quiet)
+            self._steps = self._steps if patches else None  # no call would be seen
+            for patch in patches:
                 patch.install()
                 self._undo.append(patch.remove)
         elif find_deep_ep(load_result(path).backend).module is module:
+            from epautotune.frameworks.apply import apply
+
             self._undo.append(apply(path, warn_unused=not self._quiet).undo)
 
     def _name_when_built(self, module: ModuleType, title: str, builder: str) -> None:
         self._undo.append(notice_calls(module, builder, functools.partial(name_untuned, title)))
 
+    def _stepped(self, optimizer: object, *_: object) -> None:
+        # The hook stays, as torch is in the middle of its list.
+        if not sys.modules["torch"].compiler.is_compiling() and self._steps is not None:
+            self._steps[id(optimizer)] += 1
+            if self._steps[id(optimizer)] == _FIRST_STEPS:
+                self._steps = None
+                process.say_if_never_called()
+
     def _report(self) -> None:
-        if is_first_rank() and not is_launcher() and not UNTUNED_IN_USE:
+        if is_first_rank() and not is_launcher() and not IN_USE:
             logger.warning("epautotune never took effect in this process, as it did not import DeepEP")
 
     def undo(self) -> None:
         atexit.unregister(self._report)
         while self._undo:
             self._undo.pop()()
-        UNTUNED_IN_USE.clear()
+        IN_USE.clear()
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             _stop_passing_on()
@@ -117,6 +138,7 @@ def _current() -> Switch | None:
     return next((finder for finder in sys.meta_path if isinstance(finder, Switch)), None)
 
 
+@own_imports()
 def enable(config: "ConfigSource | None" = None) -> None:
     """Tune inside any framework that uses DeepEP, for the shapes that it sends and against its own settings.
 
@@ -137,7 +159,8 @@ def load_switch(source: "ConfigSource | None", overrides: Sequence[str] = ()) ->
     return config if "autotune" in config.deepep.model_fields_set else config.with_deepep(autotune=True)
 
 
-def switch_on(config: "Config", quiet: bool = False) -> None:
+def switch_on(config: "Config", quiet: bool = False, replaces: bool = False) -> None:
+    """`replaces` is for a caller who knows that an earlier switch has seen no buffer yet."""
     from epautotune.frameworks.winners import load_baseline, load_given
 
     ensure_visible()
@@ -147,7 +170,7 @@ def switch_on(config: "Config", quiet: bool = False) -> None:
         load_baseline(config)
     config_json = config.model_dump_json(exclude_unset=True)
     if (earlier := _current()) and earlier.config_json != config_json:
-        if any(name in sys.modules for name in PACKAGES):
+        if not replaces and any(name in sys.modules for name in PACKAGES):
             raise InputError("epautotune is switched on already, with another config. Keep one of the two.")
         earlier.undo()
     os.environ[SWITCH_VARIABLE] = config_json
@@ -167,6 +190,20 @@ def _stop_passing_on() -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     else:
         os.environ.pop("PYTHONPATH", None)
+
+
+def serve() -> None:
+    """In a server's plugin: switch on for inference if asked to, or take up the switch that a launcher passed on."""
+    value = os.environ.get(SERVE_VARIABLE, "").strip()
+    if os.environ.get(SWITCH_VARIABLE):
+        resume()  # Ray forwards the switch without the PYTHONPATH that would have done this
+    elif value.lower() not in ("", "0", "false", "no", "off") and not switched_off():
+        from epautotune.frameworks.winners import load_given, warn_of_caveats
+
+        config = load_switch(None if value.lower() in ("1", "true", "yes", "on") else value, ["deepep.mode=inference"])
+        switch_on(config, quiet=True)  # some of a server's processes never dispatch
+        if path := config.deepep.result:
+            warn_of_caveats(load_given(path), str(path))
 
 
 def resume() -> None:

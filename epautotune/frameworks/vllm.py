@@ -2,9 +2,11 @@
 
 import os
 
-from epautotune.frameworks.serving import serve, warn_of_caveats
+from epautotune.frameworks.process import switched_off
+from epautotune.frameworks.switch import serve
 
 VARIABLE = "EPAUTOTUNE_VLLM_RESULT"
+_COMM_SMS, _SET_BY_US = "VLLM_DBO_COMM_SMS", "EPAUTOTUNE_VLLM_COMM_SMS"
 _OURS, _RAY_PREFIXES = "EPAUTOTUNE_", "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
@@ -15,28 +17,23 @@ def register() -> None:
         os.environ[_RAY_PREFIXES] = ",".join([*prefixes, _OURS])
     if path := os.environ.get(VARIABLE):
         os.environ[VARIABLE] = os.path.abspath(path)  # an actor has another working directory
-        _apply_given(path)
+        if not switched_off():
+            _apply_given(path)
     else:
         serve()
 
 
 def _apply_given(path: str) -> None:
     # Imported late, so that an installation that does not use the plugin pays nothing for it.
-    from epautotune.frameworks.process import switched_off
-
-    if switched_off():
-        return
     from vllm import envs
 
     from epautotune.errors import InputError
     from epautotune.files import MB
     from epautotune.frameworks.apply import apply
-    from epautotune.frameworks.winners import check_winners
-    from epautotune.log import ensure_visible
+    from epautotune.frameworks.winners import check_winners, warn_of_caveats
     from epautotune.results.export import buffer_needs
     from epautotune.results.format import load_result
 
-    ensure_visible()
     result, origin = load_result(path), f"{VARIABLE}={path}"
     if not result.overrides_framework:
         apply(path)
@@ -51,7 +48,10 @@ def _apply_given(path: str) -> None:
                 f"{origin}: the winners need a buffer of {needed_mb} MB, and vLLM's has {have_mb}. "
                 f"Set VLLM_DEEPEP_BUFFER_SIZE_MB={needed_mb}, or tune with a lower [deepep.search] max_sms."
             )
-    warn_of_caveats(path, origin)
+    applied = apply(path, warn_unused=False)  # the API server and the engine core never dispatch
+    warn_of_caveats(result, origin)
     # Dual-batch overlap takes this many SMs from the GEMMs, and must leave as many as the winners use.
-    os.environ.setdefault("VLLM_DBO_COMM_SMS", str(result.pair.num_sms))
-    apply(path, warn_unused=False)  # the API server and the engine core never dispatch
+    if _COMM_SMS not in os.environ:
+        os.environ[_COMM_SMS] = os.environ[_SET_BY_US] = str(result.pair.num_sms)
+    if _SET_BY_US in os.environ:  # maybe in a parent. vLLM reads it after it has built its buffer
+        applied.on_refusal(lambda: os.environ.pop(_COMM_SMS, None))

@@ -16,11 +16,13 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 from epautotune.cluster.channel import Orders, OutOfStep, open_channel
+from epautotune.cluster.guest import own_imports, passing_signals
 from epautotune.cluster.hardware import device_of
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.frameworks.process import UNTUNED_IN_USE, is_launcher, name_untuned
+from epautotune.frameworks.process import IN_USE, is_launcher, name_untuned, note_call
+from epautotune.frameworks.serving import Server, calling_server
 from epautotune.frameworks.shape import agree_on_shape, offer_config, room_for, states_baseline
 from epautotune.live.selector import Selector, home_of, with_choice
 from epautotune.log import logger
@@ -33,11 +35,14 @@ from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, in_backward, is_capturing
 from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.transports.untuned import LOW_LATENCY
+from epautotune.transports.untuned import LOW_LATENCY, notice_calls
 from epautotune.tuning.session import Session
 from epautotune.tuning.sharing import FAR_OFF, SharedTunes, timeout_s
 
 _REVIEWS = frozenset(4**power for power in range(1, 9))  # forward dispatches at which the tuned size is reviewed
+_MOST_WARMUP = 1024  # forward dispatches, after which tokens that all go one way are the job's own
+_SERVER_START = 256  # forward dispatches, after which a server may have clients
+_LEAST_PREFILL, _USUAL_PREFILL = 256, 4096
 
 
 @dataclass
@@ -48,7 +53,7 @@ class _Shape:
     selector: Selector
     own: dict[Op, Setting | None] = field(default_factory=dict)
     theirs: Pair | None = None  # the framework's own settings, which it is left to pass itself
-    tuned_tokens: int = 0  # 0 until something is learnt
+    tuned_tokens: int = 0  # 0 until something is learnt, as during a dummy warm-up
     tokens: deque[int] = field(default_factory=lambda: deque(maxlen=512))
     reviews: Orders | None = None
     combined: bool = False
@@ -57,6 +62,18 @@ class _Shape:
 
 class OwnSettings(PatchPolicy):
     """Leaves every call to the framework, whose buffer takes the place of `setup`'s."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            logger.warning("%s", text)
+
+    def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
+        if "DeepEP" not in IN_USE:
+            note_call(patch.info(buffer, 0).rank)
 
     def before_low_latency(self) -> None:
         name_untuned(LOW_LATENCY)
@@ -75,12 +92,12 @@ class Watcher(OwnSettings):
     patch: Patch
 
     def __init__(self, config: Config, installed: Installed, known: Result | None = None) -> None:
+        super().__init__()
         self._config, self._release, self._known = config, installed.release, known
         self._shapes: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Shape]] = weakref.WeakKeyDictionary()
         self._last: _Shape | None = None
+        self._on_the_store = contextlib.ExitStack()
         self._differentiated = False  # autograd has made a dispatch, so this job does not only serve
-        self._warned: set[str] = set()
-        self.used = False
 
     def settings(self, info: BufferInfo) -> Pair | None:
         shape = self._last
@@ -120,7 +137,9 @@ class Watcher(OwnSettings):
         if (shape := shapes.get(key)) is None:
             shape = shapes[key] = _Shape(seen, Selector(seen.device))
             STATE.selectors[self.patch.transport.name, self.patch.info(buffer, 0).num_ranks, key] = shape.selector
-            self.used, shape.own = True, self.patch.own_settings("dispatch", buffer, call)
+            self._release_with_the_group(shape)
+            super().before_call(self.patch, "dispatch", buffer, call)
+            shape.own = self.patch.own_settings("dispatch", buffer, call)
             if "combine" in shape.own:  # or else the first combine will show it
                 self._learn(shape, buffer, seen.num_tokens)
         self._last = shape
@@ -135,20 +154,32 @@ class Watcher(OwnSettings):
             self._learn(shape, buffer, seen.num_tokens)
         shape.selector.forward(seen.num_tokens, self.patch.is_recorded(call))
 
+    def _release_with_the_group(self, shape: _Shape) -> None:
+        """Let go of the job's store when the default group ends, or a new group on that port would find its keys."""
+        held = self._on_the_store
+        held.callback(notice_calls(dist.distributed_c10d, "_update_default_pg", held.close))
+        held.callback(STATE.end_steps)
+        held.callback(setattr, shape, "reviews", None)
+        STATE.on_shutdown.append(held.close)
+
     def _trains_after_all(self) -> bool:
         """Tell whether a shape that was met under inference_mode, as in a first validation, is now trained."""
         stated = "mode" in self._config.deepep.model_fields_set
         return self._differentiated and not stated and not torch.is_inference_mode_enabled()
 
     def _review(self, shape: _Shape, buffer: Any, orders: Orders) -> None:
-        """Learn once more if most tokens now travel in far larger calls, as after a short warm-up pass."""
+        """Learn once a dummy warm-up is over, and again if most tokens now travel in far larger calls."""
         if is_capturing(shape.call.device):
+            return
+        if not shape.tuned_tokens:
+            self._learn(shape, buffer, shape.call.num_tokens)
             return
         recent = np.sort(list(shape.tokens)[len(shape.tokens) // 2 :])
         typical = orders.agree(int(recent[recent.cumsum().searchsorted(recent.sum() / 2)]))
         if typical and typical >= FAR_OFF * shape.tuned_tokens:
             self._learn(shape, buffer, typical)
 
+    @passing_signals()
     def _learn(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
         """Find a shape's settings. Collective over its expert-parallel group, and over no other rank."""
         shape.serves, shape.reviews = False, None
@@ -158,19 +189,33 @@ class Watcher(OwnSettings):
             if shape.call.topk_idx is None and shape.call.routing_map is None:
                 raise InputError("it dispatches without topk_idx, so its routing cannot be seen")
             self._run_session(shape, buffer, num_tokens)
-        except Exception as error:  # the channel has told the other ranks, so all go on alike
-            if isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise":
-                raise
+        except BaseException as error:  # the channel has told the other ranks, so all go on alike
             shape.selector.fix(None, None)
+            stops = isinstance(error, OutOfStep) or self._config.deepep.on_failure == "raise"
+            if stops or not isinstance(error, Exception):
+                raise
             self.passed_over(self.patch.info(buffer, shape.call.hidden), error, prepared=False)
 
     def _run_session(self, shape: _Shape, buffer: Any, num_tokens: int) -> None:
         call, (dispatch, combine) = shape.call, (shape.own["dispatch"], shape.own["combine"])
         own = Pair(dispatch, combine) if dispatch and combine else None
-        with open_channel(members=dist.get_process_group_ranks(buffer.group)) as channel, unseen():
-            config, group = agree_on_shape(channel, self._config, self.patch, buffer, call, own, num_tokens)
-            work, peers = group.target.workload, SharedTunes(timeout_s(buffer.group, call.device))
-            STATE.on_shutdown.append(peers.notices.withdraw)
+        stated, ranks = self._config.deepep, dist.get_process_group_ranks(buffer.group)
+        config, limit_s = self._config, timeout_s(buffer.group, call.device)
+        if server := calling_server() or (Server() if stated.mode == "inference" else None):
+            config, num_tokens = _for_server(config, server, call)
+            late = sum(one.selector.forwards for one in self._shapes[buffer].values()) > _SERVER_START
+            limit_s = 0 if late else min(limit_s, server.timeout_s)
+        with open_channel(members=ranks) as channel, unseen():
+            dummy = all(channel.all_gather(_is_dummy(call)))
+            waits = dummy and stated.autotune and not (server or stated.num_tokens)
+            if waits and shape.selector.forwards + 1 < _MOST_WARMUP:
+                shape.tuned_tokens, shape.reviews = 0, channel.orders(ranks)
+                shape.tokens.clear()
+                return
+            config, group = agree_on_shape(channel, config, self.patch, buffer, call, own, num_tokens)
+            group = dataclasses.replace(group, routing=None) if dummy or server else group
+            work, peers = group.target.workload, SharedTunes(limit_s)
+            self._on_the_store.callback(peers.notices.withdraw)
             session = Session(group, config, peers=peers)
             kind = f"{dataclasses.replace(work, num_tokens=0)} {group.target.baseline}"
             if speaks := channel.leads and peers.notices.is_first(kind):
@@ -187,15 +232,15 @@ class Watcher(OwnSettings):
             if peers.claimed and session.cache and result.source == "default":
                 offer_config(config, group, session.cache)
             channel.barrier()  # or a rank that fails last would be alone on the framework's settings
-        shape.tuned_tokens, shape.serves = work.num_tokens, not trains
-        shape.reviews = None if self._config.deepep.num_tokens else session.orders()
+        shape.tuned_tokens, shape.serves = work.num_tokens, not (trains or server)
+        shape.reviews = session.orders() if trains and not stated.num_tokens else None
         shape.theirs = result.reference.pair if result.reference and result.baseline_source != "config" else None
         if tuned and trains:
             STATE.guard(shape.selector, session, tuned)
             return
         result = with_choice(tuned, home_of(tuned), None) if tuned else result  # a server has no steps to show a gain
         shape.selector.fix(result, result.pair if result.overrides_framework else None)
-        for warning in starved_gemms(result) if shape.serves and session.cache else ():
+        for warning in starved_gemms(result) if server and server.may_overlap and session.cache else ():
             logger.warning("%s", warning)
 
     def _decide(self, session: Session, buffer: Any, call: Dispatch) -> Result:
@@ -209,6 +254,7 @@ class Watcher(OwnSettings):
         lent = cast(type[DeepEPBackend], target.transport.backend).borrow(target, buffer, call.device)
         return session.check(result, pairs, lent)
 
+    @own_imports()
     def room_for(self, info: BufferInfo) -> list[Pair]:
         return room_for(self._config, info, self._release, device_of(None)) if info.hidden else []
 
@@ -220,11 +266,26 @@ class Watcher(OwnSettings):
             )
 
     def passed_over(self, info: BufferInfo, error: Exception, prepared: bool) -> None:
-        self.used = True
-        text = f"the framework keeps its own settings at hidden size {info.hidden}: {error}"
-        if info.rank == 0 and text not in self._warned:
-            self._warned.add(text)
-            logger.warning("%s", text)
+        if info.rank == 0:
+            self._warn_once(f"the framework keeps its own settings at hidden size {info.hidden}: {error}")
+
+
+def _is_dummy(call: Dispatch) -> bool:
+    """Tell whether nearly all of a call's tokens take the same experts, as those of a made-up input do."""
+    if call.routing_map is not None:
+        chosen = call.routing_map.detach().cpu().numpy()
+    else:
+        chosen = np.sort(cast(torch.Tensor, call.topk_idx).detach().cpu().numpy())
+    return call.top_k < call.num_experts and (chosen == chosen[-1:]).all(1).sum().item() >= 0.9 * len(chosen)
+
+
+def _for_server(config: Config, server: Server, call: Dispatch) -> tuple[Config, int]:
+    """Return a server's config and prefill size. SMs that no compute is waiting for go to the fastest transfer."""
+    search = config.deepep.search
+    if not server.may_overlap and "objective" not in search.model_fields_set:
+        search = search.model_copy(update={"objective": "transfer"})
+    guess = call.num_tokens if call.num_tokens >= _LEAST_PREFILL else _USUAL_PREFILL
+    return config.with_deepep(mode="inference", search=search), server.prefill_tokens or guess
 
 
 @contextlib.contextmanager
@@ -253,8 +314,7 @@ def watch(installed: Installed, config: Config, warn_unused: bool, known: Result
             watcher.patch = transport.patch(transport, installed, watcher)
 
     def report() -> None:
-        unused = not (UNTUNED_IN_USE or any(watcher.used for watcher in watchers))
-        if unused and watchers[0].patch.in_force and not is_launcher():
+        if not IN_USE and watchers[0].patch.in_force and not is_launcher():
             logger.warning("nothing was tuned in this process, as it made no normal-mode DeepEP dispatch")
 
     if watchers and warn_unused:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
+from epautotune.log import logger
+from epautotune.results.export import caveats
 from epautotune.results.fit import ANY_GPU, check_fit, mildest_workload, options_misfit, tuned_options
 from epautotune.results.format import Result, load_result
 from epautotune.space.target import Gpu, Target
@@ -20,6 +22,11 @@ def load_given(path: str | os.PathLike[str]) -> Result:
     if result.overrides_framework or (result.environment and result.environment.shared_gpu):
         check_winners(result, os.fspath(path))
     return result
+
+
+def warn_of_caveats(result: Result, origin: str) -> None:
+    for caveat in caveats(result) if result.overrides_framework else ():
+        logger.warning("%s: %s", origin, caveat)
 
 
 def load_baseline(config: Config) -> Result:

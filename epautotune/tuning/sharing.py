@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import Notices
+from epautotune.cluster.guest import SHARE_OF_TIMEOUT, heartbeat_s
 from epautotune.cluster.processes import STARTED
 from epautotune.results.cache import Cache, digest_of
 from epautotune.results.format import Result
 
 FAR_OFF = 4  # times as many tokens, for which it is worth tuning again
-_SHARE_OF_TIMEOUT = 0.5  # the rest is for the step that the other ranks were waiting for anyway
 _POLL_S, _GRACE_S = 0.2, 20
 _SPANS = "spans"  # an entry for each tune's start and latest end, and another with its real end
 
@@ -28,12 +28,12 @@ def shape_digest(key: dict[str, Any]) -> str:
 
 
 def timeout_s(group: dist.ProcessGroup, device: torch.device) -> float:
-    """Return the shortest time for which this rank's process groups let a peer wait."""
+    """Return the shortest time for which this rank's process groups and heartbeats let a peer wait."""
     timeouts: list[timedelta] = []
     for one in {group, *dist.distributed_c10d._world.pg_map}:
         backends = (one._get_backend(kind) for kind in one._device_types if kind.type in (device.type, "cpu"))
         timeouts += [options._timeout for backend in backends if (options := getattr(backend, "options", None))]
-    return min(timeouts, default=dist.constants.default_pg_timeout).total_seconds()
+    return min(min(timeouts, default=dist.constants.default_pg_timeout).total_seconds(), heartbeat_s())
 
 
 def _covered_s(spans: Iterable[tuple[float, float]], since: float, until: float) -> float:
@@ -84,4 +84,4 @@ class SharedTunes:
     def _left_s(self, now: float) -> float:
         """Stages of different shapes tune one after another, while a rank of the last one waits for them all."""
         spans = dict(self.notices.entries(_SPANS))
-        return _SHARE_OF_TIMEOUT * self._timeout_s - _covered_s(spans.items(), max(now - self._timeout_s, STARTED), now)
+        return SHARE_OF_TIMEOUT * self._timeout_s - _covered_s(spans.items(), max(now - self._timeout_s, STARTED), now)

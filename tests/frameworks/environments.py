@@ -14,6 +14,11 @@ from pathlib import Path
 from filelock import FileLock
 
 _TITAN = ("tyro==1.0.17", "docstring_parser==0.18.0", "typeguard==4.7.0", "torchdata==0.11.0", "einops==0.8.2")
+_RAY = (
+    *("msgpack==1.2.4", "protobuf==7.37.1", "click==8.5.1", "attrs==26.1.0", "rpds-py==2026.9.1"),
+    *("jsonschema==4.26.0", "jsonschema-specifications==2025.9.1", "referencing==0.37.0"),
+    *("requests==2.34.2", "urllib3==2.8.1", "idna==3.22", "certifi"),
+)
 PINS = {  # the framework first
     "torchtitan-0.2": ("torchtitan==0.2.2", *_TITAN),
     "torchtitan-0.3": ("torchtitan==0.3.0", "spmd_types==0.2.3", "torch_checkpointing==0.1.1", *_TITAN),
@@ -25,6 +30,7 @@ PINS = {  # the framework first
     # Published for Python 3.12 and later only. drivers/fused_a2a.py makes up for that.
     "megatron-0.21": ("megatron-core==0.21.0", "--python-version=3.12", "--ignore-requires-python"),
     "nemo": ("nemo-automodel==0.7.0",),
+    "ray": ("ray==2.61.0", *_RAY),
 }
 
 

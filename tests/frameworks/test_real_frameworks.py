@@ -195,10 +195,10 @@ def test_torchtitan_02_with_a_dense_pipeline_stage_under_run_and_then_with_its_t
     assert_took_the_cache_and_reported(job, ON_V1, 2, tmp_path / "dump" / "epautotune.json")
 
 
-def test_torchtitan_02_compares_finalists_in_its_own_steps(tmp_path):
+def test_torchtitan_02_with_its_table_under_run_compares_finalists_in_its_own_steps(tmp_path):
     table = write_switch(tmp_path, ON_V1.search)
-    table["search"] |= {"objective": "step", "max_steps": 20}
-    command = *titan_02(tmp_path, table), "--training.steps=24", "--job.dump_folder=dump"
+    table["search"] = ON_V1.search | {"max_steps": 20}
+    command = "epautotune", "run", "-m", *titan_02(tmp_path, table), "--training.steps=24", "--job.dump_folder=dump"
     job = launch(tmp_path, "torchtitan-0.2", "2.1", 2, *command, slow=[{"num_sms": 20}], ms=200)
     job.assert_loss_fell()
     result = load_result(tmp_path / "dump" / "epautotune.json")

@@ -7,9 +7,9 @@ import pytest
 from epautotune.config import schema
 from epautotune.config.load import load_config
 from epautotune.errors import InputError
+from epautotune.frameworks.switch import load_switch, switch_on
 from epautotune.frameworks.torchtitan import DeepEP, JobConfig, with_deepep
-from epautotune.frameworks.torchtitan.start import is_asked_for, start
-from epautotune.frameworks.torchtitan.table import Search, changed_keys
+from epautotune.frameworks.torchtitan.table import Search, changed_keys, is_asked_for, start
 from tests.frameworks import glue
 from tests.frameworks.scenes import play, titan_start
 
@@ -52,6 +52,17 @@ def test_a_stated_setting_applies_with_no_tune(ranks, tmp_path, keys, knob, valu
     played = play(ranks(2), tmp_path, stated, keys)
     assert {call[knob] for call in played.calls} == {value}
     assert len(played.log.events("buffer")) == 2
+
+
+def under_run():
+    import deep_ep  # noqa: F401
+
+    switch_on(load_switch(None, ["deepep.autotune=false", "deepep.num_sms=12"]))
+    stated({"num_sms": 8, "nvl_buffer_size": 512})
+
+
+def test_under_run_the_table_holds_where_the_command_line_says_nothing(ranks, tmp_path):
+    assert {(call["num_sms"], call["nvl_buffer"]) for call in play(ranks(2), tmp_path, under_run).calls} == {(12, 512)}
 
 
 def test_a_back_end_that_torchtitan_does_not_use_is_refused():

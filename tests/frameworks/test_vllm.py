@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import epautotune
 from epautotune.errors import InputError
-from epautotune.frameworks import serving, sglang, vllm
+from epautotune.frameworks import sglang, vllm
+from epautotune.frameworks.switch import SERVE_VARIABLE
 from epautotune.frameworks.vllm import VARIABLE
 from epautotune.reports.result import describe_result
 from epautotune.results.format import Result
@@ -63,9 +64,8 @@ def test_high_throughput_calls_use_the_winners(ranks, tmp_path, size, mode):
 
 
 def v2_worker(path):
-    load_plugin(path)
-    framework = glue.V2(prefer_overlap_with_compute=False, allow_multiple_reduction=False).step()
-    assert framework.buffer.get_theoretical_num_sms(num_experts=4, num_topk=2) == 32  # vLLM's `max_sms_used`
+    assert load_plugin(path) == 32
+    glue.V2(prefer_overlap_with_compute=False, allow_multiple_reduction=False).step()
 
 
 def test_v2_calls_use_the_winners(ranks, tmp_path):
@@ -85,15 +85,34 @@ def test_winners_that_overflow_the_buffer_are_refused_with_the_size_to_set(tmp_p
             load_plugin(write(tmp_path, tuned_for(V1, 8, hidden=7168)), needed_mb - 1)
 
 
+def reserves_after_building(path, own, expected):
+    """The API server loads the plugin, and then a worker that has inherited its variables."""
+    envs = types.SimpleNamespace(envs=types.SimpleNamespace())
+    with mock.patch.dict(os.environ, {VARIABLE: str(path), **own}), mock.patch.dict(sys.modules, vllm=envs):
+        for _ in range(2):
+            epautotune.shutdown()
+            vllm.register()
+        glue.V1().get_buffer()
+        assert os.environ.get("VLLM_DBO_COMM_SMS") == expected
+
+
+@pytest.mark.parametrize(
+    ("result", "release", "own", "expected"),
+    [(V1, "1", {}, "32"), (V2, "2.1", {}, None), (V2, "2.1", {"VLLM_DBO_COMM_SMS": "12"}, "12")],
+)
+def test_sms_are_reserved_only_for_winners_that_the_buffer_takes(ranks, tmp_path, result, release, own, expected):
+    play(ranks(2), tmp_path, reserves_after_building, write(tmp_path, result), own, expected, release=release)
+
+
 def test_ray_actors_get_our_variables_and_resume_from_them():
     prefixes = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
-    with fresh_deep_ep(env={serving.VARIABLE: "1", prefixes: "MINE_"}):
+    with fresh_deep_ep(env={SERVE_VARIABLE: "1", prefixes: "MINE_"}):
         vllm.register()
         vllm.register()
         assert os.environ[prefixes] == "MINE_,EPAUTOTUNE_"
         switch = os.environ["EPAUTOTUNE_SWITCH"]
         epautotune.shutdown()
-    with fresh_deep_ep(env={serving.VARIABLE: "on/the/head/node.toml", "EPAUTOTUNE_SWITCH": switch}):
+    with fresh_deep_ep(env={SERVE_VARIABLE: "on/the/head/node.toml", "EPAUTOTUNE_SWITCH": switch}):
         vllm.register()
         import deep_ep
 
@@ -126,20 +145,71 @@ def test_without_the_variable_it_imports_nothing():
     assert not {"torch", "deep_ep", "vllm", "pydantic"} & set(modules)
 
 
-def server(plugin, config):
-    os.environ[serving.VARIABLE] = config
+CALLER = """
+class Runner:
+    def forward(self, framework):
+        framework.forward()
+"""
+
+
+def server(plugin, config, options):
+    """Has the names that vLLM 0.36 and SGLang 1.0 have. Its warm-up is short, and its clients' calls are long."""
+    bag = types.SimpleNamespace
+    overlap, module = options.get("overlap", False), {"__name__": f"{plugin}.runner"}
+    exec(CALLER, module)
+    runner = module["Runner"]()
+    runner.shared_experts = options.get("shared")
+    runner.vllm_config = bag(parallel_config=bag(use_ubatching=overlap))
+    context = bag(
+        get_schedule=lambda: bag(chunked_prefill_size=64),
+        get_parallel=lambda: bag(attn_tp_size=2),
+        get_device=lambda: bag(watchdog_timeout=options.get("watchdog_s", 300)),
+        get_serving=lambda: bag(skip_server_warmup=options.get("cold", False)),
+    )
+    modules = {
+        "vllm.envs": bag(VLLM_ENGINE_READY_TIMEOUT_S=10**6),
+        "sglang.srt.runtime_context": context,
+        "sglang.srt.layers.moe.utils": bag(is_tbo_enabled=lambda: overlap, is_sbo_enabled=lambda: False),
+    }
+    os.environ[SERVE_VARIABLE] = config
     {"vllm": vllm, "sglang": sglang}[plugin].register()
-    glue.V1().forward().forward()
+    sys.modules.update({} if options.get("unknown") else modules)
+    try:
+        framework = glue.V1(tokens=256 if plugin == "vllm" else 2)
+        for _ in range(6):
+            runner.forward(framework)
+            framework.tokens = 200
+    finally:
+        for name in modules:
+            sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize(("plugin", "objective", "num_sms"), [("vllm", "step", 20), ("sglang", "transfer", 128)])
-def test_a_server_keeps_its_sm_count_unless_the_fastest_transfer_is_asked_for(
-    ranks, tmp_path, plugin, objective, num_sms
+def serve(ranks, folder, plugin, options, **search):
+    """Return the SMs that serve, the sizes that workers timed, and the log."""
+    search |= {"num_sms": [20, 128], "max_sms": 128, "dispatch_nvl_chunk": [6], "combine_nvl_chunk": [4]}
+    config = {"cache_dir": str(folder), "autotune_warmup": 1, "autotune_repeat": 3, "search": search}
+    (folder / "serve.toml").write_text(tomli_w.dumps({"deepep": config}))
+    log = CallLog(folder, [{"when": {"event": ["dispatch", "combine"], "num_sms": 20}, "ms": 50}])
+    lines, _ = ranks(2).run(
+        on_rank, __name__, "server", (plugin, str(folder / "serve.toml"), options), "1", log.env, {}
+    )
+    calls = log.events("dispatch", rank=0)
+    timed = {call["tokens"] for call in calls if call["pid"] != calls[-1]["pid"]}
+    return calls[-1]["num_sms"], timed, "\n".join(lines)
+
+
+@pytest.mark.parametrize(("plugin", "tokens"), [("vllm", 256), ("sglang", 32)])
+def test_a_server_tunes_once_for_its_prefill_and_takes_more_sms_only_if_nothing_overlaps(
+    ranks, tmp_path, plugin, tokens
 ):
-    search = {"num_sms": [20, 128], "max_sms": 128, "dispatch_nvl_chunk": [6], "combine_nvl_chunk": [4]}
-    config = {"cache_dir": str(tmp_path), "autotune_repeat": 3, "search": search | {"objective": objective}}
-    (tmp_path / "serve.toml").write_text(tomli_w.dumps({"deepep": config}))
-    log = CallLog(tmp_path, [{"when": {"event": ["dispatch", "combine"], "num_sms": 20}, "ms": 25}])
-    lines, _ = ranks(2).run(on_rank, __name__, "server", (plugin, str(tmp_path / "serve.toml")), "1", log.env, {})
-    assert {call["num_sms"] for call in log.events("dispatch", rank=0)[-2:]} == {num_sms}
-    assert sum("128 SMs leave the GEMMs" in line for line in lines) == (num_sms == 128)
+    num_sms, timed, said = serve(ranks, tmp_path, plugin, {})
+    assert (num_sms, max(timed), said.count("source="), "leave the GEMMs" in said) == (128, tokens, 1, False)
+    for options in [{"overlap": True}, {"shared": "experts"}] + [{"unknown": True}] * (plugin == "vllm"):
+        assert serve(ranks, tmp_path, plugin, options)[:2] == (20, set())
+    num_sms, timed, said = serve(ranks, tmp_path, plugin, {"overlap": True}, objective="transfer")
+    assert (num_sms, timed, "128 SMs leave the GEMMs" in said) == (128, set(), True)
+
+
+@pytest.mark.parametrize("options", [{"cold": True}, {"watchdog_s": 0.02}])
+def test_a_server_that_has_no_time_before_its_clients_is_not_tuned(ranks, tmp_path, options):
+    assert serve(ranks, tmp_path, "sglang", options)[:2] == (20, set())

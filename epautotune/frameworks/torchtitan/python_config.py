@@ -5,8 +5,8 @@ import importlib
 from typing import Any
 
 from epautotune.errors import InputError
-from epautotune.frameworks.torchtitan.start import is_asked_for, start, warn
-from epautotune.frameworks.torchtitan.table import DeepEP, Search
+from epautotune.frameworks.process import warn
+from epautotune.frameworks.torchtitan.table import DeepEP, Search, is_asked_for, start
 
 
 def with_deepep(config: Any, **keys: Any) -> Any:

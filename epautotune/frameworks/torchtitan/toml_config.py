@@ -14,8 +14,8 @@ from torch import nn
 
 from epautotune.config.schema import is_disabled
 from epautotune.errors import RunError
-from epautotune.frameworks.torchtitan.start import is_asked_for, start, warn
-from epautotune.frameworks.torchtitan.table import DeepEP
+from epautotune.frameworks.process import warn
+from epautotune.frameworks.torchtitan.table import DeepEP, is_asked_for, start
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.patch import mend_imports
 
