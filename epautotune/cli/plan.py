@@ -19,15 +19,16 @@ from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import counted
 from epautotune.results.fit import check_given, spelt, with_baseline
+from epautotune.results.forecast import HOOK_BUDGET_S, Forecast
 from epautotune.results.format import load_result
 from epautotune.search.candidates import Space, build_space
-from epautotune.search.frugal import most_counts, most_trials
 from epautotune.search.problem import Problem
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.target import MODELS, NVLINK_DOMAIN, Gpu, Placement, Target, check_shape, model_named
 from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for
 
 _MOST_VALUES_SHOWN = 24
+_START_S, _ROUND_S, _COMPILE_S = 30, 0.05, 7  # guesses, but for the last, which is reported for Hybrid-EP
 _AUTO_ALONE = "no DeepEP, as a group of 1 rank sends nothing (--ranks plans for a larger one)"
 _AUTO_ON_GPUS = "DeepEP, which auto picks on GPUs (--backend torch plans for CPUs)"
 
@@ -151,19 +152,25 @@ def _start(config: Config, target: Target) -> tuple[str, str | None]:
     if not deepep.autotune:
         return f"autotune is off, so it uses {target.untuned(deepep)}", None
     tunes = "uses the cache, or else " * deepep.cache + f"tunes with the {search.strategy} strategy"
-    finalists = "a few finalists" + (f" of up to {search.max_sms} SMs" if search.max_sms else "")
-    turns = f"the baseline and {finalists} then take turns in at most {search.max_steps} of the job's steps"
-    return tunes, f"{turns}, and the step time decides" if search.objective == "step" else None
+    own_sms = target.untuned(deepep).num_sms
+    if search.objective != "step" or deepep.mode != "training" or own_sms > (search.max_sms or own_sms):
+        return tunes, None
+    return tunes, (
+        f"the job starts on its own {own_sms} SMs, and tries a few finalists in at most {search.max_steps} steps. It "
+        "keeps one only while its steps show a gain. A restart tries the cached choice first, and must prove it again"
+    )
 
 
 def _describe(config: Config, target: Target, space: Space) -> dict[str, Any]:
-    # The settings that a search times at most, and the kernels that each rank compiles for them.
-    problem = Problem.of(space, target, config.deepep)
-    trials = {op: len(space.candidates[op]) for op in OPS}
-    counts = {op: len({setting.num_sms for setting in space.candidates[op]}) for op in OPS}
-    if problem.costly:
-        trials, counts = most_trials(problem), {op: most_counts(problem, op) for op in OPS}
-    compiles = sum(target.transport.kernels(target, op).total(trials[op], counts[op]) for op in OPS)
+    search = config.deepep.search
+    forecast = Forecast.of(Problem.of(space, target, config.deepep), target, search.strategy)
+    seconds = round(_START_S * min(target.num_nodes, 2) + forecast.seconds(_ROUND_S, _COMPILE_S))
+    cost = (
+        f"roughly {seconds:,} s or {seconds * target.workload.num_ranks / 3600:,.2f} GPU-hours for {forecast}. That "
+        f"assumes {_START_S} s for each start of the workers, {_ROUND_S} s a round and {_COMPILE_S} s a compile: "
+        "nothing was measured on a GPU, and a tune forecasts again from its own pace. A job waits for at most "
+        f"{search.budget_s or HOOK_BUDGET_S:g} s ([deepep.search] budget_s), and its next start goes on from there"
+    )
     excluded = [
         {"op": op, "reason": reason, "count": len(settings), "values": _values(settings, list(space.axes[op]))}
         for reason, dropped in space.excluded.items()
@@ -183,8 +190,10 @@ def _describe(config: Config, target: Target, space: Space) -> dict[str, Any]:
         "num_candidates": {op: len(space.candidates[op]) for op in OPS},
         "num_sms": sorted({setting.num_sms for op in OPS for setting in space.candidates[op]}),
         "max_sms": space.max_sms,
-        "trials": sum(trials.values()) if compiles else None,
-        "compiles": compiles,
+        "trials": forecast.trials if forecast.compiles else None,
+        "compiles": forecast.compiles,
+        "forecast_s": seconds,
+        "cost": cost,
         "buffer_bytes": space.size.total_bytes or None,
         **dict.fromkeys(("buffer", "token_capacity", "num_allocated_qps")),
         **target.transport.describe_buffer(target, space.size, space.default)[1],
@@ -238,10 +247,9 @@ def _sections(plan: dict[str, Any], target: Target, space: Space) -> dict[str, l
         values = _listed(_values(space.candidates[op], list(space.axes[op])))
         sections[op.capitalize()] = [counted(len(space.candidates[op]), "candidate"), *values]
     if space.max_sms and space.max_sms < plan["num_sms"][-1]:
-        capped = "the transfer pick" if plan["steps"] else "a winner"
+        capped = "the pick by transfer time" if plan["steps"] else "a winner"
         sections["SM cap"] = [f"{capped} may use up to {space.max_sms} SMs ([deepep.search] max_sms)"]
-    if compiles := plan["compiles"]:
-        sections["Cost"] = [f"up to {plan['trials']} trials and {compiles} compiles on each rank, unless some fail"]
+    sections["Cost"] = [plan["cost"]]
     sections["Excluded"] = list(_exclusions(plan["excluded"], space))
     return sections | {"Buffer": transport.describe_buffer(target, space.size, space.default)[0]}
 

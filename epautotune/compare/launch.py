@@ -91,7 +91,10 @@ def _failure(code: int, lines: int, log: str) -> tuple[Status, str]:
     rows = [row[:500] for row in log.splitlines()]
     memory, error = (next(filter(None, map(pattern.search, rows)), None) for pattern in (_OUT_OF_MEMORY, _ERROR))
     said = f": {found[0].strip()}" if (found := memory or error) else ""
-    return "out of memory" if memory else "crashed", f"it {describe_exit(128 - code if 128 < code < 160 else code)}{said}"
+    return (
+        "out of memory" if memory else "crashed",
+        f"it {describe_exit(128 - code if 128 < code < 160 else code)}{said}",
+    )
 
 
 def launch(

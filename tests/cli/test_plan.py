@@ -230,7 +230,10 @@ def test_v2_accepts_a_result_with_more_queue_pairs_than_deepep_allocates(plan, t
 
 
 def test_it_says_what_follows_in_steps_only_if_something_does(plan):
-    assert "40" in plan("--set", "deepep.search.max_steps=40")["steps"]
+    steps = plan("--set=deepep.search.objective=step", "--set=deepep.search.max_steps=40", "--set=deepep.num_sms=24")
+    assert "40 steps" in steps["steps"] and "24 SMs" in steps["steps"]
+    for unguarded in ("deepep.mode=inference", "deepep.search.max_sms=16"):
+        assert plan("--set=deepep.search.objective=step", "--set", unguarded)["steps"] is None
     assert plan("--set", "deepep.autotune=false")["steps"] is None
     assert plan("--set", "deepep.search.objective=transfer")["steps"] is None
 
@@ -245,3 +248,11 @@ def test_the_trials_and_compiles_are_counted(plan, capsys, backend, ranks, cost)
     assert (found["trials"], found["compiles"]) == cost
     assert main(["plan", str(CONFIGS / "starter.toml"), *args]) == 0
     assert (f"{cost[1]} compiles" in capsys.readouterr().out) == bool(cost[1])
+
+
+def test_the_forecast_grows_with_the_work(plan, capsys):
+    usual = plan()["forecast_s"]
+    assert plan(*FEW_CHUNKS)["forecast_s"] < usual < plan("--backend", "hybrid-ep")["forecast_s"]
+    assert plan("--set=deepep.search.strategy=grid")["forecast_s"] > 3 * usual
+    assert main(["plan", str(B200)]) == 0
+    assert f"{usual} s" in capsys.readouterr().out
