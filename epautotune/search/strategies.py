@@ -229,14 +229,14 @@ _SMALL = 50  # candidates of one op, up to which each gets a sample
 _FIRST_SM_COUNTS = 4  # tried first, to find where tuning the chunks is worth it
 _RETUNING = math.log(1.2)  # what chunks of its own may give an SM count that is far from every tuned one
 _LOUD = 0.06  # noise at which a single sample says too little
-_TIE, _MOST_TIES = 1.5, 4  # in noise deviations behind the best
-_HALVES_APART = 2.0  # noise alone gives 1.6
-_RESCANS = 2  # of an axis, after a move that brought no clear gain
+_TIE, _MOST_TIES = 2, 6  # in noise deviations behind the best
+_HALVES_APART = 2.3  # noise alone gives 1.6
+_RESCANS = 1  # of an axis, after a move that brought no clear gain
 _DETOURS = 3  # new lines tried when most of one fails
 
 # Calls for each op. Further SM counts are tuned only while the survey's budget lasts.
 _SURVEY_CALLS_PER_CANDIDATE, _LEAST_SURVEY_CALLS, _MOST_SURVEY_CALLS = 0.3, 150, 600
-_RACE_CALLS, _SM_RACE_CALLS = 33, 15  # the second in addition, where an SM count has to be chosen too
+_RACE_CALLS, _SM_RACE_CALLS = 36, 12  # the second in addition, where an SM count has to be chosen too
 
 
 class Adaptive(Race):
