@@ -3,7 +3,7 @@
 import os
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,8 @@ def hf_shape(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], list
     data = parse_json(read_text(path, MAX_HF_CONFIG_MB), str(path))
     if not isinstance(data, dict):
         raise InputError(f"{path}: is not a JSON object. Name the model's config.json.")
-    text = _one_kind_of_layer(_with_moe_keys(_text_model(data)), given, path)
+    # A multimodal file nests the language model, and may have another hidden_size on top.
+    text = _one_kind_of_layer(_with_moe_keys(_flattened(data, _TEXT_NESTS)), given, path)
     found = {
         key: [(name, _plain(text[name])) for name in names if text.get(name) is not None]
         for key, names in HF_NAMES.items()
@@ -87,19 +88,15 @@ def hf_shape(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], list
     shared_width = _first(text, _SHARED_WIDTHS)
     if isinstance(shared_width, int) and isinstance(width, int) and width > 0:
         shape["num_shared_experts"] = -(-shared_width // width)
-    return shape, list(_idle_slots(text, model_type))
-
-
-def _idle_slots(text: dict[str, Any], model_type: str) -> Iterator[str]:
-    """Remark on experts that the router may pick, and that no rank holds."""
+    # The router may pick experts that no rank holds.
     skip = int(model_type.startswith("zaya") and _word(text, "zaya_use_mod") != "false")
     idle, real = _first(text, _ZERO_EXPERTS) or skip, _first(text, HF_NAMES["num_experts"])
-    if isinstance(idle, int) and isinstance(real, int) and min(idle, real) > 0:
-        yield (
-            f"{idle} of the router's {idle + real} slots ({idle / (idle + real):.0%}) are zero-compute experts, which "
-            "send nothing, so the job sends less than tuning does. Use `epautotune run`, or a recording as "
-            "[deepep.search] routing"
-        )
+    if not (isinstance(idle, int) and isinstance(real, int) and min(idle, real) > 0):
+        return shape, []
+    return shape, [
+        f"{idle} of the router's {idle + real} slots ({idle / (idle + real):.0%}) are zero-compute experts, which send "
+        "nothing, so the job sends less than tuning does. Use `epautotune run`, or set [deepep.search] routing"
+    ]
 
 
 def _word(keys: dict[str, Any], name: str) -> str:
@@ -110,19 +107,18 @@ def _first(text: Mapping[str, Any], names: Iterable[str]) -> Any:
     return _plain(next((text[name] for name in names if text.get(name)), None))
 
 
-def _text_model(data: dict[str, Any]) -> dict[str, Any]:
-    """Return the language model's keys. A multimodal file nests them, and may have another hidden_size on top."""
-    keys = {spelling(key): value for key, value in data.items()}
-    nested: dict[str, Any] = next((keys[name] for name in _TEXT_NESTS if isinstance(keys.get(name), dict)), {})
-    inner = {key: value for key, value in _text_model(nested).items() if value is not None} if nested else {}
-    return keys | inner
+def _flattened(block: Any, nests: Sequence[str]) -> dict[str, Any]:
+    """Return the keys that a table sets. Those of the tables in it that `nests` names win, the first most of all."""
+    pairs = block.items() if isinstance(block, dict) else ()
+    keys = {spelling(key): value for key, value in pairs if value is not None}
+    return {**ChainMap(*(_flattened(keys[name], nests) for name in nests if name in keys), keys)}
 
 
 def _with_moe_keys(text: dict[str, Any]) -> dict[str, Any]:
     """Add the keys of a nested MoE block, and settle the names whose meaning depends on their neighbours."""
-    block = _text_model(next((text[name] for name in _MOE_NESTS if isinstance(text.get(name), dict)), {}))
+    block = _flattened({name: text.get(name) for name in _MOE_NESTS}, _MOE_NESTS)
     unread = ("hidden_size", "model_type")  # DBRX's block has its own, which its model does not use
-    text = text | {key: value for key, value in block.items() if value is not None and key not in unread}
+    text = text | {key: value for key, value in block.items() if key not in unread}
     if not _first(text, HF_NAMES["top_k"]):
         text["moe_top_k"] = block.get("top_k")
     # Beside an expert's inner width this is the width that is sent. Alone it is the inner width.
@@ -157,21 +153,13 @@ def _layers(text: dict[str, Any]) -> list[ChainMap[str, Any]]:
             nest = [*nest.values(), {name: text.get(name) for name in traffic}]
         blocks += nest if isinstance(nest, list) else []
     layers = []
-    for own in map(_flattened, blocks[:_MAX_LAYERS]):
+    for own in (_flattened(block, ("ffn", "mlp", *_MOE_NESTS)) for block in blocks[:_MAX_LAYERS]):
         stated = [names for names in HF_NAMES.values() if any(name in own for name in names)]
         layer = ChainMap(own, dict.fromkeys(name for names in stated for name in names), text)  # under any name
         routing = [names for names in (HF_NAMES["num_experts"], HF_NAMES["top_k"]) if names in stated]
         if routing and all(_first(layer, names) for names in routing):  # a dense layer has none, or 0
             layers.append(layer)
     return layers
-
-
-def _flattened(block: Any) -> dict[str, Any]:
-    """Return the keys that a layer's table sets, those of its feed-forward part among them."""
-    pairs = block.items() if isinstance(block, dict) else ()
-    keys = {spelling(key): value for key, value in pairs if value is not None}
-    inner = (_flattened(keys[name]) for name in ("ffn", "mlp", *_MOE_NESTS) if name in keys)
-    return keys | {key: value for part in inner for key, value in part.items()}
 
 
 def _plain(value: Any) -> Any:

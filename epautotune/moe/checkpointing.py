@@ -11,24 +11,10 @@ import epautotune.moe.layer  # noqa: F401  (registers the ops)
 _ours, _aten = torch.ops.epautotune, torch.ops.aten
 
 # The communication, and the routing that its rows belong to. A policy of one's own should save all or none of these.
-SAVED_OPS = frozenset(
-    {
-        _ours.dispatch.default,
-        _ours.combine_start.default,
-        _ours.combine_wait.default,
-        _ours.router_logits.default,
-        _ours.sort_pairs.default,
-        _aten.topk.default,
-    }
-)
-_ATTENTION_OPS = frozenset(
-    {
-        _aten._scaled_dot_product_cudnn_attention.default,
-        _aten._scaled_dot_product_efficient_attention.default,
-        _aten._scaled_dot_product_flash_attention.default,
-        _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    }
-)
+_EXCHANGE = _ours.dispatch, _ours.combine_start, _ours.combine_wait
+SAVED_OPS = frozenset(op.default for op in (*_EXCHANGE, _ours.router_logits, _ours.sort_pairs, _aten.topk))
+_ATTENTIONS = "cudnn_attention", "efficient_attention", "flash_attention", "flash_attention_for_cpu"
+_ATTENTION_OPS = frozenset(getattr(_aten, f"_scaled_dot_product_{kind}").default for kind in _ATTENTIONS)
 
 
 def selective_contexts() -> tuple[Any, Any]:
@@ -49,10 +35,5 @@ def checkpointed(function: Callable[..., Any], mode: str) -> Callable[..., Any]:
     """`function` under an [activation_checkpoint] mode. To compile it too, compile what this returns."""
     if mode == "none":
         return function
-
-    def run(*args: Any) -> Any:
-        if mode == "selective":
-            return checkpoint(function, *args, use_reentrant=False, context_fn=selective_contexts)
-        return checkpoint(function, *args, use_reentrant=False)
-
-    return run
+    options = {"context_fn": selective_contexts} if mode == "selective" else {}
+    return lambda *args: checkpoint(function, *args, use_reentrant=False, **options)
