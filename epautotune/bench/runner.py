@@ -24,6 +24,7 @@ from epautotune.moe.layer import MoE
 from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s
 from epautotune.reports.report import counted
 from epautotune.results.benchmark import CALLS, Benchmark, Estimate, Point, Scope, Timing, Variant
+from epautotune.results.fit import is_same_shape
 from epautotune.results.format import FORMAT, Choice, Gain, RankTimes, Result, Traffic
 from epautotune.search.judge import paired_gain
 from epautotune.space.settings import BufferSize, Pair, Setting
@@ -36,8 +37,6 @@ from epautotune.tuning.group import describe_environment
 
 Rounds = dict[Scope, list[float]]  # microseconds, by round
 Samples = dict[Variant, Rounds]
-
-
 Faults = list[tuple[Setting, str]]  # an entry for each round in which a setting came out wrong
 
 
@@ -111,6 +110,15 @@ def estimate_of(config: Config, result: Result, point: Point, world_size: int) -
         tuning_s=tuning_s or None,
         steps_to_repay=math.ceil(1e3 * tuning_s / saved_ms) if confirmed and tuning_s else None,
     )
+
+
+def recorded_us(result: Result, workload: Workload, traffic: Traffic) -> float | None:
+    """Return what a step winner's transfers should take, allowing for a routing that moves more than the job's did."""
+    if not (result.chosen_in_steps and result.time_us and is_same_shape(result, workload)):
+        return None
+    then = result.traffic or traffic
+    links = (traffic.nvl_bytes, then.nvl_bytes), (traffic.rdma_bytes, then.rdma_bytes)
+    return result.time_us * max([1, *(now / before for now, before in links if before)])
 
 
 class Contender(NamedTuple):
@@ -276,6 +284,7 @@ def benchmark(config: Config, tokens: Sequence[int], rounds: int, with_layer: bo
                 rounds=rounds,
                 points=[point for point, _ in measured.values()],
                 estimate=estimate_of(config, result, point, len(guard.channel.members)),
+                recorded_us=recorded_us(result, STATE.active()[0].target.workload, point.traffic),
                 ranks=ranks,
             )
         if guard.channel.broadcast(found and found.refutes_winners):

@@ -4,20 +4,24 @@ import argparse
 import functools
 import math
 import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import check_outputs, on_ranks
+from epautotune.cluster.launch import find_rank_environment
+from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError, RunError
 from epautotune.files import write_atomically
 from epautotune.log import logger
+from epautotune.results.benchmark import DRIFT, Benchmark
+from epautotune.results.format import FORMAT, Result, load_result
 from epautotune.space.target import MAX_TOKENS
 
 if TYPE_CHECKING:
     from epautotune.cluster.job import Job
-    from epautotune.results.benchmark import Benchmark
 
 MIN_ROUNDS = 5  # with fewer, the interval of a gain says next to nothing
 _REMEDY = "Run `epautotune doctor CONFIG` on the same nodes. If memory ran out, try --no-layer or smaller --tokens."
@@ -45,7 +49,7 @@ def _gain(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
+    add_config(parser, optional=True)
     add_nproc(parser)
     parser.add_argument("-o", "--output", default="bench.json", metavar="BENCH.json", help="default: %(default)s")
     parser.add_argument("--html", metavar="OUT", help="also write the report as one self-contained page")
@@ -62,15 +66,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-layer", dest="layer", action="store_false", help="time the calls, not the whole layer")
     parser.add_argument(
-        "--fail-below", type=_gain, metavar="GAIN", help="exit with 1 below this gain over the baseline, as 0.05 or 5%%"
+        "--fail-below",
+        type=_gain,
+        metavar="GAIN",
+        help="exit with 1 below this gain over the baseline, as 0.05 or 5%%. A winner of the steps fails only if its "
+        f"transfers exceed its own recorded time by this much, and by at least {DRIFT:.0%}%",
     )
+    parser.set_defaults(knows_model=True)
 
 
 def run(args: argparse.Namespace) -> int:
     files = [os.path.realpath(path) for path in (args.output, args.html, args.result, args.config) if path is not None]
     if len(set(files)) < len(files):
         raise InputError("CONFIG, -o, --html and --result must be different files, or one would be overwritten.")
-    return on_ranks(args, functools.partial(bench_on_rank, args))
+    if args.config is None and args.result is None:
+        raise InputError("bench needs a CONFIG, or a --result that states its shape.")
+    args.config = {} if args.config is None else args.config
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            args.overrides = [*_from_result(args, Path(scratch, "baseline.json")), *args.overrides]
+        except InputError as error:
+            if find_rank_environment() is None:
+                raise
+            logger.warning("%s", error)  # the ranks must meet all the same, so that a failure stops them all
+        return on_ranks(args, functools.partial(bench_on_rank, args))
+
+
+def _from_result(args: argparse.Namespace, baseline_path: Path) -> list[str]:
+    """Return overrides that repeat the result's job, if CONFIG has no shape or the job's steps chose the winner."""
+    try:
+        deepep = load_config(args.config, args.overrides).deepep
+    except InputError:
+        any_shape = ["model.dim=1", "model.num_experts=1048576", "model.top_k=1"]
+        deepep, args.knows_model = load_config(args.config, [*any_shape, *args.overrides]).deepep, False
+    path = args.result or deepep.result
+    if not path or (args.knows_model and not os.path.isfile(path)):  # only the lead needs the file then
+        return []
+    result = load_result(path)
+    if not (work := result.workload) or (args.knows_model and not result.chosen_in_steps):
+        return []
+    keys = {"num_tokens": work.num_tokens, "fp8": work.fp8, "mode": work.mode}
+    if (own := result.reference) and not (deepep.baseline or deepep.num_sms):
+        Result(format=FORMAT, backend=result.backend, dispatch=own.dispatch, combine=own.combine).save(baseline_path)
+        keys["baseline"] = baseline_path
+    if args.knows_model:
+        return [f"deepep.{key}={value}" for key, value in keys.items()]
+    model = {key: getattr(work, key) for key in ("num_experts", "top_k", "num_expert_groups", "num_limited_groups")}
+    return [
+        *(
+            f"deepep.{key}={value}"
+            for key, value in {**keys, **result.tuned_options, "backend": result.backend}.items()
+        ),
+        *(f"model.{key}={value}" for key, value in (model | {"dim": work.hidden}).items()),
+        f"training.mixed_precision_param={work.dtype}",
+        f"parallelism.expert_parallel_degree={work.num_ranks}",
+    ]
 
 
 def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
@@ -82,7 +132,7 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     rounds = args.rounds or max(config.deepep.autotune_repeat, MIN_ROUNDS)
     config = config.with_deepep(autotune=True, result=args.result or config.deepep.result)
     try:
-        benchmark = runner.benchmark(config, args.tokens, rounds, args.layer)
+        benchmark = runner.benchmark(config, args.tokens, rounds, args.layer and args.knows_model)
     except EpautotuneError:
         raise
     except (RuntimeError, MemoryError, AssertionError) as error:  # a trap, a timeout or a lost peer is no bug to trace
@@ -90,16 +140,15 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
     if benchmark is None:
         return 0
     links = read_devices().links() if job.device.type == "cuda" else None
-    _deliver(benchmark.model_copy(update={"links": links}), args.output, args.html)
-    assert benchmark.gain is not None
-    if args.fail_below is not None and benchmark.gain.value < args.fail_below:
-        gain, least = 100 * benchmark.gain.value, 100 * args.fail_below
-        logger.error("the gain over the baseline is %.2f%%, and --fail-below asks for %g%%", gain, least)
+    estimate = benchmark.estimate if args.knows_model else None  # a result does not know the layers
+    _deliver(benchmark.model_copy(update={"links": links, "estimate": estimate}), args.output, args.html)
+    if args.fail_below is not None and (shortfall := benchmark.shortfall(args.fail_below)):
+        logger.error("--fail-below %g%%: %s", 100 * args.fail_below, shortfall)
         return 1
     return 0
 
 
-def _deliver(benchmark: "Benchmark", path: str, page_path: str | None) -> None:
+def _deliver(benchmark: Benchmark, path: str, page_path: str | None) -> None:
     from rich.console import Console
 
     from epautotune.reports.benchmark import describe_benchmark

@@ -28,10 +28,9 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
     if use := _link_use(benchmark):
         facts[use[0]] = f"at best {rate(use[1])} GB/s cross the link, whose rate is {rate(use[2])} GB/s"
         warnings += filter(None, [None if result.chosen_in_steps else link_warning(*use)])
-    chosen = "The winner was chosen by its job's step time, which transfers do not judge." * result.chosen_in_steps
     return Report(
         title=f"Benchmark of {result.transport.title}",
-        verdict=" ".join(filter(None, [chosen, step_verdict(result), _verdict(benchmark)])),
+        verdict=" ".join(filter(None, [step_verdict(result), _verdict(benchmark)])),
         warnings=[*warnings, *fabric_warnings(benchmark.ranks, result.on_gpu), *result.notes],
         caveats=[*_estimate(benchmark), *caveats(result)],
         tables=tables,
@@ -48,6 +47,8 @@ def _settings(result: Result, choice: Choice | None) -> str:
 def _verdict(benchmark: Benchmark) -> str:
     where, gain = f"At {counted(benchmark.main_point.num_tokens, 'token')}", benchmark.gain
     other, own = benchmark.reference, "given" if benchmark.result.imported_from else "tuned"
+    if benchmark.recorded_us and (now := benchmark.main_point.timing("tuned", "transfer")):
+        return f"{where} its transfers take {duration(now.time_us)}, against {duration(benchmark.recorded_us)} then."
     if benchmark.result.kept_baseline:
         return f"The {other} was kept, so there is no gain over it to show."
     if gain is None:
@@ -72,6 +73,8 @@ def _losses(benchmark: Benchmark) -> list[str]:
             f"The winner loses to the {benchmark.reference} at the job's own {counted(own.num_tokens, 'token')}. "
             "Do not use these settings: run `epautotune tune CONFIG --force`."
         )
+    if benchmark.recorded_us and (shortfall := benchmark.shortfall(0)):
+        lines.append(f"Something has changed: {shortfall}. Run `epautotune doctor` on these nodes.")
     if tokens := lost_to("all-to-all", benchmark.points):
         remedy = " If your job runs there, you may not need DeepEP." * (not benchmark.result.transport.plain)
         lines.append(f"Plain all-to-all wins at {tokens} tokens.{remedy}")

@@ -11,6 +11,7 @@ Variant = Literal["tuned", "baseline", "default", "all-to-all"]
 Call = Literal["dispatch", "combine", "combine backward", "dispatch backward"]
 Scope = Call | Literal["transfer", "layer"]  # the calls' sum; the whole MoE layer, experts included
 CALLS: tuple[Call, ...] = get_args(Call)
+DRIFT = 0.1  # by which two runs on a healthy machine are allowed to differ
 
 Rate = Annotated[float, Field(ge=0, le=1e15)]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
@@ -68,6 +69,7 @@ class Benchmark(Record):
     rounds: Count
     points: Annotated[list[Point], Field(min_length=1)]
     estimate: Estimate | None = None
+    recorded_us: Duration | None = None  # a step winner's transfer time when it was tuned, if that was on this shape
     links: Links | None = None
     ranks: list[RankTimes] = Field(default_factory=list)  # the tuned settings at the config's token count
 
@@ -101,6 +103,18 @@ class Benchmark(Record):
         if self.result.shared_gpu or (self.result.tuning and self.result.tuning.objective == "overlap"):
             return False
         return bool(self.gain and self.gain.high < 0) and not self.result.chosen_in_steps
+
+    def shortfall(self, least: float) -> str:
+        """Say why the winners miss a gain of `least`. A step winner need only keep its own time, within as much."""
+        if not self.result.chosen_in_steps:
+            gain = self.gain.value if self.gain else 0
+            return f"the gain over the baseline is {gain:.2%}" * (gain < least)
+        if not (self.recorded_us and (now := self.main_point.timing("tuned", "transfer"))):
+            return "the step winner has no recorded time on this shape to be judged by. Leave CONFIG out"
+        slower = now.p25_us > self.recorded_us * (1 + max(abs(least), DRIFT))
+        return (
+            f"the step winner's transfers take {now.time_us / self.recorded_us - 1:.0%} longer than recorded" * slower
+        )
 
 
 def result_of(record: Result | Benchmark) -> Result:

@@ -39,6 +39,10 @@ def check_fit(result: Result, target: Target, origin: object, environment: Envir
     return [f"{origin}: {difference}, so other settings may be faster" for difference in mild]
 
 
+def is_same_shape(result: Result, workload: Workload) -> bool:
+    return bool(result.workload) and not _differences(result.workload, workload, _DECISIVE | _MILD)
+
+
 def mildest_workload(num_ranks: int) -> Workload:
     """Stand in for a shape that is not known, so that only a setting that runs with none is refused."""
     return Workload(hidden=256, num_experts=num_ranks, top_k=1, num_tokens=1, num_ranks=num_ranks)
