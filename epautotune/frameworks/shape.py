@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import weakref
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ def agree_on_shape(
     channel.silence_s += stated.startup_timeout_s
     target = dataclasses.replace(group.target, baseline=own, room=patch.room(buffer), calls=info.calls)
     routing = None if "routing" in stated.search.model_fields_set else _routing_of(call, target.workload.num_tokens)
-    group = dataclasses.replace(group, target=target, routing=routing, baseline_source="framework" if own else "config")
+    group = dataclasses.replace(group, target=target, routing=routing, buffer=weakref.ref(buffer))
+    group = dataclasses.replace(group, baseline_source="framework") if own else group
     group = agree_on_baseline(group, config.with_deepep(baseline=None) if own else config)
     if own is None:
         patch.check_room(buffer, call.hidden, group.target.untuned(config.deepep))

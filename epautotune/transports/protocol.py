@@ -149,7 +149,7 @@ def synchronize(device: torch.device) -> None:
 
 def largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
     """Return the largest of the ranks' values."""
-    tensor = torch.tensor([value], device=device)
+    tensor = torch.tensor([int(value)], device=device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return int(tensor)
 

@@ -3,16 +3,17 @@
 import dataclasses
 import enum
 import socket
+import weakref
 from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from epautotune import __version__
 from epautotune.cluster.channel import Channel
 from epautotune.cluster.hardware import device_of, driver_version, gpu_id, gpu_of
 from epautotune.cluster.job import agree_on_degree, expert_group
@@ -56,6 +57,7 @@ class TuningGroup:
     measures: bool = True  # this rank takes part in the trials
     routing: np.ndarray | None = None  # this rank's topk_idx in a real call, which replaces the config's routing
     baseline_source: Literal["config", "framework"] = "config"  # of the target's baseline, if it has one
+    buffer: weakref.ref[Any] | None = None  # the framework's, which it must stay free to drop
 
     def open_pool(
         self, config: Config, budget_s: float | None = None, checking: bool = False, lent: Backend | None = None
@@ -180,7 +182,7 @@ def describe_environment(target: Target, device: torch.device, config: Config) -
         torch=torch.__version__,
         cuda=torch.version.cuda or "",
         driver=driver_version(device),
-        epautotune=__version__,
+        epautotune=metadata.version("epautotune"),
         shared_gpu=config.deepep.share_gpu or None,
     )
 

@@ -50,7 +50,7 @@ class Session:
         self, group: TuningGroup, config: Config, force: bool = False, peers: SharedTunes | None = None
     ) -> None:
         self.group, self.config, self._force, self._peers = group, config, force, peers
-        self.backend: Backend | None = None  # left in this process by a tune or a check
+        self.backend: Backend | None = None  # our own in this process, as a tune or a check may leave one
         self._path: Path | None = None  # on the lead: the file that the result came from
         self._unconfirmed: Result | None = None  # an entry to be confirmed before anything is searched
         self._avoided: Sequence[Setting] = ()
@@ -164,7 +164,8 @@ class Session:
                     failure = Failure("oom", "too little GPU memory is free")
                     fallback = self._fall_back(pool, result, "could not be checked", failure)
                 else:
-                    pool.open(pool.target.size(itertools.chain(*pairs, pool.target.untuned(config.deepep))))
+                    later = *result.untried, pool.target.untuned(config.deepep)
+                    pool.open(pool.target.size(itertools.chain(*pairs, *later)))
                     with self.cache.checking():
                         failed = next(filter(None, map(pool.check, pairs)), None)
                     if failed:
@@ -172,7 +173,7 @@ class Session:
                 if pool.isolated:
                     pool.stop(gently=not fallback)
                 pool.dismiss()
-        self.backend = pool.backend
+        self.backend = None if lent else pool.backend
         return self._share(fallback) or result
 
     def _fall_back(self, pool: WorkerPool, entry: Result, what: str, failure: Failure) -> Result:
@@ -266,6 +267,13 @@ class Session:
         """List what the job may run on a result, besides its baseline."""
         tuned = self.for_steps(result) if guarded else None
         return tuned.untried[1:] if tuned else [] if result.kept_baseline else [result.pair]
+
+    def backend_in_use(self) -> Backend | None:
+        """Return a back end on the buffer that the job's calls use, unless that is gone. Any rank may call this."""
+        group = self.group
+        if group.buffer is None:
+            return self.backend
+        return (buffer := group.buffer()) and group.target.transport.backend.borrow(group.target, buffer, group.device)
 
     def orders(self) -> Orders:
         """Return the line from this rank's expert-parallel group's first rank to the group. Waits for nobody."""
