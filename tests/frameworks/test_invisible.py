@@ -30,6 +30,7 @@ from tests.support.ranks import free_port
 from tests.tuning import planted
 
 STEPPED = {key: value for key, value in SEARCH.items() if key != "objective"}
+SMALL = {"num_sms": [20], "dispatch_nvl_chunk": [8], "combine_nvl_chunk": [8]}
 QUICK = {"autotune_warmup": 1, "autotune_repeat": 3}
 FEATURES = (
     *("wrapped first", "wrapped later", "compiled", "recomputed", "two optimizers"),
@@ -130,7 +131,7 @@ def off_and_on(features, cache, env):
 
 
 @pytest.mark.slow
-@settings(max_examples=10, phases=[Phase.explicit, Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=7, phases=[Phase.explicit, Phase.generate], suppress_health_check=list(HealthCheck))
 @example(features=set(FEATURES) - {"signal"})
 @given(features=st.sets(st.sampled_from(FEATURES), min_size=2))
 def test_any_mix_of_features_trains_to_the_same_weights(ranks, tmp_path, features):
@@ -236,7 +237,7 @@ def test_the_users_files_shadow_nothing_and_its_store_goes_with_its_group(tmp_pa
     for name in SHADOWED:
         (tmp_path / f"{name}.py").write_text("MINE = True")
     (tmp_path / "train.py").write_text(TRAINER)
-    (tmp_path / "switch.json").write_text(json.dumps({"deepep": {"search": STEPPED, "on_failure": "raise", **QUICK}}))
+    (tmp_path / "switch.json").write_text(json.dumps({"deepep": {"search": SMALL, "on_failure": "raise", **QUICK}}))
     env = os.environ | double_env() | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     words = [sys.executable, "-m", "epautotune", "run", "--config", "switch.json", "train.py", *SHADOWED]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -54,7 +54,8 @@ def without_a_winner(way, path):
     else:
         {"apply": epautotune.apply, "run": run_nothing}[way](path)
     megatron()
-    assert epautotune.metrics()["epautotune/gain"] == 0
+    compared = way not in ("autotune off", "failed tune")
+    assert epautotune.metrics().get("epautotune/gain") == (0 if compared else None)
 
 
 @pytest.mark.parametrize("way", ["autotune off", "failed tune", "apply", "run", "vllm", "torchtitan"])

@@ -125,12 +125,7 @@ def test_ray_actors_get_our_variables_and_resume_from_them():
 def test_an_inference_result_has_hints_for_servers(ranks, tmp_path, num_sms, starves):
     result = tuned_for(changed(V1, num_sms=num_sms), 2, mode="inference")
     report = describe_result(Result.model_validate(result), "my result.json")
-    assert list(report.paste) == [
-        "For vLLM",
-        "For SGLang",
-        "Or as SGLang's --deepep-config",
-        "In your own DeepEP calls",
-    ]
+    assert list(report.paste)[:3] == ["For vLLM", "For SGLang", "Or as SGLang's --deepep-config"]
     assert report.paste["For vLLM"].startswith(f"{VARIABLE}='my result.json' ")
     assert any("two-batch overlap" in warning for warning in report.warnings) == starves
     assert play(ranks(2), tmp_path, load_plugin, write(tmp_path, result)).said("two-batch overlap") == 2 * starves

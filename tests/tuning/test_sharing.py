@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
+from epautotune.cluster import channel
 from epautotune.config.schema import DeepEP
 from epautotune.results.cache import Cache
 from epautotune.results.format import FORMAT, Result
@@ -18,7 +19,7 @@ class Job:
     """Its process groups time out after 100 s."""
 
     def __init__(self):
-        self.now, self.rank, self.store = sharing._BEGAN + 1, 0, dist.HashStore()
+        self.now, self.rank, self.store = sharing.STARTED + 1, 0, dist.HashStore()
 
     def sleep(self, seconds):
         self.now += seconds
@@ -40,7 +41,7 @@ class Job:
 def job(monkeypatch):
     job = Job()
     monkeypatch.setattr(sharing, "time", SimpleNamespace(time=lambda: job.now, sleep=job.sleep))
-    monkeypatch.setattr(sharing, "job_store", lambda: job.store)
+    monkeypatch.setattr(channel, "job_store", lambda: job.store)
     monkeypatch.setattr(dist, "get_rank", lambda: job.rank)
     return job
 
@@ -78,6 +79,6 @@ def test_a_group_that_never_ends_its_turn_loses_it(job):
 
 
 def test_nothing_outlives_a_shutdown(job):
-    job.tune(256, 40).forget()
+    job.tune(256, 40).notices.withdraw()
     peers, result = job.claim(256)
     assert (result, peers.budget_s) == (None, 50)
