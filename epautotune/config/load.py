@@ -95,7 +95,8 @@ class _Draft:
     """Values by table and key, and where those came from that the file does not hold."""
 
     def __init__(self, origin: str, folder: Path, tables: Tables) -> None:
-        self.origin, self.folder, self.tables = origin, folder, {"model": {}} | tables
+        self.origin, self.folder = origin, folder
+        self.tables: Tables = {"model": {}} | tables
         self.sources: dict[tuple[str, str], str] = {}
 
     def add(self, tables: Tables, source: str) -> None:

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
+import operator
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from epautotune.bench.withdrawal import withdraw_winners
@@ -130,7 +130,7 @@ def _round_trip(pool: WorkerPool, group: TuningGroup, config: Config, stored: Re
         f"{counted(len(group.nodes), 'rank')} with {which} ({pair}); a combine takes {duration(combine_us)}, "
         f"{rate(gigabytes_per_s(num_bytes, combine_us))} GB/s ({link if on_gpu else 'on CPUs'})"
     )
-    totals_us = np.add(*(samples.by_rank_us for samples in rounds)).tolist()
+    totals_us = (list(map(operator.add, *ops)) for ops in zip(*(one.by_rank_us for one in rounds), strict=True))
     places = zip(group.nodes.items(), totals_us, strict=True)
     slow = find_stragglers([RankTimes(rank=rank, host=host, samples_us=us) for (rank, host), us in places], on_gpu)
     return [ok("Round trip", text), *(warning("Fabric", one.symptom, one.remedy) for one in slow)]

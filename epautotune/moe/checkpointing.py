@@ -35,5 +35,5 @@ def checkpointed(function: Callable[..., Any], mode: str) -> Callable[..., Any]:
     """`function` under an [activation_checkpoint] mode. To compile it too, compile what this returns."""
     if mode == "none":
         return function
-    options = {"context_fn": selective_contexts} if mode == "selective" else {}
+    options: dict[str, Any] = {"context_fn": selective_contexts} if mode == "selective" else {}
     return lambda *args: checkpoint(function, *args, use_reentrant=False, **options)
