@@ -1,10 +1,10 @@
 """Times the winners, the baseline, the default and plain all-to-all on every rank, and works out the figures."""
 
-import dataclasses
 import datetime
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,16 +70,9 @@ def point_of(workload: Workload, traffic: Traffic, ranks: Sequence[Samples]) -> 
         value, low, high = paired_gain(slowest["tuned"][scope], samples)
         return Gain(value=value, low=low, high=high, rounds=len(samples))
 
-    return Point(
-        num_tokens=workload.num_tokens,
-        traffic=traffic,
-        timings={variant: {scope: timing(scope, own[scope]) for scope in own} for variant, own in slowest.items()},
-        gains={
-            variant: {scope: gain(scope, own[scope]) for scope in own}
-            for variant, own in slowest.items()
-            if variant != "tuned"
-        },
-    )
+    timings = {variant: {scope: timing(scope, own[scope]) for scope in own} for variant, own in slowest.items()}
+    gains = {one: {scope: gain(scope, own[scope]) for scope in own} for one, own in slowest.items() if one != "tuned"}
+    return Point(num_tokens=workload.num_tokens, traffic=traffic, timings=timings, gains=gains)
 
 
 def estimate_of(config: Config, result: Result, point: Point, world_size: int) -> Estimate:
@@ -173,10 +166,9 @@ class _Bench:
         self._config, self._guard, self._channel = config, guard, guard.channel
         self._backend, tuned = STATE.active()
         backend, target = self._backend, self._backend.target
-        plain_target = dataclasses.replace(target, transport=PLAIN, release="")
-        plain = (
-            backend if target.transport.plain else AllToAll(plain_target, backend.group, backend.device, BufferSize())
-        )
+        plain = backend
+        if not target.transport.plain:
+            plain = AllToAll(replace(target, transport=PLAIN, release=""), backend.group, backend.device, BufferSize())
         self.contenders: dict[Variant, Contender] = {
             "tuned": Contender(backend, tuned),
             "baseline": Contender(backend, target.untuned(config.deepep)),
@@ -206,7 +198,7 @@ class _Bench:
     def measure(self, num_tokens: int, rounds: int) -> tuple[Point, list[RankTimes]] | None:
         """Time one token count. The figures are on the lead."""
         backend = self._backend
-        workload = dataclasses.replace(backend.target.workload, num_tokens=num_tokens)
+        workload = replace(backend.target.workload, num_tokens=num_tokens)
         routing = make_routing(workload, self._config.deepep.search, backend.group.rank() if backend.group else 0)
         # Variants that are the same thing are timed once, so that noise cannot tell them apart.
         distinct = list(dict.fromkeys(self.contenders.values()))

@@ -61,11 +61,8 @@ class Guard:
         pair, size = pair or self._result.pair, self._group.target.workload.num_ranks
         by_rank = self.channel.all_gather([counts.get(setting, 0) for setting in pair])
         groups = [by_rank[first : first + size] for first in range(0, len(by_rank), size)]
-        return [
-            setting
-            for index, setting in enumerate(pair)
-            if all(any(theirs[index] > 1 for theirs in group) for group in groups)
-        ][:1]
+        twice = [all(any(theirs[index] > 1 for theirs in group) for group in groups) for index in range(len(pair))]
+        return [pair[twice.index(True)]] if any(twice) else []
 
     @contextlib.contextmanager
     def calling(self, winners: bool) -> Iterator[None]:

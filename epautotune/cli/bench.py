@@ -54,16 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", default="bench.json", metavar="BENCH.json", help="default: %(default)s")
     parser.add_argument("--html", metavar="OUT", help="also write the report as one self-contained page")
     parser.add_argument("--result", type=Path, metavar="RESULT.json", help="time these winners, and do not tune")
-    parser.add_argument(
-        "--tokens",
-        type=_token_list,
-        default=[],
-        metavar="N,N,...",
-        help="token counts beside the config's (default: from a sixteenth of it to twice it)",
-    )
-    parser.add_argument(
-        "--rounds", type=positive, help=f"timed rounds (default: autotune_repeat, and at least {MIN_ROUNDS})"
-    )
+    tokens = "token counts beside the config's (default: from a sixteenth of it to twice it)"
+    parser.add_argument("--tokens", type=_token_list, default=[], metavar="N,N,...", help=tokens)
+    rounds = f"timed rounds (default: autotune_repeat, and at least {MIN_ROUNDS})"
+    parser.add_argument("--rounds", type=positive, help=rounds)
     parser.add_argument("--no-layer", dest="layer", action="store_false", help="time the calls, not the whole layer")
     parser.add_argument(
         "--fail-below",

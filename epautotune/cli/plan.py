@@ -213,13 +213,8 @@ def _values(settings: Sequence[Setting], axes: Sequence[str]) -> dict[str, list[
 
 def _listed(axes: dict[str, list[int]]) -> Iterator[str]:
     for axis, values in axes.items():
-        steps = {after - before for before, after in itertools.pairwise(values)}
-        if len(steps) == 1 and len(values) > 8:
-            yield f"{axis} {values[0]} to {values[-1]} in steps of {steps.pop()}"
-        elif len(values) > _MOST_VALUES_SHOWN:
-            yield f"{axis} {values[0]} to {values[-1]} ({len(values):,} values)"
-        else:
-            yield f"{axis} {' '.join(map(str, values))}"
+        span = len(values) > _MOST_VALUES_SHOWN and f"{values[0]} to {values[-1]} ({len(values):,} values)"
+        yield f"{axis} {span or ' '.join(map(str, values))}"
 
 
 def _sections(plan: dict[str, Any], target: Target, space: Space) -> dict[str, list[str]]:

@@ -1,12 +1,13 @@
 """The report on a benchmark."""
 
-from epautotune.reports.fabric import fabric_warnings, link_warning
+from epautotune.reports.fabric import fabric_warnings
 from epautotune.reports.report import Report, Table, counted, duration, listed, rate
-from epautotune.reports.result import caveats, knob_cells, link_labels, paste_lines, setting_facts
+from epautotune.reports.result import caveats, link_labels, paste_lines, setting_facts
 from epautotune.results.benchmark import CALLS, Benchmark, Point, Scope, Timing, Variant
-from epautotune.results.format import Choice, Gain, Result
+from epautotune.results.format import Gain
 from epautotune.results.summary import step_verdict
-from epautotune.space.settings import OPS
+
+POOR_LINK_SHARE = 0.4  # DeepEP's published figures lie above 0.75 of the link rate
 
 
 def describe_benchmark(benchmark: Benchmark) -> Report:
@@ -17,17 +18,23 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
         _by_tokens(benchmark, "layer", "The whole layer, experts included"),
         _by_call(benchmark),
     ]
+    baseline = result.baseline if benchmark.reference == "baseline" else None
+    settings = {"Tuned": result, "Baseline": baseline, "Default": result.default}
     facts = {
         **setting_facts(result),
-        "Tuned": _settings(result, result),
-        "Baseline": _settings(result, result.baseline if benchmark.reference == "baseline" else None),
-        "Default": _settings(result, result.default),
+        **{name: str(choice.pair) for name, choice in settings.items() if choice},
         "Rounds": f"{benchmark.rounds}, each timing every variant once",
     }
     warnings = _losses(benchmark)
     if use := _link_use(benchmark):
-        facts[use[0]] = f"at best {rate(use[1])} GB/s cross the link, whose rate is {rate(use[2])} GB/s"
-        warnings += filter(None, [None if result.chosen_in_steps else link_warning(*use)])
+        link, best_gbs, link_gbs = use
+        facts[link] = f"at best {rate(best_gbs)} GB/s cross the link, whose rate is {rate(link_gbs)} GB/s"
+        if best_gbs < POOR_LINK_SHARE * link_gbs and not result.chosen_in_steps:
+            suspects = "each GPU's NIC, congestion and routing" if link == "RDMA" else "links that are down"
+            warnings.append(
+                f"{link} carries {best_gbs / link_gbs:.0%} of its link rate. Small batches and few SMs explain that; "
+                f"otherwise run `epautotune doctor` and look at {suspects}."
+            )
     return Report(
         title=f"Benchmark of {result.transport.title}",
         verdict=" ".join(filter(None, [step_verdict(result), _verdict(benchmark)])),
@@ -39,27 +46,18 @@ def describe_benchmark(benchmark: Benchmark) -> Report:
     )
 
 
-def _settings(result: Result, choice: Choice | None) -> str:
-    cells = {op: knob_cells(result, getattr(choice, op)).items() for op in OPS if choice}
-    return "; ".join(f"{op}: {', '.join(map(' '.join, knobs))}" for op, knobs in cells.items())
-
-
 def _verdict(benchmark: Benchmark) -> str:
     where, gain = f"At {counted(benchmark.main_point.num_tokens, 'token')}", benchmark.gain
     other, own = benchmark.reference, "given" if benchmark.result.imported_from else "tuned"
     if benchmark.recorded_us and (now := benchmark.main_point.timing("tuned", "transfer")):
-        return f"{where} its transfers take {duration(now.time_us)}, against {duration(benchmark.recorded_us)} then."
+        return f"{where} transfers take {duration(now.time_us)}, against {duration(benchmark.recorded_us)} recorded."
     if benchmark.result.kept_baseline:
         return f"The {other} was kept, so there is no gain over it to show."
     if gain is None:
         return f"The {own} settings were not compared with the {other}."
-    interval = f"gain between {gain.low:.1%} and {gain.high:.1%}"
-    if gain.low > 0:
-        return f"{where} the {own} settings take {gain.value:.1%} less transfer time than the {other} ({interval})."
-    if gain.high < 0:
-        loss = f"{-gain.value:.1%} more transfer time than the {other} (at least {-gain.high:.1%})"
-        return f"{where} the {own} settings take {loss}."
-    return f"{where} the {own} settings and the {other} cannot be told apart ({interval})."
+    change = f"{abs(gain.value):.1%} {'less' if gain.value >= 0 else 'more'} transfer time than the {other}"
+    noise = ", so they cannot be told apart" * (gain.low <= 0 <= gain.high)
+    return f"{where} the {own} settings take {change} (gain between {gain.low:.1%} and {gain.high:.1%}){noise}."
 
 
 def _losses(benchmark: Benchmark) -> list[str]:

@@ -1,4 +1,4 @@
-"""Charts as plain data and coordinates, which `charts.html` draws."""
+"""Charts as plain data and coordinates, which `page.html` draws."""
 
 import math
 from collections.abc import Sequence

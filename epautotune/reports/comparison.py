@@ -17,23 +17,20 @@ _PREFIXES = ("", "baseline_", "default_")
 def file_fields(record: Result | Benchmark, path: str, report: Report) -> Summary:
     """List the facts of a file and of its report, with the same keys for each kind. What it does not state is None."""
     result = result_of(record)
+    steps = result.steps or Steps()
     baseline = result.reference or (result if result.kept_baseline else None)
+    machine = {name: getattr(result.environment, name, "") for name in Environment.model_fields}
     fields = {
         "file": path,
         "kind": "benchmark" if isinstance(record, Benchmark) else "result",
         "created": record.created,
         "imported_from": result.imported_from,
         **{name: getattr(result.workload, name, None) for name in Workload.__annotations__},
-        **{
-            name: None if (value := getattr(result.environment, name, "")) == "" else value
-            for name in Environment.model_fields
-        },
+        **{name: None if value == "" else value for name, value in machine.items()},
         **summarize(result),
         "baseline_source": result.baseline_source or "default",
         "buffer_bytes": result.buffer_bytes,
-        "step_points": [
-            one.model_dump(include=set(StepPoint.model_fields)) for one in (result.steps or Steps()).points
-        ],
+        "step_points": [one.model_dump(include=set(StepPoint.model_fields)) for one in steps.points],
         "points": [],
         "verdict": report.verdict,
         "warnings": list(report.warnings),
@@ -52,11 +49,7 @@ def file_fields(record: Result | Benchmark, path: str, report: Report) -> Summar
 def _point(benchmark: Benchmark, point: Point) -> Summary:
     timings = (point.timing(variant, "transfer") for variant in ("tuned", benchmark.reference, "default"))
     times = {f"{prefix}time_us": one and one.time_us for prefix, one in zip(_PREFIXES, timings, strict=True)}
-    return {
-        "num_tokens": point.num_tokens,
-        **times,
-        **transfer_values(benchmark.result, point.gain(benchmark.reference)),
-    }
+    return {"num_tokens": point.num_tokens} | times | transfer_values(benchmark.result, point.gain(benchmark.reference))
 
 
 def compare(a: Summary, b: Summary) -> dict[str, Any]:

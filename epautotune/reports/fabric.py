@@ -17,7 +17,6 @@ from epautotune.results.format import MIN_SAMPLES, RankTimes, noise_warnings
 FP8_SHARE = (1 + 4 / 128) / 2  # of the BF16 bytes: one byte a value, and a float32 scale for every 128
 MAX_DESCRIBED = 16  # further stragglers are only named
 MAX_PEERS = 256  # that a rank is compared with, so that the cost does not grow with the square of the job
-POOR_LINK_SHARE = 0.4  # DeepEP's published figures lie above 0.75 of the link rate
 # A lag that counts is larger than both this share of the others' time and these microseconds.
 GPU_MARGIN = (0.1, 20)
 CPU_MARGIN = (0.3, 3000)  # ranks that share cores leave a barrier in a fixed order, a time slice apart
@@ -52,13 +51,9 @@ def gigabytes_per_s(num_bytes: float, time_us: float | None) -> float | None:
     return num_bytes / 1e3 / time_us if time_us and time_us > 0 and num_bytes > 0 else None
 
 
-def quartiles(values: Sequence[float]) -> list[float]:
-    return np.quantile(values, (0.25, 0.5, 0.75)).tolist()
-
-
 def _late_samples(lags_us: np.ndarray, least_us: float) -> int:
     """Count the samples that lag by more than `least_us`, or return 0 if they do not show a steady lag."""
-    late, (low, middle, high) = int(np.count_nonzero(lags_us > least_us)), quartiles(lags_us.tolist())
+    late, (low, middle, high) = int(np.count_nonzero(lags_us > least_us)), np.quantile(lags_us, (0.25, 0.5, 0.75))
     # The fewer the samples, the further the lag must stand out of its own scatter.
     steady = late > 0.8 * len(lags_us) and middle * len(lags_us) >= max(20, len(lags_us)) * (high - low)
     return late if steady else 0
@@ -104,15 +99,3 @@ def fabric_warnings(ranks: Sequence[RankTimes], on_gpu: bool) -> list[str]:
         names = listed(slow.name for slow in rest)
         lines.append(f"{len(rest):,} more are consistently slower (`report --json` lists all): {names}.")
     return [*lines, *noise_warnings(ranks)]
-
-
-def link_warning(link: str, crossing_gbs: float, link_gbs: float) -> str | None:
-    """Warn of a link far below its rate. `crossing_gbs` leaves out the bytes that stay on their own GPU or node."""
-    if crossing_gbs >= POOR_LINK_SHARE * link_gbs:
-        return None
-    suspects = ["the NIC that each GPU uses", "congestion", "routing"] if link == "RDMA" else ["links that are down"]
-    return (
-        f"{link} carries {crossing_gbs:.3g} GB/s, {crossing_gbs / link_gbs:.0%} of its link rate of {link_gbs:.3g} "
-        f"GB/s. Small batches and few SMs explain that; otherwise run `epautotune doctor` and look at "
-        f"{listed(suspects)}."
-    )

@@ -1,18 +1,14 @@
 """The figures of a result and of a benchmark."""
 
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 from epautotune.reports.charts import Cell, Figure, HeatMap, Mark, Sections, Series, time_figure
-from epautotune.reports.fabric import find_stragglers, quartiles
 from epautotune.reports.report import duration
 from epautotune.reports.result import choices, knob_labels, knob_text, step_roles
 from epautotune.results.benchmark import CALLS, Benchmark, Scope, Variant, result_of
-from epautotune.results.format import Knobs, RankTimes, Result, Steps
+from epautotune.results.format import Knobs, Result, Steps
 from epautotune.space.settings import OPS, Op
-
-MAX_RANK_MARKS = 256  # of one series
 
 
 def _step_marks(result: Result, role: str | None = None) -> list[Mark]:
@@ -20,25 +16,17 @@ def _step_marks(result: Result, role: str | None = None) -> list[Mark]:
     steps, marks = result.steps or Steps(), []
     for own, point in zip(step_roles(result), steps.points, strict=True):
         if point.step_s and role in (None, own):
-            gains = [gain for gain in (point.high, point.low) if gain is not None and own != "baseline"]
-            ends = (
-                [1e6 * steps.baseline_step_s * (1 - gain) for gain in gains]
-                if steps.baseline_step_s and gains[1:]
-                else []
-            )
-            marks.append(Mark(point.num_sms, 1e6 * point.step_s, tuple(ends), f"{point.num_sms} SMs"))
+            gains = () if own == "baseline" or point.low is None or point.high is None else (point.high, point.low)
+            ends = tuple(1e6 * steps.baseline_step_s * (1 - gain) for gain in gains if steps.baseline_step_s)
+            marks.append(Mark(point.num_sms, 1e6 * point.step_s, ends, f"{point.num_sms} SMs"))
     return marks
 
 
 def _step_figure(result: Result) -> Figure | None:
     series = [Series("finalist", "curve", _step_marks(result))]
-    series += [Series(role, _style(role), _step_marks(result, role), joined=False) for role in ("baseline", "winner")]
+    series += [Series(role, role, _step_marks(result, role), joined=False) for role in ("baseline", "winner")]
     caption = "A bar is the interval of the difference from the baseline. The axis does not start at zero."
     return time_figure("Step time against SMs", series, "SMs", caption, from_zero=False)
-
-
-def _style(role: str) -> str:
-    return "tuned" if role == "winner" else role
 
 
 def _sm_marks(result: Result) -> list[Mark]:
@@ -49,32 +37,9 @@ def _sm_figure(result: Result) -> Figure | None:
     series = [Series("best found", "curve", curve := _sm_marks(result))]
     for role, choice in reversed(choices(result).items()):
         if curve and choice.time_us:
-            series.append(Series(role, _style(role), [Mark(choice.pair.num_sms, choice.time_us)], joined=False))
+            series.append(Series(role, role, [Mark(choice.pair.num_sms, choice.time_us)], joined=False))
     caption = "Dispatch and combine together. The winner and the baseline were timed afresh."
     return time_figure("Time against SMs", series, "SMs", caption if result.gain else "")
-
-
-def _rank_marks(ranks: list[RankTimes]) -> list[Mark]:
-    """Mark each rank, or in a large job the slowest of each run of neighbours."""
-    run, marks = -(-len(ranks) // MAX_RANK_MARKS) or 1, []
-    for start in range(0, len(ranks), run):
-        rank = max(ranks[start : start + run], key=lambda rank: median(rank.samples_us))
-        low, middle, high = quartiles(rank.samples_us)
-        marks.append(Mark(rank.rank, middle, (low, high), f"rank {rank.rank}, {rank.host}"))
-    return marks
-
-
-def _rank_figure(ranks: list[RankTimes], on_gpu: bool) -> Figure | None:
-    slow = {rank for straggler in find_stragglers(ranks, on_gpu) for rank in straggler.ranks}
-    timed = [rank for rank in ranks if rank.samples_us]
-    series = [
-        Series("rank", "curve", _rank_marks([rank for rank in timed if rank.rank not in slow]), joined=False),
-        Series("consistently slower", "slow", _rank_marks([rank for rank in timed if rank.rank in slow]), joined=False),
-    ]
-    caption = "Each rank's own median and quartiles for the winners. A fault that holds up all ranks does not show."
-    if sum(len(one.marks) for one in series) < len(timed):
-        caption += f" Of the {len(timed):,} ranks, the slowest in each run of neighbours is drawn."
-    return time_figure("Time by rank", series, "rank", caption)
 
 
 def _cells(result: Result, op: Op) -> dict[tuple[int, ...], Cell]:
@@ -114,23 +79,21 @@ def _token_marks(benchmark: Benchmark, variant: Variant, scope: Scope) -> list[M
     return [Mark(tokens, one.time_us, (one.p25_us, one.p75_us)) for tokens, one in timings if one]
 
 
-def _token_figure(benchmark: Benchmark, scope: Scope, title: str) -> Figure | None:
+def _token_figure(benchmark: Benchmark, scope: Scope) -> Figure | None:
     series = [Series(variant, variant, _token_marks(benchmark, variant, scope)) for variant in benchmark.variants]
-    return time_figure(title, series, "tokens per rank", logarithmic=True)
+    return time_figure(scope.capitalize(), series, "tokens per rank", logarithmic=True)
 
 
 def figures_of(record: Result | Benchmark) -> Sections:
     result = result_of(record)
-    search = [*(_heat_figure(result, op) for op in OPS), _sm_figure(result), _rank_figure(record.ranks, result.on_gpu)]
-    sections = {"The job's steps": [_step_figure(result)], "The search": search}
+    sections = {
+        "The job's steps": [_step_figure(result)],
+        "The search": [*(_heat_figure(result, op) for op in OPS), _sm_figure(result)],
+    }
     if isinstance(record, Result):
         return sections
-    titles: dict[Scope, str] = {
-        "transfer": "Transfer",
-        "layer": "Whole layer",
-        **{one: one.capitalize() for one in CALLS},
-    }
-    return {"Time against tokens": [_token_figure(record, scope, title) for scope, title in titles.items()], **sections}
+    scopes: list[Scope] = ["transfer", "layer", *CALLS]
+    return {"Time against tokens": [_token_figure(record, scope) for scope in scopes], **sections}
 
 
 def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> Sections:

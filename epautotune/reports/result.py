@@ -12,7 +12,7 @@ from epautotune.reports.report import Report, Table, counted, duration, listed, 
 from epautotune.results.export import options_text, starved_gemms, unlike_server
 from epautotune.results.fit import known_limits
 from epautotune.results.foreign import FORM_TITLES
-from epautotune.results.format import Breakdown, Choice, Knobs, Result, Steps
+from epautotune.results.format import Breakdown, Choice, Result, Steps
 from epautotune.results.summary import Summary, gain_text, step_duration, summarize
 from epautotune.space.settings import OPS
 
@@ -124,10 +124,6 @@ def knob_text(result: Result, name: str, value: int | None) -> str:
     return str(value or result.transport.knob(name).zero)
 
 
-def knob_cells(result: Result, knobs: Knobs) -> dict[str, str]:
-    return {label: knob_text(result, name, getattr(knobs, name)) for name, label in knob_labels(result).items()}
-
-
 def link_labels(result: Result) -> list[str]:
     return ["GB/s" if result.transport.plain else "NVL GB/s", "RDMA GB/s"]
 
@@ -141,7 +137,8 @@ def _winners_table(result: Result) -> Table:
         for name, choice in choices(result).items():
             time_us = getattr(choice, f"{op}_us")
             rates = [rate(gigabytes_per_s(calls * num_bytes, time_us)) for num_bytes in link_bytes]
-            rows.append([op, name, *knob_cells(result, getattr(choice, op)).values(), duration(time_us), *rates])
+            knobs = [knob_text(result, knob, getattr(getattr(choice, op), knob)) for knob in knob_labels(result)]
+            rows.append([op, name, *knobs, duration(time_us), *rates])
     covers = "forward call" if result.is_inference else "forward and backward call together"
     timed = result.dispatch_us is not None or result.combine_us is not None
     header = ["op", "", *knob_labels(result).values(), "time", *link_labels(result)]

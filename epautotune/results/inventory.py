@@ -113,23 +113,11 @@ def _read(kind: str, path: Path) -> tuple[str, _Content]:
         return "corrupt", None
 
 
-def find_item(items: Sequence[Item], prefix: str) -> Item:
-    found = [item for item in items if prefix and item.id.startswith(prefix.lower())]
-    if not found:
-        raise InputError(f"no id starts with {prefix!r}. `epautotune cache list` shows the ids.")
-    if found[1:]:
-        ids = ", ".join(item.id for item in found[:5])
-        raise InputError(f"{len(found)} ids start with {prefix!r} ({ids}). Give more of the id.")
-    return found[0]
-
-
-def stale_items(items: Sequence[Item], older_than_days: float | None) -> list[Item]:
-    """Pick the expired bans, and given an age, the other files above it."""
+def stale_items(items: Sequence[Item], older_than_days: float) -> list[Item]:
+    """Pick the expired bans, and the other files above an age."""
 
     def is_stale(item: Item) -> bool:
-        if item.kind in _EXPIRING:
-            return item.age_days > BAN_DAYS
-        return older_than_days is not None and item.age_days > older_than_days
+        return item.age_days > (BAN_DAYS if item.kind in _EXPIRING else older_than_days)
 
     # A mark keeps the next start off winners that killed a job, so it stays as long as their entry does.
     kept = {item.id for item in items if item.kind == "entry" and (item.state in PROTECTED or not is_stale(item))}

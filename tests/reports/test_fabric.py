@@ -1,6 +1,6 @@
 import pytest
 
-from epautotune.reports.fabric import fabric_warnings, find_stragglers, gigabytes_per_s, link_warning, quartiles
+from epautotune.reports.fabric import fabric_warnings, find_stragglers, gigabytes_per_s
 from epautotune.results.format import RankTimes
 from tests.reports.examples import rank_times
 
@@ -62,12 +62,6 @@ def test_noisy_runs_are_flagged_and_quiet_ones_are_not():
     assert fabric_warnings(rank_times([0, 0]), on_gpu=True) == []
 
 
-def test_bandwidth_is_compared_with_the_link_rate():
-    assert "24% of its link rate of 50 GB/s" in link_warning("RDMA", 12, 50)
-    assert link_warning("RDMA", 43, 50) is None
-
-
 def test_arithmetic():
     assert gigabytes_per_s(50_000_000, 1000) == 50
     assert gigabytes_per_s(1, 0) is None
-    assert quartiles([4, 1, 2, 3]) == [1.75, 2.5, 3.25]

@@ -47,17 +47,16 @@ def page_of(tmp_path):
 def test_a_results_page(page_of, capsys):
     page = page_of(full_result(ranks=rank_times([0] * 15 + [400])))
     assert "25.0%" in capsys.readouterr().out
-    parts = ["25.0%", "Rank 15 on node1", "Dispatch candidates", "Time against SMs", "Time by rank", "[deepep]"]
+    parts = ["25.0%", "Rank 15 on node1", "Dispatch candidates", "Time against SMs", "[deepep]"]
     assert sorted(parts, key=page.text.index) == parts
     assert page.cells("is-winner") == ["winner, 1.01 ms", "winner, 1.02 ms"]
     assert page.cells("is-baseline") == ["baseline, 1.80 ms", "baseline, 1.63 ms"]
     assert page.cells("failed") == ["no answer in 30 s"]
-    assert ("g", {"class": "slow"}) in page.elements
 
 
 def test_a_benchmarks_page_has_a_curve_for_each_variant_and_scope(page_of):
     page = page_of(benchmark())
-    assert [page.elements.count(("g", {"class": style})) for style in ("all-to-all", "slow")] == [6, 0]
+    assert page.elements.count(("g", {"class": "all-to-all"})) == 6
     assert "Combine candidates" in page.text
 
 
@@ -78,7 +77,7 @@ def test_text_from_files_stays_text_and_the_page_loads_nothing(page_of):
     environment = {"gpu": HOSTILE, "device": "cuda"}
     result = full_result(notes=[HOSTILE], ranks=ranks, trials=[failure], tuning=tuning, environment=environment)
     page = page_of(result)
-    assert page.text.count("<script>alert(1)</script>") == 8
+    assert page.text.count("<script>alert(1)</script>") == 6
     assert page.cells("failed")[0].endswith("\"'&")
     assert not {"script", "link", "img", "iframe", "a"} & {tag for tag, _ in page.elements}
     assert not any(text in page.source for text in ("\x1b", "\u202e", "url(", "@import", "://"))
@@ -153,5 +152,5 @@ def test_a_transport_may_have_any_knobs(page_of, monkeypatch, capsys, count, cor
     assert page.source.count(f'"corner">{corner}<') == max(panels, 1)
     assert page.source.count("<details") == panels
     assert ("10 SMs, BURST 2" in page.text) == (count == 3)
-    assert ", ".join(["dispatch: SMs 2", *(f"{name.upper()} 2" for name in names)]) in capsys.readouterr().out
+    assert " ".join(["dispatch num_sms=2", *(f"{name}=2" for name in names)]) in capsys.readouterr().out
     assert all(f">{name.upper()}</th>" in page_of(result).source for name in names)

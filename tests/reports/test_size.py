@@ -17,7 +17,7 @@ def test_a_large_job_names_its_stragglers_on_a_small_page():
     found = [slow.ranks for slow in find_stragglers(result.ranks, on_gpu=True)]
     assert found == [tuple(range(560, 568)), *((rank,) for rank in range(1, 4096, 100))]
     page = render_page(describe_result(result), figures_of(result))
-    assert "Node node70" in page and "Rank 4001 on node500" in page and "<title>rank 4001, node500" in page
+    assert "Node node70" in page and "Rank 4001 on node500" in page
     assert len(page) < 150_000
 
 
