@@ -7,6 +7,7 @@ from epautotune.cluster.processes import SWITCH_VARIABLE
 from epautotune.log import ensure_visible, logger
 
 IN_USE: set[str] = set()  # the transports that were seen or named, which leaves nothing to explain
+CALLS = "calls"  # in the job's store: claimed by the first rank to call a transport that is tuned
 _WORKER_S = 0.5  # of CPU time: less than importing torch takes, and more than a library's look at the machine
 
 
@@ -26,15 +27,6 @@ def name_untuned(title: str) -> None:
     IN_USE.add(title)
 
 
-def note_call(group_rank: int) -> None:
-    """Note a call of a transport that is tuned, also for the job's first rank, which may have no experts."""
-    from epautotune.cluster.channel import Notices
-
-    if not IN_USE and group_rank == 0:
-        Notices("calls").is_first("first")
-    IN_USE.add("DeepEP")
-
-
 def say_if_never_called() -> None:
     """After a job's first steps, say so if none of its ranks has called a transport that is tuned."""
     state = sys.modules.get("epautotune.state")
@@ -42,7 +34,7 @@ def say_if_never_called() -> None:
         return
     from epautotune.cluster.channel import Notices
 
-    if Notices("calls").is_first("first"):
+    if Notices(CALLS).is_first(CALLS):
         IN_USE.add("another")
         warn(
             "the job has trained for some steps with no call of DeepEP, so nothing is tuned. Its tokens may go by "

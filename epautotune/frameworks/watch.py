@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
-from epautotune.cluster.channel import Orders, OutOfStep, open_channel
+from epautotune.cluster.channel import Notices, Orders, OutOfStep, open_channel
 from epautotune.cluster.guest import own_imports, passing_signals
 from epautotune.cluster.hardware import device_of
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.frameworks.process import IN_USE, is_launcher, name_untuned, note_call
+from epautotune.frameworks.process import CALLS, IN_USE, is_launcher, name_untuned
 from epautotune.frameworks.serving import Server, calling_server
 from epautotune.frameworks.shape import agree_on_shape, offer_config, room_for, states_baseline
 from epautotune.live.selector import Selector, home_of, with_choice
@@ -42,7 +42,7 @@ from epautotune.tuning.sharing import FAR_OFF, SharedTunes, timeout_s
 _REVIEWS = frozenset(4**power for power in range(1, 9))  # forward dispatches at which the tuned size is reviewed
 _MOST_WARMUP = 1024  # forward dispatches, after which tokens that all go one way are the job's own
 _SERVER_START = 256  # forward dispatches, after which a server may have clients
-_LEAST_PREFILL, _USUAL_PREFILL = 256, 4096
+_LEAST_PREFILL, _USUAL_PREFILL = 256, 4096  # tokens, for a server that does not tell
 
 
 @dataclass
@@ -73,7 +73,9 @@ class OwnSettings(PatchPolicy):
 
     def before_call(self, patch: Patch, op: Op, buffer: Any, call: Call) -> None:
         if "DeepEP" not in IN_USE:
-            note_call(patch.info(buffer, 0).rank)
+            IN_USE.add("DeepEP")
+            if patch.info(buffer, 0).rank == 0:  # for the job's first rank, which may have no experts
+                Notices(CALLS).is_first(CALLS)
 
     def before_low_latency(self) -> None:
         name_untuned(LOW_LATENCY)
@@ -200,12 +202,12 @@ class Watcher(OwnSettings):
         call, (dispatch, combine) = shape.call, (shape.own["dispatch"], shape.own["combine"])
         own = Pair(dispatch, combine) if dispatch and combine else None
         stated, ranks = self._config.deepep, dist.get_process_group_ranks(buffer.group)
-        config, limit_s = self._config, timeout_s(buffer.group, call.device)
-        if server := calling_server() or (Server() if stated.mode == "inference" else None):
-            config, num_tokens = _for_server(config, server, call)
-            late = sum(one.selector.forwards for one in self._shapes[buffer].values()) > _SERVER_START
-            limit_s = 0 if late else min(limit_s, server.timeout_s)
         with open_channel(members=ranks) as channel, unseen():
+            config, limit_s = self._config, timeout_s(buffer.group, call.device)
+            if server := calling_server() or (Server() if stated.mode == "inference" else None):
+                config, num_tokens = _for_server(config, server, call)
+                late = sum(one.selector.forwards for one in self._shapes[buffer].values()) > _SERVER_START
+                limit_s = 0 if late else min(limit_s, server.timeout_s)
             dummy = all(channel.all_gather(_is_dummy(call)))
             waits = dummy and stated.autotune and not (server or stated.num_tokens)
             if waits and shape.selector.forwards + 1 < _MOST_WARMUP:

@@ -32,7 +32,7 @@ class Progress:
             logger.info("%s: %s us", setting, ", ".join(f"{value:.0f}" for value in samples_us))
         if self._draw:
             self._draw(f"{self._text}: {setting}", len(self._seen), self._total)
-        elif time.monotonic() - self._last_line > _LINE_EVERY_S:
+        elif self._total and time.monotonic() - self._last_line > _LINE_EVERY_S:
             self._last_line = time.monotonic()
             logger.info("%s: %d of %d candidates timed", self._text, len(self._seen), self._total)
 
