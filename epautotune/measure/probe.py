@@ -1,5 +1,6 @@
 """One rank's part in timing and checking a setting."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,9 +15,10 @@ from epautotune.measure.routing import destinations
 from epautotune.results.format import Traffic
 from epautotune.space.settings import Pair, Setting, round_up
 from epautotune.space.target import Workload
-from epautotune.transports.protocol import Backend, Payload, Pending, PermutingBackend, Route, Routing
+from epautotune.transports.protocol import Backend, Payload, Pending, Permuted, PermutingBackend, Route, Routing
 
 T = TypeVar("T")
+Tick = Callable[[], object]  # a sign of life
 
 
 class Measurement(NamedTuple):
@@ -88,7 +90,7 @@ class Probe:
         return Traffic(nvl_bytes=mean_bytes(self._work.num_ranks), rdma_bytes=mean_bytes(nodes) if nodes > 1 else 0)
 
     def run(
-        self, setting: Setting, warmup: int, count: int, overlap: bool = False, tick: Callable[[], None] | None = None
+        self, setting: Setting, warmup: int, count: int, overlap: bool = False, tick: Tick = lambda: None
     ) -> Measurement:
         """Time `count` rounds of the two calls that take `setting`, after `warmup` untimed rounds.
 
@@ -96,16 +98,18 @@ class Probe:
         Every call has a payload of its own and is checked. A combine follows the last dispatch at its `num_sms`.
         With `overlap`, the model's expert GEMMs run beside each call, and the time is that of both.
         """
+        wrong = self._prepare(setting, tick)
         measured = self._rounds(setting, warmup, count, overlap, tick)
         while self._clock.lengthen_if_late():
-            again = self._rounds(setting, 0, count, overlap, tick)
-            measured = again._replace(wrong=measured.wrong or again.wrong)
-        return measured
+            wrong, measured = wrong or measured.wrong, self._rounds(setting, 0, count, overlap, tick)
+        return measured._replace(wrong=wrong or measured.wrong)
 
-    def _rounds(
-        self, setting: Setting, warmup: int, count: int, overlap: bool, tick: Callable[[], None] | None
-    ) -> Measurement:
-        both = (self._dispatch, self._redispatch) if setting.op == "dispatch" else (self._combine, self._recombine)
+    def _prepare(self, setting: Setting, tick: Tick) -> str | None:
+        return None
+
+    def _rounds(self, setting: Setting, warmup: int, count: int, overlap: bool, tick: Tick) -> Measurement:
+        recombine = functools.partial(self._combine, with_weights=True)
+        both = (self._dispatch, self._redispatch) if setting.op == "dispatch" else (self._combine, recombine)
         calls = both[: 1 if self._work.mode == "inference" else 2]
         made: list[list[_Call]] = [[], []]
         for turn in range(warmup + count):
@@ -113,8 +117,7 @@ class Probe:
                 self._payloads.renew()
                 # A backward pass has twice the GEMMs of a forward pass.
                 made[index].append(call(setting, (index + 1) * overlap))
-                if tick:
-                    tick()
+                tick()
             if turn < warmup:
                 self._clock.forgive()
         self._backend.settle()
@@ -150,11 +153,8 @@ class Probe:
     def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
         payloads, expected = self._payloads, self._expected_ids
         x, weights = self._sent(), payloads.weights(self._own_ids, self._topk_idx)
-        got, reading = self._time(
-            lambda overlap: self._backend.dispatch(x, self._topk_idx, weights, setting, overlap),
-            gemm_passes,
-            fresh=True,
-        )
+        send = functools.partial(self._backend.dispatch, x, self._topk_idx, weights, setting)
+        got, reading = self._time(send, gemm_passes, fresh=True)
         ids = payloads.ids_of(got.topk_weights)
         ordered = ids.sort().values  # not every transport keeps their order
         ids = ids.clamp(0, len(self._everyone) - 1)  # wrong ids must not take the context with them
@@ -179,16 +179,12 @@ class Probe:
         payloads, (route, ids) = self._payloads, self._arrivals[setting.num_sms]
         x = payloads.rows(ids)
         weights = payloads.weights(ids, self._local_idx(ids)) if with_weights else None
-        (got, got_weights), reading = self._time(
-            lambda overlap: self._backend.combine(x, route, setting, weights, overlap), gemm_passes
-        )
+        combine = functools.partial(self._backend.combine, x, route, setting, weights)
+        (got, got_weights), reading = self._time(combine, gemm_passes)
         faults = {"combine's sums": payloads.differs(got, self._own_ids, self._copies)}
         if with_weights:
             faults["combine's weights"] = differs(got_weights, payloads.weights(self._own_ids, self._topk_idx))
         return _Call(reading, faults)
-
-    def _recombine(self, setting: Setting, gemm_passes: int) -> _Call:
-        return self._combine(setting, gemm_passes, with_weights=True)
 
 
 class PermutingProbe(Probe):
@@ -205,16 +201,14 @@ class PermutingProbe(Probe):
         self._copies = self._map.sum(1).to(self._dtype)
         by_expert = _chosen(self._local_idx(slice(None)), self._work.local_experts).T
         counts, (experts, self._expected_ids) = by_expert.sum(1), by_expert.nonzero().T
-        padding = -counts % backend.pad
+        padding = -counts % backend.target.calls.get("pad_multiple", 1)
         self._expected_counts = (counts + padding).tolist()
         self._places = torch.arange(len(experts), device=backend.device) + (padding.cumsum(0) - padding)[experts]
         # By permuted row. One that is padding has the first token's content, which no call may pass on.
         self._row_ids = experts.new_zeros(sum(self._expected_counts)).index_copy_(0, self._places, self._expected_ids)
-        self._route: Route
+        self._handle: Any = None
 
-    def _rounds(
-        self, setting: Setting, warmup: int, count: int, overlap: bool, tick: Callable[[], None] | None
-    ) -> Measurement:
+    def _prepare(self, setting: Setting, tick: Tick) -> str | None:
         """Start with an untimed dispatch: it fixes combine's setting, and a new chunk makes it allocate.
 
         The other op keeps its last setting, which is compiled and allocated for.
@@ -222,14 +216,12 @@ class PermutingProbe(Probe):
         self.pair = self.pair._replace(**{setting.op: setting})
         if self._backend.target.transport.ties_ops(self._backend.target):
             self.pair = Pair(*(one._replace(swept=setting.swept) for one in self.pair))
-        self._backend.expect(self.pair.combine)
+        self._backend.expect(*self.pair)
         self._payloads.renew()
         first = self._dispatch(self.pair.dispatch, 0)
         self._clock.forgive()
-        if tick:
-            tick()
-        measured = super()._rounds(setting, warmup, count, overlap, tick)
-        return measured._replace(wrong=_first_fault([first]) or measured.wrong)
+        tick()
+        return _first_fault([first])
 
     def _dense_probs(self) -> Tensor:
         return self._payloads.weights(self._own_ids, self._map.int() - 1)
@@ -242,13 +234,15 @@ class PermutingProbe(Probe):
             return tuple(map(self._unpadded, got))
         return got[self._places] if len(self._places) < len(got) == len(self._row_ids) else got
 
-    def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
-        x, weights = self._sent(), self._payloads.weights(self._own_ids, self._topk_idx)
+    def _send(self, handle: Any, gemm_passes: int) -> tuple[Permuted, Reading]:
+        x, weights = self._sent(), self._payloads.weights(self._own_ids, self._topk_idx)  # a handle fixes the dtype
         routing = Routing(self._topk_idx, weights, self._map, self._dense_probs(), len(self._row_ids))
-        got, reading = self._time(
-            lambda overlap: self._backend.dispatch_permuted(x, routing, setting, overlap), gemm_passes, fresh=True
-        )
-        self._route = got.route
+        send = functools.partial(self._backend.dispatch_permuted, x, routing, handle)
+        return self._time(send, gemm_passes, fresh=not handle)
+
+    def _dispatch(self, setting: Setting, gemm_passes: int) -> _Call:
+        got, reading = self._send(None, gemm_passes)
+        self._handle = got.handle
         faults = {
             "dispatch's rows": self._payloads.differs(self._unpadded(got.x), self._expected_ids),
             "dispatch's weights": differs(self._unpadded(got.probs), self._row_probs(self._expected_ids)),
@@ -257,16 +251,14 @@ class PermutingProbe(Probe):
         return _Call(reading, faults)
 
     def _redispatch(self, setting: Setting, gemm_passes: int) -> _Call:
-        x, send = self._sent(), self._backend.redispatch_permuted  # a handle fixes the type of its rows
-        got, reading = self._time(lambda overlap: send(x, self._route, overlap), gemm_passes)
-        wrong = self._payloads.differs(self._unpadded(got), self._expected_ids)
+        got, reading = self._send(self._handle, gemm_passes)
+        wrong = self._payloads.differs(self._unpadded(got.x), self._expected_ids)
         return _Call(reading, {"the cached dispatch's rows": wrong})
 
     def _combine(self, setting: Setting, gemm_passes: int, with_weights: bool = False) -> _Call:
         x, probs = self._payloads.rows(self._row_ids), self._row_probs(self._row_ids) if with_weights else None
-        (got, got_probs), reading = self._time(
-            lambda overlap: self._backend.combine_permuted(x, self._route, probs, overlap), gemm_passes
-        )
+        combine = functools.partial(self._backend.combine_permuted, x, probs, self._handle)
+        (got, got_probs), reading = self._time(combine, gemm_passes)
         faults = {"combine's sums": self._payloads.differs(got, self._own_ids, self._copies)}
         if with_weights:
             faults["combine's weights"] = differs(got_probs, self._dense_probs())

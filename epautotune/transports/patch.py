@@ -56,7 +56,9 @@ class Dispatch(NamedTuple):
     def of(cls, call: Call, num_experts: int, capacity: int = 0) -> "Dispatch":
         x, topk_idx = call["x"], call.get("topk_idx")
         rows, top_k = x[0] if isinstance(x, tuple) else x, 1 if topk_idx is None else topk_idx.shape[1]
-        return cls(rows.shape[1], num_experts, top_k, rows is not x, rows.shape[0], capacity, rows.device, topk_idx)
+        return cls(
+            (shape := rows.shape)[1], num_experts, top_k, rows is not x, shape[0], capacity, rows.device, topk_idx
+        )
 
 
 class PatchPolicy:
@@ -117,13 +119,12 @@ def by_name(kind: type, name: str, around: Around) -> Function:
     names = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
 
     def method(function: Function, buffer: Any, /, *args: Any, **call: Any) -> Any:
-        placed = names[: len(args)]
-        call.update(zip(placed, args, strict=False))  # cheaper than binding a signature each time
+        call.update(zip(names, args))  # noqa: B905  # cheaper than binding a signature, and `strict` costs as much
 
         def proceed() -> Any:
             # What came by position goes on by position, where a wrapper beneath may look for it.
             rest = call.copy()
-            return function(buffer, *map(rest.pop, placed), *args[len(names) :], **rest)
+            return function(buffer, *map(rest.pop, names[: len(args)]), *args[len(names) :], **rest)
 
         return around(buffer, call, proceed)
 
@@ -211,18 +212,21 @@ class Patch(ABC):
         proceed()
 
     def _call(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
-        if not getattr(buffer, "low_latency_mode", False):
-            self.policy.before_call(self, op, buffer, call)
-        if (handle := call.get("handle")) is None:
-            arguments = choice[1] if (choice := self.choose(buffer, call)) else None
-        elif (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
-            # A copied or deferred handle tells only its SM count.
-            arguments = self.served(buffer).by_sms.get(self.handle_sms(handle))
-        if arguments:
-            call.update(arguments[op])
-        outputs = self.noting_failure(proceed) if handle is None else proceed()
-        if handle is None and isinstance(outputs, tuple):  # a deferred dispatch returns an event alone
-            setattr(_bearer(outputs[-2]), _SETTINGS, arguments or {})
+        if getattr(buffer, "low_latency_mode", False):
+            return proceed()
+        self.policy.before_call(self, op, buffer, call)
+        if (handle := call.get("handle")) is not None:
+            if (arguments := getattr(_bearer(handle), _SETTINGS, None)) is None:
+                # A copied or deferred handle tells only its SM count.
+                arguments = self.served(buffer).by_sms.get(self.handle_sms(handle))
+            if arguments:
+                call.update(arguments[op])
+            return proceed()
+        if choice := self.choose(buffer, call):
+            call.update(choice[1][op])
+        outputs = self.noting_failure(proceed)
+        if isinstance(outputs, tuple):  # a deferred dispatch returns an event alone
+            setattr(_bearer(outputs[-2]), _SETTINGS, choice[1] if choice else {})
         return outputs
 
     def _call_after_removal(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
@@ -259,7 +263,7 @@ class Patch(ABC):
         """Return what a fresh dispatch gets, or None for the framework's own settings."""
         served, hidden = self.served(buffer), self.row_width(call)
         info = served.infos.get(hidden) or served.infos.setdefault(hidden, self.info(buffer, hidden))
-        if getattr(buffer, "low_latency_mode", False) or (pair := self.policy.settings(info)) is None:
+        if (pair := self.policy.settings(info)) is None:
             return None
         if served.last[0] is not pair or served.last[1] != hidden:
             served.last = pair, hidden, (pair, self.arguments(pair)) if self._fits(buffer, info, pair) else None
@@ -331,7 +335,7 @@ _IN_FORCE: set[Patch] = set()
 
 def _bearer(handle: Any) -> Any:
     """Return the part of a handle that takes an attribute. A tuple does not, but its tensors do."""
-    return handle[1] if isinstance(handle, tuple | list) else handle
+    return handle[1] if isinstance(handle, (tuple, list)) else handle
 
 
 def _bound_weakly(buffer: Any, name: str, around: Function) -> Function:

@@ -17,6 +17,7 @@ from epautotune.transports.installed import find_deep_ep, pristine
 
 T = TypeVar("T")
 Payload = Tensor | tuple[Tensor, Tensor]  # rows, or FP8 rows with their [rows, hidden / 128] float32 scales
+Combined = tuple[Tensor, Tensor | None]  # each token's sum, and its weights if any were sent
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Permuted(NamedTuple):
     x: Payload  # [rows, hidden]: one row per token and expert of this rank, by expert, source rank and token
     probs: Tensor  # [rows] float32
     counts: Tensor  # by expert, with the padding
-    route: Route
+    handle: Any
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,8 @@ class Backend(ABC):
     def wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def expect(self, combine: Setting) -> None:  # noqa: B027
-        """Take the setting of the combines that follow the next dispatches, if a dispatch fixes it."""
+    def expect(self, *settings: Setting) -> None:  # noqa: B027
+        """Take settings for the calls that follow, where a dispatch fixes them for all."""
 
     @abstractmethod
     def dispatch(
@@ -100,7 +101,7 @@ class Backend(ABC):
     @abstractmethod
     def combine(
         self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
-    ) -> Pending[tuple[Tensor, Tensor | None]]:
+    ) -> Pending[Combined]:
         """Sum each token's rows, unweighted. With `topk_weights`, zero in the -1 slots, the backward of dispatch."""
 
     def settle(self) -> None:
@@ -112,23 +113,16 @@ class Backend(ABC):
 
 
 class PermutingBackend(Backend):
-    """Also has the calls that frameworks make, with rows by expert. A route fixes their settings."""
+    """Also has the calls that frameworks make, with rows by expert. `expect` gives their settings."""
 
     token_step: int  # all ranks send the same number of tokens, a multiple of this
-    pad: int  # each expert's rows are padded to a multiple of this
 
     @abstractmethod
-    def dispatch_permuted(
-        self, x: Payload, routing: Routing, setting: Setting, overlap: bool = False
-    ) -> Pending[Permuted]: ...
+    def dispatch_permuted(self, x: Payload, routing: Routing, handle: Any, overlap: bool) -> Pending[Permuted]:
+        """With a `handle` this is the backward of combine, which returns only rows."""
 
     @abstractmethod
-    def redispatch_permuted(self, x: Payload, route: Route, overlap: bool = False) -> Pending[Payload]: ...
-
-    @abstractmethod
-    def combine_permuted(
-        self, x: Tensor, route: Route, probs: Tensor | None = None, overlap: bool = False
-    ) -> Pending[tuple[Tensor, Tensor | None]]:
+    def combine_permuted(self, x: Tensor, probs: Tensor | None, handle: Any, overlap: bool) -> Pending[Combined]:
         """Sum each token's rows, unweighted, and return `probs` [rows] as [tokens, experts]."""
 
 

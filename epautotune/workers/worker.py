@@ -1,7 +1,6 @@
 """Does what the lead asks on one rank, in a child or in the trainer's process. It decides nothing."""
 
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from epautotune.cluster.hardware import free_bytes, total_bytes
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError
 from epautotune.files import MB
-from epautotune.measure.probe import Probe, probe_for, working_bytes
+from epautotune.measure.probe import Probe, Tick, probe_for, working_bytes
 from epautotune.measure.routing import make_routing, skewed
 from epautotune.space.settings import BufferSize
 from epautotune.space.target import Target
@@ -39,7 +38,7 @@ class Worker:
         self._job, self._group, self._lent, self.backend = assignment, group, lent, lent
         self._probe: Probe | None = None
 
-    def answer(self, request: Request, tick: Callable[[], None] | None = None) -> Reply:
+    def answer(self, request: Request, tick: Tick = lambda: None) -> Reply:
         """Carry out a request. `tick` is called after each call into the back end, as a sign of life."""
         try:
             if isinstance(request, Start):
@@ -73,16 +72,13 @@ class Worker:
             self._close()
             self.backend = open_backend(job.target, self._group, job.device, size)
         target = self.backend.target
-        if not job.timed:  # round-robin routing takes a while to deal, and only timings need it
-            self._probe = probe_for(self.backend, skewed(target.workload, job.rank, 0), timed=False)
-            return Opened(target.num_nodes, dict(target.facts), None)
-        routing = (
-            make_routing(target.workload, job.config.deepep.search, job.rank) if job.routing is None else job.routing
-        )
-        self._probe = probe_for(self.backend, routing, job.config.model.expert_width)
-        return Opened(target.num_nodes, dict(target.facts), self._probe.traffic() if job.rank == 0 else None)
+        routing = job.routing if job.timed else skewed(target.workload, job.rank, 0)  # which is quicker to deal
+        routing = make_routing(target.workload, job.config.deepep.search, job.rank) if routing is None else routing
+        self._probe = probe_for(self.backend, routing, job.config.model.expert_width, job.timed)
+        traffic = self._probe.traffic() if job.timed and job.rank == 0 else None
+        return Opened(target.num_nodes, dict(target.facts), traffic)
 
-    def _measure(self, request: Measure, tick: Callable[[], None] | None) -> Reply:
+    def _measure(self, request: Measure, tick: Tick) -> Reply:
         assert self._probe is not None
         measured = self._probe.run(request.setting, request.warmup, request.count, request.overlap, tick)
         if measured.wrong:

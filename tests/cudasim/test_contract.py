@@ -139,14 +139,15 @@ def overlap_on_hybrid_ep(target):
     x = torch.ones(4, work.hidden, dtype=torch.bfloat16, device=gpu())
     chosen = torch.ones(4, work.num_experts, dtype=torch.bool, device=gpu())
     routing = Routing(None, None, chosen, chosen.float(), 4 * work.num_experts)
-    pending = backend.dispatch_permuted(x, routing, pair.dispatch, overlap=True)
+    backend.expect(*pair)
+    pending = backend.dispatch_permuted(x, routing, None, overlap=True)
     with pytest.raises(RuntimeError, match="stream race"):
         x.zero_()
     with pytest.raises(RuntimeError, match="stream race"):
         backend.buffer.dispatch_with_permute(hidden=x, routing_map=chosen)
-    rows, *_, route = pending.wait()
-    backend.redispatch_permuted(x, route, overlap=True)
-    assert backend.combine_permuted(rows, route).wait()[0].equal(x * work.num_experts)
+    rows, *_, handle = pending.wait()
+    backend.dispatch_permuted(x, routing, handle, overlap=True)
+    assert backend.combine_permuted(rows, None, handle, False).wait()[0].equal(x * work.num_experts)
     backend.close()
 
 

@@ -33,17 +33,8 @@ from epautotune.space.target import (
     Target,
     Workload,
 )
-from epautotune.transports.deepep_limits import (
-    OTHERWISE,
-    DeepEPTransport,
-    group_problems,
-    hidden_multiple,
-    local_experts,
-    megatron_line,
-    needs_sm90,
-    pcie_pairs,
-    sm_counts,
-)
+from epautotune.transports import deepep_limits as limits
+from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
 from epautotune.transports.installed import Installed, pristine
 
 DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128
@@ -276,14 +267,14 @@ _RULES: Rules = {
 
 
 def shape_problems(target: Target) -> Iterator[str]:
-    yield from group_problems(target)
+    yield from limits.group_problems(target)
     work, counts = target.workload, sorted(defaults_of(target.release))
     if work.num_ranks not in counts:
         yield (
             f"DeepEP V1 (release {target.release}) has no kernels for {work.num_ranks} ranks. Set [parallelism] "
             f"expert_parallel_degree to one of {', '.join(map(str, counts))}, {OTHERWISE}"
         )
-    yield from pcie_pairs(target)
+    yield from limits.pcie_pairs(target)
     if target.gpu.older_than(SM90):
         yield from _sm80_problems(target)
         return
@@ -296,8 +287,8 @@ def shape_problems(target: Target) -> Iterator[str]:
     if not internode:
         yield from _one_node_problems(target)
         return
-    yield from hidden_multiple(work, 256, "DeepEP V1 across nodes")
-    yield from local_experts(work, 64, "DeepEP V1 across nodes")
+    yield from limits.hidden_multiple(work, 256, "DeepEP V1 across nodes")
+    yield from limits.local_experts(work, 64, "DeepEP V1 across nodes")
     if (reach := _nodes_in_reach(work, target.num_nodes)) > 8:
         yield (
             f"DeepEP V1 sends a token to at most 8 nodes, and top_k = {work.top_k} can reach {reach}. "
@@ -309,7 +300,7 @@ def _sm80_problems(target: Target) -> Iterator[str]:
     """Apply the limits of a build with DISABLE_SM90_FEATURES. Its rows do not pass through shared memory."""
     work, name = target.workload, target.gpu.name
     if target.release == "2.1" or target.gpu.older_than(SM80):
-        yield from needs_sm90(target, f"DeepEP {target.release}")
+        yield from limits.needs_sm90(target, f"DeepEP {target.release}")
     if work.num_ranks > NVLINK_DOMAIN:
         yield (
             f"{name} needs DeepEP's SM80 build, which has no internode kernels, so it cannot join {work.num_ranks} "
@@ -322,8 +313,8 @@ def _sm80_problems(target: Target) -> Iterator[str]:
 
 def _one_node_problems(target: Target) -> Iterator[str]:
     step = 256 if target.release == "1.2.1" else 16
-    yield from hidden_multiple(target.workload, step, f"DeepEP release {target.release}")
-    yield from local_experts(target.workload, 128, "DeepEP V1 on one node")
+    yield from limits.hidden_multiple(target.workload, step, f"DeepEP release {target.release}")
+    yield from limits.local_experts(target.workload, 128, "DeepEP V1 on one node")
 
 
 def _nodes_in_reach(work: Workload, nodes: int) -> int:
@@ -399,7 +390,7 @@ class DeepEPV1Transport(DeepEPTransport):
 
     def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         ladder, chunks = (_SMS_ONE_NODE, _ONE_NODE) if target.num_nodes == 1 else (_SMS_ACROSS_NODES, _ACROSS_NODES)
-        return {"num_sms": sm_counts(target, deepep, ladder), **chunks[op]}
+        return {"num_sms": limits.sm_counts(target, deepep, ladder), **chunks[op]}
 
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         return functools.reduce(BufferSize.covering, (size_of(target, setting) for setting in settings), BufferSize())
@@ -465,7 +456,7 @@ class DeepEPV1Transport(DeepEPTransport):
             if across and pair.num_sms > DEFAULT_QPS and pair.num_sms != 2 * DEFAULT_QPS:
                 trap = f"Megatron's Buffer has {DEFAULT_QPS} queue pairs, so across nodes {pair.num_sms} SMs would trap"
                 raise InputError(f"{trap}, and this result is not known to be for one node. {remedy}")
-            return "\n".join([*lines, megatron_line(pair, "--moe-deepep-num-sms")])
+            return "\n".join([*lines, limits.megatron_line(pair, "--moe-deepep-num-sms")])
         lines = ["import deep_ep", ""]
         for setting in pair:
             keywords = [f"    {name}={value}," for name, value in config_keywords(setting).items()]

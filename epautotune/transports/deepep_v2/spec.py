@@ -27,16 +27,8 @@ from epautotune.space.target import (
     Target,
     Workload,
 )
-from epautotune.transports.deepep_limits import (
-    OTHERWISE,
-    DeepEPTransport,
-    group_problems,
-    hidden_multiple,
-    local_experts,
-    needs_sm90,
-    pcie_pairs,
-    sm_counts,
-)
+from epautotune.transports import deepep_limits as limits
+from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
 
 OVERLAP, HYBRID, REDUCTION = "prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction"
 MODES = {OVERLAP: True, HYBRID: True, REDUCTION: True, "deterministic": False}  # with DeepEP's defaults
@@ -81,7 +73,7 @@ class DeepEPV2Transport(DeepEPTransport):
 
     def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         num_qps = (0,) if target.num_nodes == 1 else (0, 17, 65) if is_hybrid(target) else (0, 17)
-        return {"num_sms": sm_counts(target, deepep, _SMS), "num_qps": num_qps}
+        return {"num_sms": limits.sm_counts(target, deepep, _SMS), "num_qps": num_qps}
 
     def size(self, target: Target, settings: Iterable[Setting]) -> BufferSize:
         num_qps = allocated_qps(settings, hybrid=target.options[HYBRID])
@@ -100,14 +92,14 @@ class DeepEPV2Transport(DeepEPTransport):
         return setting.replace(num_qps=setting.num_qps or min(wanted, allocated))
 
     def shape_problems(self, target: Target) -> Iterator[str]:
-        yield from needs_sm90(target, self.title)
-        yield from pcie_pairs(target)
-        yield from group_problems(target)
+        yield from limits.needs_sm90(target, self.title)
+        yield from limits.pcie_pairs(target)
+        yield from limits.group_problems(target)
         work = target.workload
-        yield from hidden_multiple(work, 256, "DeepEP 2.x")
+        yield from limits.hidden_multiple(work, 256, "DeepEP 2.x")
         if work.num_experts > 2048:
             yield f"DeepEP 2.x holds at most 2048 experts, not {work.num_experts}. Use fewer, {OTHERWISE}"
-        yield from local_experts(work, 512 if target.release == "2.5" else 256, f"DeepEP {target.release}")
+        yield from limits.local_experts(work, 512 if target.release == "2.5" else 256, f"DeepEP {target.release}")
         if work.num_ranks > 1024:
             yield f"DeepEP 2.x joins at most 1024 ranks, not {work.num_ranks}. Use a smaller group, {OTHERWISE}"
         if is_hybrid(target):
@@ -119,7 +111,7 @@ class DeepEPV2Transport(DeepEPTransport):
                 )
             if work.fp8 and work.mode == "training" and (hidden := work.hidden) > 13824:
                 yield f"across nodes DeepEP 2.x cannot follow FP8 with BF16 at hidden size {hidden}. Set fp8 = false"
-            yield from local_experts(work, 128 - per_node, f"DeepEP 2.x on nodes of {per_node} ranks")
+            yield from limits.local_experts(work, 128 - per_node, f"DeepEP 2.x on nodes of {per_node} ranks")
 
     def remarks(self, target: Target, deepep: Table) -> list[str]:
         failed = f"DeepEP's formula for num_sms failed here, so the default is {self.default(target).num_sms} SMs."

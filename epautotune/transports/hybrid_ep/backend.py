@@ -18,6 +18,7 @@ from epautotune.transports.hybrid_ep.checks import REBUILD, is_for_one_domain, r
 from epautotune.transports.hybrid_ep.spec import BUILD_ARGUMENTS, FUSED, HIDDEN_STEP, capacity, steer
 from epautotune.transports.installed import pristine
 from epautotune.transports.protocol import (
+    Combined,
     DeepEPBackend,
     Payload,
     Pending,
@@ -100,12 +101,8 @@ class HybridEP(DeepEPBackend, PermutingBackend):
     def _settings(self) -> dict[Op, Setting]:
         return dict(zip(OPS, self.target.baseline or self.target.default(), strict=True))
 
-    @property
-    def pad(self) -> int:
-        return self.target.calls.get("pad_multiple") or 1
-
-    def expect(self, combine: Setting) -> None:
-        self._settings["combine"] = combine
+    def expect(self, *settings: Setting) -> None:
+        self._settings.update((setting.op, setting) for setting in settings)
 
     def _call(self, call: Callable[[], T], overlap: bool, *inputs: object) -> Pending[T]:
         """Make a call after the last has ended, as they share their memory. Hybrid-EP uses the current stream."""
@@ -127,46 +124,28 @@ class HybridEP(DeepEPBackend, PermutingBackend):
                     tensor.record_stream(stream)
         return Pending(outputs, lambda: torch.cuda.current_stream(self.device).wait_event(done))
 
-    def _send(self, x: Payload, route: Route | None, **keywords: Any) -> tuple[Payload, Tensor, Tensor, Any]:
-        rows, scales = (x[0].view(torch.uint8), x[1]) if isinstance(x, tuple) else (x, None)
-        rows, probs, scales, counts, handle = self.buffer.dispatch_with_permute(
-            hidden=rows,
-            scaling_factor=scales,
-            handle=route and route.handle,
-            pad_multiple=self.target.calls.get("pad_multiple"),
-            fuse_permute_dispatch=self.target.options[FUSED],
-            **keywords,
-        )
-        return (rows, scales) if isinstance(x, tuple) else rows, probs, counts, handle
-
-    def dispatch_permuted(
-        self, x: Payload, routing: Routing, setting: Setting, overlap: bool = False
-    ) -> Pending[Permuted]:
-        work, calls, self._settings["dispatch"] = self.target.workload, self.target.calls, setting
-        keywords = {"probs": routing.probs, "num_of_experts_per_rank": work.local_experts, "use_fp8": work.fp8}
-        if calls.get("topk_idx"):  # earlier builds take the weights, and later ones the probs
-            keywords |= {"topk_idx": routing.topk_idx, "topk_weights": routing.topk_weights}
-            keywords["num_of_experts"] = work.num_experts
-        else:
-            keywords["routing_map"] = routing.map
-        if calls.get("non_blocking"):
-            keywords |= {"non_blocking": True, "num_permuted_tokens": routing.num_rows}
+    def dispatch_permuted(self, x: Payload, routing: Routing, handle: Any, overlap: bool) -> Pending[Permuted]:
+        work, calls = self.target.workload, self.target.calls
+        keywords = {"pad_multiple": calls.get("pad_multiple"), "fuse_permute_dispatch": self.target.options[FUSED]}
+        if handle or calls.get("non_blocking"):
+            keywords |= {"num_permuted_tokens": routing.num_rows, "non_blocking": not handle}
+        fresh = {"probs": routing.probs, "num_of_experts": work.num_experts, "use_fp8": work.fp8}
+        ids = {"topk_idx": routing.topk_idx, "topk_weights": routing.topk_weights}  # later builds take the probs
+        fresh |= ids if calls.get("topk_idx") else {"routing_map": routing.map}
+        given = {"handle": handle} if handle else fresh
+        sent, scales = (x[0].view(torch.uint8), x[1]) if isinstance(x, tuple) else (x, None)
 
         def call() -> Permuted:
-            rows, probs, counts, handle = self._send(x, None, **keywords)
-            return Permuted(rows, probs, counts, Route(handle, setting.num_sms, len(routing.map), [routing.num_rows]))
+            rows, probs, got_scales, *rest = self.buffer.dispatch_with_permute(
+                hidden=sent, scaling_factor=scales, num_of_experts_per_rank=work.local_experts, **keywords, **given
+            )
+            return Permuted(rows if scales is None else (rows, got_scales), probs, *rest)
 
         return self._call(call, overlap, x, routing)
 
-    def redispatch_permuted(self, x: Payload, route: Route, overlap: bool = False) -> Pending[Payload]:
-        return self._call(lambda: self._send(x, route, num_permuted_tokens=sum(route.counts))[0], overlap, x)
-
-    def combine_permuted(
-        self, x: Tensor, route: Route, probs: Tensor | None = None, overlap: bool = False
-    ) -> Pending[tuple[Tensor, Tensor | None]]:
-        keywords = {"handle": route.handle, "fuse_unpermute_combine": self.target.options[FUSED]}
-        combine = functools.partial(self.buffer.combine_with_unpermute, hidden=x, probs=probs, **keywords)
-        return self._call(combine, overlap, x, probs)
+    def combine_permuted(self, x: Tensor, probs: Tensor | None, handle: Any, overlap: bool) -> Pending[Combined]:
+        keywords = {"hidden": x, "probs": probs, "handle": handle, "fuse_unpermute_combine": self.target.options[FUSED]}
+        return self._call(lambda: self.buffer.combine_with_unpermute(**keywords), overlap, x, probs)
 
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
@@ -226,7 +205,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
 
     def combine(
         self, x: Tensor, route: Route, setting: Setting, topk_weights: Tensor | None = None, overlap: bool = False
-    ) -> Pending[tuple[Tensor, Tensor | None]]:
+    ) -> Pending[Combined]:
         sent: _Sent = route.handle
         probs, local_experts = None, self.target.workload.local_experts
         if topk_weights is not None:  # a column for each expert of the domain
@@ -235,7 +214,7 @@ class HybridEP(DeepEPBackend, PermutingBackend):
             )
             probs = _dense(topk_weights, columns, local_experts * self.buffer.num_of_hybrid_ep_ranks_per_nvlink_domain)
 
-        def call() -> tuple[Tensor, Tensor | None]:
+        def call() -> Combined:
             rows, dense = self.buffer.combine(x, probs, sent.handle)
             if len(rows) > route.num_tokens:  # a view would not pass for the output of an op
                 rows = rows[: route.num_tokens].clone()

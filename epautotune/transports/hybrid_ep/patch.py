@@ -67,7 +67,7 @@ class PatchHybridEP(Patch):
         history = _history(buffer)
         history.captured = history.captured or is_capturing(call["hidden"].device)
         history.fused = bool(call.get(_FUSE["dispatch"]))
-        history.calls = {name: call[name] for name in ("pad_multiple", "non_blocking") if call.get(name)}
+        history.calls = {name: call[name] for name in ("pad_multiple", "non_blocking") if (call.get(name) or 0) > 0}
         history.calls["topk_idx"] = call.get("routing_map") is None
         if history.judged != (judged := (history.chunks, history.captured, history.fused)):
             history.judged = judged
@@ -110,9 +110,7 @@ class PatchHybridEP(Patch):
         )
 
     def own_settings(self, op: Op, buffer: Any, call: Call) -> dict[Op, Setting | None]:
-        if op == "combine":  # it follows its handle
-            return {}
-        return dict(zip(OPS, _own(buffer), strict=True))
+        return {setting.op: setting for setting in _own(buffer) if op == "dispatch"}  # a combine follows its handle
 
     def default(self, buffer: Any, call: Dispatch) -> Pair:
         work = Workload(call.hidden, call.num_experts, call.top_k, call.num_tokens, buffer.group_size)
@@ -162,10 +160,10 @@ def _dispatch(buffer: Any, call: Call, proceed: Callable[[], Any], pair: Pair | 
     elif chunks != history.chunks:
         history.left.add(history.chunks)
         history.chunks = chunks
-    if not (pair or pinned):
-        return proceed()
     if pair:
         history.ran.add(pair)
+    elif not pinned:
+        return proceed()
     if pinned:
         pair = _with_chunks(pair or _own(buffer), chunks)
         _unfuse("dispatch", call, chunks)

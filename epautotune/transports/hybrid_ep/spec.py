@@ -23,16 +23,8 @@ from epautotune.space.target import (
     Table,
     Target,
 )
-from epautotune.transports.deepep_limits import (
-    MEGATRON_FLAG,
-    OTHERWISE,
-    DeepEPTransport,
-    group_problems,
-    hidden_multiple,
-    megatron_line,
-    needs_sm90,
-    sm_counts,
-)
+from epautotune.transports import deepep_limits as limits
+from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
 from epautotune.transports.installed import Installed, pristine
 
 CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}
@@ -167,7 +159,7 @@ class HybridEPTransport(DeepEPTransport):
     def built_in_axes(self, target: Target, deepep: Table, op: Op) -> Axes:
         ladder = _SMS_ONE_DOMAIN if target.num_nodes == 1 else _SMS_ACROSS
         chunks = _CHUNKS["combine" if self.ties_ops(target) else op]
-        return {"num_sms": sm_counts(target, deepep, ladder), "chunk": chunks}
+        return {"num_sms": limits.sm_counts(target, deepep, ladder), "chunk": chunks}
 
     def ties_ops(self, target: Target) -> bool:
         return target.options[FUSED]
@@ -194,10 +186,10 @@ class HybridEPTransport(DeepEPTransport):
 
     def shape_problems(self, target: Target) -> Iterator[str]:
         work, domain = target.workload, _number(DOMAIN_VARIABLE, _domain(target))
-        yield from needs_sm90(target, self.title)
+        yield from limits.needs_sm90(target, self.title)
         yield from variable_problems()
-        yield from group_problems(target)
-        yield from hidden_multiple(work, 512 if work.fp8 else HIDDEN_STEP, "FP8 on " * work.fp8 + self.title)
+        yield from limits.group_problems(target)
+        yield from limits.hidden_multiple(work, 512 if work.fp8 else HIDDEN_STEP, "FP8 on " * work.fp8 + self.title)
         if self.ties_ops(target) and len({setting.chunk for setting in target.baseline or target.default()}) > 1:
             yield f"with {FUSED} both ops need one chunk. Give {' and '.join(CHUNK_VARIABLES.values())} one value"
         if work.num_ranks % domain:
@@ -252,7 +244,7 @@ class HybridEPTransport(DeepEPTransport):
             return "\n".join(["import os", "", *lines])
         if pair.dispatch.num_sms != pair.combine.num_sms:
             lines.append(f"# {pair.sms_text} won, but Megatron has one count. `epautotune run --result` gives both.")
-        return "\n".join([*lines, megatron_line(pair, "--moe-hybridep-num-sms")])
+        return "\n".join([*lines, limits.megatron_line(pair, "--moe-hybridep-num-sms")])
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
         keywords = ", ".join(f"num_sms_{setting.op}_api={setting.num_sms}" for setting in pair)
@@ -263,7 +255,7 @@ class HybridEPTransport(DeepEPTransport):
         if any(f"num_sms_{op}_api" in built_with for op in OPS):
             form, counts = "python", [built_with.count(f"num_sms_{op}_api") for op in OPS]
         elif any(name in stated for name in CHUNK_VARIABLES.values()):  # Megatron's flag serves DeepEP too
-            form, counts = "megatron", [stated.count(MEGATRON_FLAG)] * 2
+            form, counts = "megatron", [stated.count(limits.MEGATRON_FLAG)] * 2
         else:
             return None
         chunks = {op: stated.count(name, DEFAULT_CHUNK) for op, name in CHUNK_VARIABLES.items()}
