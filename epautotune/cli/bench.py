@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.console import Console
+
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import check_outputs, on_ranks
 from epautotune.cluster.launch import find_rank_environment
@@ -16,6 +18,10 @@ from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError, RunError
 from epautotune.files import write_atomically
 from epautotune.log import logger
+from epautotune.reports.benchmark import describe_benchmark
+from epautotune.reports.figures import figures_of
+from epautotune.reports.page import render_page
+from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import DRIFT, Benchmark
 from epautotune.results.format import FORMAT, Result, load_result
 from epautotune.space.target import MAX_TOKENS
@@ -89,32 +95,30 @@ def run(args: argparse.Namespace) -> int:
 def _from_result(args: argparse.Namespace, baseline_path: Path) -> list[str]:
     """Return overrides that repeat the result's job, if CONFIG has no shape or the job's steps chose the winner."""
     try:
-        deepep = load_config(args.config, args.overrides).deepep
+        config = load_config(args.config, args.overrides)
     except InputError:
         any_shape = ["model.dim=1", "model.num_experts=1048576", "model.top_k=1"]
-        deepep, args.knows_model = load_config(args.config, [*any_shape, *args.overrides]).deepep, False
-    path = args.result or deepep.result
+        config, args.knows_model = load_config(args.config, [*any_shape, *args.overrides]), False
+    path = args.result or config.deepep.result
     if not path or (args.knows_model and not os.path.isfile(path)):  # only the lead needs the file then
         return []
     result = load_result(path)
     if not (work := result.workload) or (args.knows_model and not result.chosen_in_steps):
         return []
-    keys = {"num_tokens": work.num_tokens, "fp8": work.fp8, "mode": work.mode}
-    if (own := result.reference) and not (deepep.baseline or deepep.num_sms):
+    keys: dict[str, object] = {"num_tokens": work.num_tokens, "fp8": work.fp8, "mode": work.mode}
+    if (own := result.reference) and not (config.deepep.baseline or config.deepep.num_sms):
         Result(format=FORMAT, backend=result.backend, dispatch=own.dispatch, combine=own.combine).save(baseline_path)
         keys["baseline"] = baseline_path
-    if args.knows_model:
-        return [f"deepep.{key}={value}" for key, value in keys.items()]
-    model = {key: getattr(work, key) for key in ("num_experts", "top_k", "num_expert_groups", "num_limited_groups")}
-    return [
-        *(
-            f"deepep.{key}={value}"
-            for key, value in {**keys, **result.tuned_options, "backend": result.backend}.items()
-        ),
-        *(f"model.{key}={value}" for key, value in (model | {"dim": work.hidden}).items()),
-        f"training.mixed_precision_param={work.dtype}",
-        f"parallelism.expert_parallel_degree={work.num_ranks}",
-    ]
+    tables = {"deepep": keys}
+    if not args.knows_model:
+        model = ("num_experts", "top_k", "num_expert_groups", "num_limited_groups")
+        tables = {
+            "deepep": keys | result.tuned_options | {"backend": result.backend},
+            "model": {key: getattr(work, key) for key in model} | {"dim": work.hidden},
+            "training": {"mixed_precision_param": work.dtype},
+            "parallelism": {"expert_parallel_degree": work.num_ranks},
+        }
+    return [f"{table}.{key}={value}" for table, values in tables.items() for key, value in values.items()]
 
 
 def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
@@ -143,13 +147,6 @@ def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
 
 
 def _deliver(benchmark: Benchmark, path: str, page_path: str | None) -> None:
-    from rich.console import Console
-
-    from epautotune.reports.benchmark import describe_benchmark
-    from epautotune.reports.figures import figures_of
-    from epautotune.reports.page import render_page
-    from epautotune.reports.terminal import print_report
-
     report = describe_benchmark(benchmark)
     contents = {path: benchmark.to_json()}
     if page_path is not None:

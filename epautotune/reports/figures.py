@@ -1,8 +1,5 @@
 """The figures of a result and of a benchmark."""
 
-from collections.abc import Callable
-from typing import Any
-
 from epautotune.reports.charts import Cell, Figure, HeatMap, Mark, Sections, Series, time_figure
 from epautotune.reports.report import duration
 from epautotune.reports.result import choices, knob_labels, knob_text, step_roles
@@ -39,7 +36,7 @@ def _sm_figure(result: Result) -> Figure | None:
         if curve and choice.time_us:
             series.append(Series(role, role, [Mark(choice.pair.num_sms, choice.time_us)], joined=False))
     caption = "Dispatch and combine together. The winner and the baseline were timed afresh."
-    return time_figure("Time against SMs", series, "SMs", caption if result.gain else "")
+    return time_figure("Transfer time against SMs", series, "SMs", caption if result.gain else "")
 
 
 def _cells(result: Result, op: Op) -> dict[tuple[int, ...], Cell]:
@@ -87,8 +84,8 @@ def _token_figure(benchmark: Benchmark, scope: Scope) -> Figure | None:
 def figures_of(record: Result | Benchmark) -> Sections:
     result = result_of(record)
     sections = {
-        "The job's steps": [_step_figure(result)],
-        "The search": [*(_heat_figure(result, op) for op in OPS), _sm_figure(result)],
+        "What SMs are worth": [_step_figure(result), _sm_figure(result)],
+        "The search": [_heat_figure(result, op) for op in OPS],
     }
     if isinstance(record, Result):
         return sections
@@ -99,16 +96,15 @@ def figures_of(record: Result | Benchmark) -> Sections:
 def comparison_figures(a: Result | Benchmark, b: Result | Benchmark) -> Sections:
     """Draw the curves that both files have together, and then each file's own figures."""
 
-    def together(title: str, x_label: str, marks_of: Callable[[Any], list[Mark]]) -> Figure | None:
-        series = [Series("A", "curve", marks_of(a)), Series("B", "tuned", marks_of(b))]
-        both = all(one.marks for one in series)
-        return time_figure(title, series, x_label, logarithmic=x_label != "SMs") if both else None
+    def together(title: str, x_label: str, marks: list[list[Mark]]) -> Figure | None:
+        series = [Series("A", "curve", marks[0]), Series("B", "tuned", marks[1])]
+        return time_figure(title, series, x_label, logarithmic=x_label != "SMs") if all(marks) else None
 
+    tokens = [_token_marks(one, "tuned", "transfer") if isinstance(one, Benchmark) else [] for one in (a, b)]
     figures = [
-        together("Step time against SMs", "SMs", lambda record: _step_marks(result_of(record))),
-        together("Time against SMs", "SMs", lambda record: _sm_marks(result_of(record))),
+        together("Step time against SMs", "SMs", [_step_marks(result_of(one)) for one in (a, b)]),
+        together("Transfer time against SMs", "SMs", [_sm_marks(result_of(one)) for one in (a, b)]),
+        together("Transfer", "tokens per rank", tokens),
     ]
-    if isinstance(a, Benchmark) and isinstance(b, Benchmark):
-        figures.append(together("Transfer", "tokens per rank", lambda one: _token_marks(one, "tuned", "transfer")))
     own = {f"{name}: {title}": drawn for name, one in (("A", a), ("B", b)) for title, drawn in figures_of(one).items()}
     return {"A and B": figures, **own}

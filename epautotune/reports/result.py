@@ -55,7 +55,7 @@ def _cost(result: Result, summary: Summary) -> str:
     saved = summary["gpu_hours_saved_per_day"]
     worth = f" and saves {saved:,.1f} a day" if saved else ". Without a gain in steps, no saving is counted"
     group = f"each expert-parallel group of {counted(result.workload.num_ranks, 'rank')}"
-    return f"For {group}, tuning cost {spent:,.{2 if spent >= 0.1 else 4}f} GPU-hours{worth}."
+    return f"For {group}, tuning cost {spent:,.{2 if spent >= 0.01 else 4}f} GPU-hours{worth}."
 
 
 def choices(result: Result) -> dict[str, Choice]:
@@ -110,7 +110,8 @@ def caveats(result: Result) -> list[str]:
     if result.transport.plain:
         lines.append("These are timings of the torch back end's all-to-all. They say nothing about DeepEP.")
     if result.environment and result.environment.device.startswith("cpu"):
-        lines.append("Measured on a CPU: these are not a GPU's timings.")
+        double = "" if result.transport.plain else "SIMULATED, with a stand-in for DeepEP. "  # the real one needs GPUs
+        lines.append(f"{double}Measured on a CPU: these are not a GPU's timings.")
     if result.shared_gpu:
         lines.append("The ranks shared one GPU: this checks correctness only, and the timings mean nothing.")
     return lines

@@ -47,7 +47,7 @@ def page_of(tmp_path):
 def test_a_results_page(page_of, capsys):
     page = page_of(full_result(ranks=rank_times([0] * 15 + [400])))
     assert "25.0%" in capsys.readouterr().out
-    parts = ["25.0%", "Rank 15 on node1", "Dispatch candidates", "Time against SMs", "[deepep]"]
+    parts = ["25.0%", "Rank 15 on node1", "Transfer time against SMs", "Dispatch candidates", "[deepep]"]
     assert sorted(parts, key=page.text.index) == parts
     assert page.cells("is-winner") == ["winner, 1.01 ms", "winner, 1.02 ms"]
     assert page.cells("is-baseline") == ["baseline, 1.80 ms", "baseline, 1.63 ms"]

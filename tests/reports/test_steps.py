@@ -27,7 +27,7 @@ def test_the_step_answer_leads_and_slower_transfers_are_no_fault():
 
 def test_the_plot_comes_first_and_has_the_intervals():
     result = step_result()
-    chart = figures_of(result)["The job's steps"][0].chart
+    chart = figures_of(result)["What SMs are worth"][0].chart
     (winner,) = chart.series[-1].marks
     assert winner.x == 12 and winner.range_us == pytest.approx((1.88e6, 1.92e6))
     assert 0 < chart.ticks[0] <= 1.88e6 and chart.ticks[-1] >= 2.3e6

@@ -61,7 +61,7 @@ def test_minimal_results(backend):
 
 
 def test_cpu_timings_are_labelled():
-    assert "not a GPU's" in summary(full_result(environment={"device": "cpu"}))
+    assert all(label in summary(full_result(environment={"device": "cpu"})) for label in ("not a GPU's", "SIMULATED"))
 
 
 def test_a_slow_rank_is_named():
