@@ -11,13 +11,15 @@ import timeit
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tests.double.fresh import fresh_deep_ep
 from tests.support.deep_ep_env import double_env
 from tests.support.ranks import Ranks
 
-LIMIT_US = 20
-RELEASES = {"V1": "1", "V2": "2.1"}
-_WARM_UP, _CALLS, _REPEATS = 1100, 500, 20  # the warm-up outlasts the watcher's last look at the token counts
+LIMIT_US = 10
+RELEASES = {"V1": "1", "V2": "2.1", "Hybrid-EP": "hybrid"}
+_WARM_UP, _CALLS, _REPEATS = 1100, 50, 1000  # the warm-up outlasts the watcher's last look at the token counts
 
 
 def hollow_out(kind: type, outputs: dict[str, Any]) -> None:
@@ -29,6 +31,24 @@ def hollow_out(kind: type, outputs: dict[str, Any]) -> None:
 
         method.__wrapped__ = getattr(kind, op)  # type: ignore[attr-defined]
         setattr(kind, op, method)
+
+
+def hybrid_calls() -> dict[str, Callable[[], object]]:
+    """Return Megatron's calls. They build no config here, so what steering that takes is left out."""
+    import deep_ep
+
+    from tests.frameworks import glue
+
+    layer = glue.Hybrid(buffer=deep_ep.HybridEPBuffer(torch.distributed.group.WORLD, 256, 8, 4)).forward()
+    buffer, x, handle, probs = layer.buffer, layer.x, layer.handle, layer.map.float()
+    hollow_out(
+        type(buffer), {"dispatch_with_permute": (x, None, None, None, handle), "combine_with_unpermute": (x, None)}
+    )
+    return {
+        "dispatch": lambda: buffer.dispatch_with_permute(hidden=x, routing_map=layer.map, probs=probs, pad_multiple=16),
+        "combine": lambda: buffer.combine_with_unpermute(hidden=x, handle=handle, pad_multiple=16),
+        "dispatch with a handle": lambda: buffer.dispatch_with_permute(hidden=x, handle=handle, num_permuted_tokens=8),
+    }
 
 
 def calls_of(release: str) -> dict[str, Callable[[], object]]:
@@ -74,7 +94,7 @@ def measure(release: str, cache_dir: str, number: int, repeats: int) -> dict[str
 
     logging.getLogger("epautotune").setLevel(logging.ERROR)
     with fresh_deep_ep(release):
-        calls = calls_of(release)
+        calls = hybrid_calls() if release == "hybrid" else calls_of(release)
         before = time_calls(calls, number, repeats)
         # A stated baseline takes the same path as winners do, with no tune. This one fits the Buffer as it is.
         epautotune.enable({"deepep": {"autotune": False, "num_sms": 16, "cache_dir": cache_dir}})

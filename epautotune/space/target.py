@@ -149,7 +149,6 @@ Rules = Mapping[tuple[str, ...], Sequence[Rule]]
 
 TWO_SMS = Rule("num_sms", lambda t, s: s.num_sms >= 2, lambda t, s: "num_sms must be 2 or more")
 EVEN_SMS = Rule("num_sms", lambda t, s: s.num_sms % 2 == 0, lambda t, s: "num_sms must be even, as SMs work in pairs")
-GPU_SMS = Rule("num_sms", lambda t, s: s.num_sms <= t.gpu.num_sms, lambda t, s: f"the GPU has {t.gpu.num_sms} SMs")
 
 
 class Breach(NamedTuple):

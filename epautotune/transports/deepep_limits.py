@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from epautotune.space.settings import Pair, round_up
-from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Table, Target, Transport, Workload, model_named
+from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Rule, Table, Target, Transport, Workload, model_named
 
 OTHERWISE = 'or set [deepep] backend = "torch"'
 MEGATRON_FLAG = "--moe-flex-dispatcher-num-sms"
+GPU_SMS = Rule("num_sms", lambda t, s: s.num_sms <= t.gpu.num_sms, lambda t, s: f"the GPU has {t.gpu.num_sms} SMs")
 _MAX_TOP_K = 32
 
 

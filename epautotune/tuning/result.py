@@ -88,7 +88,7 @@ def _notes(found: Findings, target: Target) -> list[str]:
             f"With expert GEMMs beside the calls, the winner takes {test.gain:.1%} ({test.low:.1%} to {test.high:.1%}) "
             "less time than the baseline. That decided, not the transfer time."
         )
-    if found.winner != Pair(**problem.default):
+    if found.winner != Pair(*problem.default.values()):
         notes += edges(problem, dict(zip(OPS, found.winner, strict=True)), target.transport.search_key)
     best = pick_of(dataclasses.replace(problem, max_sms=None), outcome.times_us)
     if found.finalists:  # which reach beyond the cap, and of which the steps may choose another

@@ -89,7 +89,7 @@ class Session:
             f"days. The suspect is {MARK.suspect}. `epautotune cache list` shows the deaths, and `remove` lifts them."
         )
         findings = Findings(warnings=[warning])
-        return self._share(cache and build_result(self.group, self.group.target, self.config, findings))
+        return self._share(build_result(self.group, self.group.target, self.config, findings) if cache else None)
 
     def find(self, known: Result | None = None) -> Result | None:
         """Return what needs no tuning, if anything. `known` is this process's own result, which may be in no file."""

@@ -260,7 +260,7 @@ class Tuner:
     def _home(self, pick: Pair, confirmed: bool) -> Pair:
         """Return the fastest settings at the baseline's SM counts if they are confirmed, or else the baseline."""
         if self._shared:
-            return Pair(**self._problem.default)
+            return Pair(*self._problem.default.values())
         if _sms(pick) == _sms(self._baseline):
             return pick if confirmed else self._baseline
         there = self._at_own_sms()

@@ -17,7 +17,6 @@ from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Settin
 from epautotune.space.stated import Imported, Stated
 from epautotune.space.target import (
     EVEN_SMS,
-    GPU_SMS,
     NUM_SMS,
     NVLINK_DOMAIN,
     SM80,
@@ -34,7 +33,7 @@ from epautotune.space.target import (
     Workload,
 )
 from epautotune.transports import deepep_limits as limits
-from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
+from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
 from epautotune.transports.installed import Installed, pristine
 
 DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128

@@ -14,7 +14,6 @@ from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_
 from epautotune.space.stated import Imported, Stated
 from epautotune.space.target import (
     EVEN_SMS,
-    GPU_SMS,
     NUM_SMS,
     TWO_SMS,
     Axes,
@@ -28,7 +27,7 @@ from epautotune.space.target import (
     Workload,
 )
 from epautotune.transports import deepep_limits as limits
-from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
+from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
 
 OVERLAP, HYBRID, REDUCTION = "prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction"
 MODES = {OVERLAP: True, HYBRID: True, REDUCTION: True, "deterministic": False}  # with DeepEP's defaults

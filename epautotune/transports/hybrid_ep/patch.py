@@ -5,6 +5,7 @@ the chunks change rarely, and never after a capture. It grows by itself, so its 
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -17,10 +18,11 @@ from epautotune.transports.installed import Installed
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, Served, is_capturing
 
 _FUSE = {"dispatch": "fuse_permute_dispatch", "combine": "fuse_unpermute_combine"}
+_CALLS = ("pad_multiple", "non_blocking", "topk_idx")
 _HISTORY = "_epautotune_history"  # on a buffer, as it outlasts a patch
 _BUILT_WITH = "_epautotune_built_with"  # on a buffer, which does not keep its arguments
 
-Values = tuple[int, ...]  # one for each op
+Values = tuple[int, ...]
 
 
 @dataclass
@@ -30,7 +32,7 @@ class _History:
     ran: set[Pair] = field(default_factory=set)  # whose kernels are compiled
     captured: bool = False
     fused: bool = False  # like the next, of the latest fresh dispatch
-    calls: dict[str, int] = field(default_factory=dict)
+    calls: Values = ()  # as `_CALLS` names them
     judged: object = None  # what the patch's verdicts hold for
 
 
@@ -67,8 +69,7 @@ class PatchHybridEP(Patch):
         history = _history(buffer)
         history.captured = history.captured or is_capturing(call["hidden"].device)
         history.fused = bool(call.get(_FUSE["dispatch"]))
-        history.calls = {name: call[name] for name in ("pad_multiple", "non_blocking") if (call.get(name) or 0) > 0}
-        history.calls["topk_idx"] = call.get("routing_map") is None
+        history.calls = call.get("pad_multiple") or 0, bool(call.get("non_blocking")), call.get("routing_map") is None
         if history.judged != (judged := (history.chunks, history.captured, history.fused)):
             history.judged = judged
             self._served[buffer] = Served(by_sms=self.served(buffer).by_sms)
@@ -96,13 +97,14 @@ class PatchHybridEP(Patch):
     def dispatch_of(self, buffer: Any, call: Call) -> Dispatch:
         rows, routing_map = call["hidden"], call.get("routing_map")
         topk_idx = call.get("topk_idx") if routing_map is None else None
-        slots = call.get("num_of_tokens_per_rank") or len(rows)  # given where the ranks send unequal counts
+        tokens, hidden = rows.shape
+        slots = call.get("num_of_tokens_per_rank") or tokens  # given where the ranks send unequal counts
         return Dispatch(
-            hidden=rows.shape[1],
+            hidden=hidden,
             num_experts=call["num_of_experts"] if routing_map is None else routing_map.shape[1],
             top_k=1 if topk_idx is None else topk_idx.shape[1],
             fp8=call.get("scaling_factor") is not None,
-            num_tokens=len(rows),
+            num_tokens=tokens,
             capacity=max(slots, buffer.configurer.buffer_config.max_num_of_tokens_per_rank),
             device=rows.device,
             topk_idx=topk_idx,
@@ -118,14 +120,15 @@ class PatchHybridEP(Patch):
 
     def info(self, buffer: Any, hidden: int) -> BufferInfo:
         history, where = _history(buffer), (buffer.group_size, buffer.num_of_nodes, hidden, buffer.rank)
-        calls = getattr(buffer, _BUILT_WITH, {}) | history.calls
-        return BufferInfo(self.transport, *where, {FUSED: history.fused}, calls)
+        calls = {name: value for name, value in zip(_CALLS, history.calls, strict=False) if value > 0}
+        return BufferInfo(self.transport, *where, {FUSED: history.fused}, getattr(buffer, _BUILT_WITH, {}) | calls)
 
 
 def _read(config: Any, names: Sequence[str]) -> Values:
-    return tuple(getattr(config, name) for name in names)
+    return operator.attrgetter(*names)(config)
 
 
+@functools.cache
 def _chunks(pair: Pair) -> Values:
     return pair.dispatch.chunk, pair.combine.chunk
 
@@ -154,19 +157,15 @@ def _dispatch(buffer: Any, call: Call, proceed: Callable[[], Any], pair: Pair | 
     """Make a fresh dispatch on a pair, or on the framework's own settings as far as a captured graph allows."""
     history = _history(buffer)
     chunks = _chunks(pair) if pair else _own_chunks(buffer)
-    pinned = history.captured and bool(history.ran) and chunks != history.chunks
-    if pinned:
-        chunks = history.chunks
+    if chunks != history.chunks and history.captured and history.ran:
+        pair = _with_chunks(pair or _own(buffer), history.chunks)
+        _unfuse("dispatch", call, history.chunks)
     elif chunks != history.chunks:
         history.left.add(history.chunks)
         history.chunks = chunks
-    if pair:
-        history.ran.add(pair)
-    elif not pinned:
+    if pair is None:
         return proceed()
-    if pinned:
-        pair = _with_chunks(pair or _own(buffer), chunks)
-        _unfuse("dispatch", call, chunks)
+    history.ran.add(pair)
     buffer.update_template_config = functools.partial(steer, buffer, buffer.update_template_config, pair)
     try:
         return proceed()

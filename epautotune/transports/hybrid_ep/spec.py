@@ -10,21 +10,9 @@ from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
 from epautotune.space.stated import Imported, Stated
-from epautotune.space.target import (
-    FP8_BLOCK,
-    GPU_SMS,
-    NUM_SMS,
-    Axes,
-    Kernels,
-    Knob,
-    Options,
-    Rule,
-    Rules,
-    Table,
-    Target,
-)
+from epautotune.space.target import FP8_BLOCK, NUM_SMS, Axes, Kernels, Knob, Options, Rule, Rules, Table, Target
 from epautotune.transports import deepep_limits as limits
-from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
+from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
 from epautotune.transports.installed import Installed, pristine
 
 CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}

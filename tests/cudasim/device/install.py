@@ -128,6 +128,8 @@ _TORCH_CUDA = {
     "is_current_stream_capturing": lambda: streams.capture is not None,
     "is_initialized": lambda: context.initialized,
     "mem_get_info": _mem_get_info,
+    "memory_allocated": lambda device=None: 0,
+    "memory_reserved": lambda device=None: 0,
     "set_device": _set_device,
     "stream": streams.on_stream,
     "synchronize": streams.synchronize,
