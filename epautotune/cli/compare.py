@@ -15,7 +15,7 @@ from rich.console import Console
 
 from epautotune.cli.options import positive
 from epautotune.compare.launch import VARIABLE, launch
-from epautotune.compare.race import LEADERS, LEAST_STEPS, STEPS, Steps, race, step_time
+from epautotune.compare.race import LEAST_STEPS, STEPS, Steps, race, step_time
 from epautotune.compare.record import PLACEHOLDER, Launch, Launches, Leader, describe_launches, failure, label
 from epautotune.config.values import nearest
 from epautotune.errors import InputError, RunError
@@ -27,7 +27,7 @@ from epautotune.results.format import parse_record, read_document
 from epautotune.results.summary import step_duration
 
 MAX_COMBINATIONS, MAX_STEPS = 64, 10_000
-_REPEATS = 3 * LEADERS  # launches, in a usual comparison
+_REPEATS = 8  # launches, in a usual comparison
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

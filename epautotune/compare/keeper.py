@@ -1,6 +1,6 @@
 """Runs a command, and kills all that it started: when it ends, on SIGTERM, or when this process's parent dies.
 
-Only SIGKILL reaches the job, so that no handler saves a checkpoint. The exit code is the command's, as a shell gives it.
+Only SIGKILL reaches the job, so that no handler saves a checkpoint. The exit code is the command's.
 """
 
 import contextlib

@@ -22,8 +22,8 @@ _SITE = Path(__file__).parents[1] / "frameworks" / "site"
 _POLL_S, _LOOK_S = 0.05, 2.0
 _FIRST_WAIT_S = 90  # stands for the longest wait for a step, until one is known
 _BUSY = 8  # times the patience, for a launch that computes or prints, as one that compiles does
-_OUT_OF_MEMORY = re.compile(r".*(out of memory|MemoryError|oom[-_]kill|_ALLOC_FAILED).*", re.IGNORECASE)
-_ERROR = re.compile(r"\w*(Error|Exception): .*|.*\berror: .*")
+_OUT_OF_MEMORY = re.compile(r"^.*(out of memory|MemoryError|oom[-_]kill|_ALLOC_FAILED).*", re.IGNORECASE)
+_ERROR = re.compile(r"\b\w*(Error|Exception): .*|^.*\berror: .*")
 _NO_STEPS = (
     "If the job does train, see that its Python has epautotune, that it keeps PYTHONPATH and can write to the log's "
     "folder, and that it steps a torch optimizer or calls epautotune.step()"
@@ -91,10 +91,8 @@ def _failure(code: int, lines: int, log: str) -> tuple[Status, str]:
     rows = [row[:500] for row in log.splitlines()]
     memory, error = (next(filter(None, map(pattern.search, rows)), None) for pattern in (_OUT_OF_MEMORY, _ERROR))
     said = f": {found[0].strip()}" if (found := memory or error) else ""
-    return (
-        "out of memory" if memory else "crashed",
-        f"it {describe_exit(128 - code if 128 < code < 160 else code)}{said}",
-    )
+    ended = describe_exit(128 - code if 128 < code < 160 else code)  # a shell's code for a signal
+    return "out of memory" if memory else "crashed", f"it {ended}{said}"
 
 
 def launch(

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from epautotune.search.judge import LOOKS, paired_gain
 
 STEPS, WARMUP_STEPS, LEAST_STEPS = 30, 8, 4
-LEADERS, ROUNDS = 3, 9
+_LEADERS, _ROUNDS = 2, 9
+_LEAST_ROUNDS = 3  # for a win. The interval of two is too wide to say how much is gained
 _STILL_WARMING = 1.1  # times the steps that follow
 _REACH = 0.02  # how far behind one launch can be by chance
-# Two-sided. The first rounds ask for more, as they also choose among the leaders.
+# Two-sided. The first test asks for more, as a third of its rounds also chose the leader.
 _EARLY_CONFIDENCE, _CONFIDENCE = 0.99, 0.97
 _NEGLIGIBLE = 0.01  # a gain this small is not worth more launches
 
@@ -63,7 +64,7 @@ def race(count: int, launch: Callable[[int, Steps], Steps]) -> Outcome:
             ratios[index] = [_ratio(steps_s, first)]
             best = steps_s if len(steps_s) >= len(best) and _ratio(steps_s, best) < 1 else best
     gains: dict[int, tuple[float, float, float]] = {}
-    while leaders := _leading(ratios, [1.0])[:LEADERS]:
+    while leaders := _leading(ratios, [1.0])[:_LEADERS]:
         if (winner := _rounds(leaders, ratios, gains, first, launch)) is not None:
             return Outcome(winner, gains)
     return Outcome(0, gains)
@@ -85,7 +86,7 @@ def _rounds(
 ) -> int | None:
     """Repeat the leaders and the baseline, and return the winner. None if the leaders fail: others get their turn."""
     baseline = [1.0]
-    for turn in range(1, ROUNDS + 1):
+    for turn in range(1, _ROUNDS + 1):
         for index in [0, *leaders][:: 1 if turn % 2 else -1]:  # which cancels drift
             if steps_s := launch(index, ()):
                 (ratios[index] if index else baseline).append(_ratio(steps_s, first))
@@ -94,10 +95,10 @@ def _rounds(
                 gains.pop(index, None)
         if not (alive := {index: ratios[index] for index in leaders if index in ratios}):
             return None
-        confidence = _EARLY_CONFIDENCE if turn <= LEADERS else _CONFIDENCE
+        confidence = _EARLY_CONFIDENCE if turn <= _LEAST_ROUNDS else _CONFIDENCE
         gains |= {index: paired_gain(own[-turn:], baseline[1:], confidence) for index, own in alive.items()}
-        leaders = _leading(alive, baseline)[: max(LEADERS - turn, 1)]
-        if leaders and gains[leaders[0]][1] > 0:
+        leaders = _leading(alive, baseline)[:1]  # one round settles which of them goes on
+        if leaders and turn >= _LEAST_ROUNDS and gains[leaders[0]][1] > 0:
             return leaders[0]
         if not leaders or (turn > 1 and gains[leaders[0]][0] < _NEGLIGIBLE):
             break
