@@ -71,7 +71,7 @@ def _losses(benchmark: Benchmark) -> list[str]:
             f"The winner loses to the {benchmark.reference} at the job's own {counted(own.num_tokens, 'token')}. "
             "Do not use these settings: run `epautotune tune CONFIG --force`."
         )
-    if benchmark.recorded_us and (shortfall := benchmark.shortfall(0)):
+    if benchmark.recorded_us and benchmark.ranks and (shortfall := benchmark.shortfall(0)):
         lines.append(f"Something has changed: {shortfall}. Run `epautotune doctor` on these nodes.")
     if tokens := lost_to("all-to-all", benchmark.points):
         remedy = " If your job runs there, you may not need DeepEP." * (not benchmark.result.transport.plain)

@@ -109,12 +109,12 @@ class Benchmark(Record):
         if not self.result.chosen_in_steps:
             gain = self.gain.value if self.gain else 0
             return f"the gain over the baseline is {gain:.2%}" * (gain < least)
-        if not (self.recorded_us and (now := self.main_point.timing("tuned", "transfer"))):
+        # Not the sum of each call's slowest rank, which is more than a tune records. Interference only slows a round.
+        rounds_us = sorted(map(max, zip(*(rank.samples_us for rank in self.ranks), strict=False)))
+        if not (self.recorded_us and rounds_us):
             return "the step winner has no recorded time on this shape to be judged by. Leave CONFIG out"
-        slower = now.p25_us > self.recorded_us * (1 + max(abs(least), DRIFT))
-        return (
-            f"the step winner's transfers take {now.time_us / self.recorded_us - 1:.0%} longer than recorded" * slower
-        )
+        excess = rounds_us[len(rounds_us) // 4] / self.recorded_us - 1
+        return f"the step winner's transfers take {excess:.0%} longer than recorded" * (excess > max(abs(least), DRIFT))
 
 
 def result_of(record: Result | Benchmark) -> Result:

@@ -11,7 +11,7 @@ from epautotune.config.load import load_config
 from epautotune.results.format import Traffic, load_result
 from epautotune.space.target import Workload
 from tests.bench.test_withdrawal import WINNERS, Cached
-from tests.reports.examples import benchmark, full_result, minimal_result, step_result, workload
+from tests.reports.examples import benchmark, full_result, minimal_result, rank_times, step_result, workload
 from tests.support.command import epautotune
 from tests.support.deep_ep_env import CallLog, double_env
 
@@ -63,10 +63,11 @@ def test_no_shape_anywhere_is_refused(timed):
 
 @pytest.mark.parametrize(
     ("recorded", "least", "passes"),
-    [(3600, 0.05, True), (3300, 0, True), (3000, 0.05, False), (3000, 0.2, True), (None, 0.05, False)],
+    [(3600, 0.05, True), (3400, 0, True), (3000, 0.05, False), (3000, 0.25, True), (None, 0.05, False)],
 )
 def test_it_may_lose_to_the_baseline_but_not_to_its_own_record(recorded, least, passes):
-    found = benchmark({4096: (900, 400, 2000)}, result=step_result(), recorded_us=recorded)
+    ranks = rank_times([0, 600], base_us=3000)
+    found = benchmark({4096: (900, 400, 2000)}, result=step_result(), recorded_us=recorded, ranks=ranks)
     assert (not found.shortfall(least)) == passes
 
 
