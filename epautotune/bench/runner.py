@@ -70,9 +70,14 @@ def point_of(workload: Workload, traffic: Traffic, ranks: Sequence[Samples]) -> 
         value, low, high = paired_gain(slowest["tuned"][scope], samples)
         return Gain(value=value, low=low, high=high, rounds=len(samples))
 
-    timings = {variant: {scope: timing(scope, own[scope]) for scope in own} for variant, own in slowest.items()}
-    gains = {one: {scope: gain(scope, own[scope]) for scope in own} for one, own in slowest.items() if one != "tuned"}
-    return Point(num_tokens=workload.num_tokens, traffic=traffic, timings=timings, gains=gains)
+    return Point(
+        num_tokens=workload.num_tokens,
+        traffic=traffic,
+        timings={variant: {scope: timing(scope, own[scope]) for scope in own} for variant, own in slowest.items()},
+        gains={
+            one: {scope: gain(scope, own[scope]) for scope in own} for one, own in slowest.items() if one != "tuned"
+        },
+    )
 
 
 def estimate_of(config: Config, result: Result, point: Point, world_size: int) -> Estimate:

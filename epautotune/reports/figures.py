@@ -22,7 +22,7 @@ def _step_marks(result: Result, role: str | None = None) -> list[Mark]:
 def _step_figure(result: Result) -> Figure | None:
     series = [Series("finalist", "curve", _step_marks(result))]
     series += [Series(role, role, _step_marks(result, role), joined=False) for role in ("baseline", "winner")]
-    caption = "A bar is the interval of the difference from the baseline. The axis does not start at zero."
+    caption = "A bar is the interval of the difference from the baseline. The axis need not start at zero."
     return time_figure("Step time against SMs", series, "SMs", caption, from_zero=False)
 
 

@@ -96,9 +96,11 @@ def leaves(value, path=()):
 @pytest.mark.parametrize("odd", [None, 0, 1e-320, 10**15, 10**400, [], {}], ids=lambda odd: str(odd)[:8])
 def test_no_odd_value_gives_a_traceback(tmp_path, odd, monkeypatch):
     monkeypatch.setattr("epautotune.cli.report.print_report", lambda *_: None)  # it only lays out text, slowly
-    result = full_result(trials=full_result().trials[:2], ranks=[])
+    breakdown = {"transfer_share": 0.2, "wait_share": 0.1, "advice": "gc", "advice_share": 0.1}
+    result = full_result(trials=full_result().trials[:2], ranks=[], breakdown=breakdown)
     estimate = {"layer_passes": 2, "saved_ms_per_step": 1}
     extras = {"ranks": rank_times([0, 0], samples=3), "links": {"rdma_gbs": 50}, "estimate": estimate}
+    extras["recorded_us"] = 5
     document = json.loads(benchmark({4096: (1, 2, 3)}, result=result, **extras).to_json())
     codes = set()
     for *parents, last in filter(None, leaves(document)):
