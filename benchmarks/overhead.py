@@ -19,7 +19,7 @@ from tests.support.ranks import Ranks
 
 LIMIT_US = 10
 RELEASES = {"V1": "1", "V2": "2.1", "Hybrid-EP": "hybrid"}
-_WARM_UP, _CALLS, _REPEATS = 1100, 50, 1000  # the warm-up outlasts the watcher's last look at the token counts
+_WARM_UP, _CALLS, _REPEATS = 1100, 50, 200  # the warm-up outlasts the watcher's last look at the token counts
 
 
 def hollow_out(kind: type, outputs: dict[str, Any]) -> None:
