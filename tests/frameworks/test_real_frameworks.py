@@ -60,7 +60,7 @@ class Job(NamedTuple):
         assert len(self.events("buffer")) == num_ranks
 
     def assert_ended_on(self, result, num_ranks):
-        """For a start from the cache, which first checks the winners with calls of its own."""
+        """For a start from the cache, which checks the winners first, or a stage that is first sent zeros."""
         calls = self.events("dispatch", "combine")
         last = {(call["pid"], call["event"], call["cached"], call["with_topk"]): call for call in calls}
         assert_winners(list(last.values()), result, num_ranks)
@@ -88,6 +88,7 @@ def launch(folder, framework, release, num_ranks, *args, code=0, slow=(), ms=50,
             text=True,
         )
     output = finish(process, code, timeout_s=600).stdout
+    print(output)  # which pytest shows after a failure
     assert log.events("violation") == []
     return Job(output, log, process.pid)
 
@@ -169,7 +170,7 @@ def titan(framework, config):
 
 
 def assert_tuned_once(job, planted, num_ranks):
-    job.assert_trained_with(planted.optimum, num_ranks)
+    job.assert_ended_on(planted.optimum, num_ranks)
     job.assert_loss_fell()
     assert len(job.tuners()) == 2
 
