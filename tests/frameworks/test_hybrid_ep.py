@@ -216,7 +216,9 @@ def on_a_ragged_build(scene, cache, env, search):
             return plain(buffer, **{k: v[places] if torch.is_tensor(v) else v for k, v in call.items()})
 
         deep_ep.HybridEPBuffer.dispatch_with_permute = padding
-        epautotune.enable({"deepep": {"cache_dir": str(cache), "search": search, "autotune_warmup": 1, "autotune_repeat": 2}})
+        epautotune.enable(
+            {"deepep": {"cache_dir": str(cache), "search": search, "autotune_warmup": 1, "autotune_repeat": 2}}
+        )
         try:
             scene()
         finally:

@@ -198,9 +198,9 @@ def test_torchtitan_02_with_a_dense_pipeline_stage_under_run_and_then_with_its_t
 
 def test_torchtitan_02_with_its_table_under_run_compares_finalists_in_its_own_steps(tmp_path):
     table = write_switch(tmp_path, ON_V1.search)
-    table["search"] = ON_V1.search | {"max_steps": 20}
-    command = "epautotune", "run", "-m", *titan_02(tmp_path, table), "--training.steps=24", "--job.dump_folder=dump"
-    job = launch(tmp_path, "torchtitan-0.2", "2.1", 2, *command, slow=[{"num_sms": 20}], ms=200)
+    table["search"] = ON_V1.search | {"max_steps": 40}
+    command = "epautotune", "run", "-m", *titan_02(tmp_path, table), "--training.steps=44", "--job.dump_folder=dump"
+    job = launch(tmp_path, "torchtitan-0.2", "2.1", 2, *command, slow=[{"num_sms": 20}], ms=100)
     job.assert_loss_fell()
     result = load_result(tmp_path / "dump" / "epautotune.json")
     assert (result.steps.final, result.steps.stopped) == (True, None)
