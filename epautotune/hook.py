@@ -10,10 +10,11 @@ from epautotune.cluster.job import destroy_groups, temporary_groups
 from epautotune.config.load import ConfigSource, load_config
 from epautotune.config.schema import Config, is_disabled
 from epautotune.errors import InputError
+from epautotune.live.breakdown import posted_breakdown
 from epautotune.live.decider import posted_verdict
 from epautotune.live.selector import Selector, home_of, judged, shape_key, with_choice
 from epautotune.results.format import Result, Steps
-from epautotune.results.summary import values
+from epautotune.results.summary import breakdown_values, values
 from epautotune.space.target import check_shape
 from epautotune.state import STATE
 from epautotune.transports.protocol import Backend, open_backend
@@ -81,10 +82,9 @@ def _start_group(session: Session, compares: bool) -> Result:
     if result.source == "default" and result.tuning is None:  # and their default too
         result = build_result(group, backend.target, config, Findings(warnings=result.warnings))
     STATE.backend, STATE.layer = backend, Selector(group.device, result, result.pair)
-    if tuned:
+    STATE.layer.fix(result, result.pair)
+    if trains and session.start:
         STATE.guard(STATE.layer, session, tuned)
-    else:
-        STATE.layer.fix(result, result.pair)
     session.announce(result, tuned)
     return result
 
@@ -152,9 +152,11 @@ def metrics() -> dict[str, float | str]:
         result, state = judged(result, verdict) if verdict else (with_choice(result, home_of(result), Steps()), "home")
     if result is None:
         return {}
-    found = values(result)
+    breakdown = STATE.job.sampler.breakdown if STATE.job else posted_breakdown() if state and not selectors else None
+    found = values(result.model_copy(update={"breakdown": breakdown}))
     if not ours:  # the framework runs settings of its own
         found = {name: found[name] for name in ("source", "backend", "gain", "tuning_s", "warnings") if name in found}
+        found |= {name: value for name, value in breakdown_values(breakdown).items() if value is not None}
     return {f"epautotune/{name}": value for name, value in (found | ({"state": state} if state else {})).items()}
 
 

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -12,12 +12,15 @@ from torch import Tensor
 from epautotune.cluster.channel import job_store
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
-from epautotune.live.decider import Lead
-from epautotune.live.selector import Selector
+from epautotune.live.breakdown import Sampler
+from epautotune.live.selector import Job, Selector
 from epautotune.results.format import Result
 from epautotune.space.settings import Pair
 from epautotune.transports.protocol import Backend
+from epautotune.tuning.deaths import MARK
 from epautotune.tuning.session import Session
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -30,30 +33,40 @@ class _State:
     handles: dict[int, Any] = field(default_factory=dict)  # live dispatches, by id
     recorder: Callable[[Tensor], None] | None = None  # is shown the topk_idx of every forward dispatch
     on_shutdown: list[Callable[[], None]] = field(default_factory=list)
-    _lead: tuple[Lead, dist.Store | None] | None = None  # with the store that it uses
+    job: Job | None = None  # once something trains
+    _store: dist.Store | None = None  # that `job` uses
 
-    def guard(self, selector: Selector, session: Session, tuned: Result) -> None:
-        """Have the job's steps choose among a result's finalists. Every rank of the session calls this."""
-        orders, lead = session.orders(), None
-        if orders.leads:
-            store = job_store() if dist.is_initialized() else None
-            if self._lead and self._lead[1] is not store:  # the job has recovered on a new process group
-                self._lead[0].close()
-                self._lead = None
-            self._lead = self._lead or (Lead(session.group.device), store)
-            lead = self._lead[0]
-        selector.guard(session, tuned, orders, lead)
-        atexit.unregister(self.end_steps)
-        atexit.register(self.end_steps)
+    def guard(self, selector: Selector, session: Session, tuned: Result | None) -> None:
+        """Follow the job's steps, and have them choose among the finalists of `tuned`. For all ranks of a session."""
+        store, group = job_store() if dist.is_initialized() else None, session.group
+        if self.job and self._store is not store:  # the job has recovered on a new process group
+            self.job.close()
+            self.job = None
+        if self.job is None:
+            sampler = Sampler(group.device, session.expert_ranks, group.channel.rank, session.start)
+            self.job, self._store = Job(group.device, sampler), store
+            atexit.unregister(self.end_steps)
+            atexit.register(self.end_steps)
+        selector.follow(self.job, session)
+        if tuned:
+            selector.guard(tuned, session.orders())
 
     def end_steps(self) -> None:
         """Send every guarded shape home."""
         atexit.unregister(self.end_steps)
         for selector in filter(None, (self.layer, *self.selectors.values())):
             selector.close()
-        if self._lead:
-            self._lead[0].close()
-        self._lead = None
+        if self.job:
+            self.job.close()
+        self.job = self._store = None
+
+    def transfer(self, make: Callable[[], T], buffer: Any = None, rows: Callable[[T], int] = lambda _: 0) -> T:
+        """Make one of DeepEP's calls. `rows` counts what it has received."""
+        try:
+            return self.job.sampler.timed(make, buffer, rows) if self.job and self.job.sampler.sampling else make()
+        except RuntimeError:
+            MARK.note(failed=True)
+            raise
 
     def active(self) -> tuple[Backend, Pair]:
         if self.backend is None or self.layer is None or self.layer.pair is None:
@@ -64,8 +77,8 @@ class _State:
         return self.backend, self.layer.pair
 
     def step(self) -> None:
-        if self._lead:
-            self._lead[0].counter.mark()
+        if self.job:
+            self.job.counter.mark()
 
     @contextlib.contextmanager
     def using(self, backend: Backend, settings: Pair) -> Iterator[None]:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -116,9 +116,13 @@ class Watcher(OwnSettings):
                 shape.own = own
                 self._learn(shape, buffer, shape.call.num_tokens)
 
-    def dispatch_failed(self) -> None:
-        if self._last and not in_backward():
-            self._last.selector.failed()
+    def make(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
+        try:
+            return STATE.transfer(proceed, buffer, functools.partial(self.patch.rows_received, op, call))
+        except Exception:
+            if self._last and call.get("handle") is None and not in_backward():
+                self._last.selector.failed()
+            raise
 
     def _backward_dispatch(self, buffer: Any, call: Call) -> None:
         self._differentiated = self._differentiated or in_backward()
@@ -237,7 +241,8 @@ class Watcher(OwnSettings):
         shape.tuned_tokens, shape.serves = work.num_tokens, not (trains or server)
         shape.reviews = session.orders() if trains and not stated.num_tokens else None
         shape.theirs = result.reference.pair if result.reference and result.baseline_source != "config" else None
-        if tuned and trains:
+        if trains:
+            shape.selector.fix(result, result.pair if result.overrides_framework else None)
             STATE.guard(shape.selector, session, tuned)
             return
         result = with_choice(tuned, home_of(tuned), None) if tuned else result  # a server has no steps to show a gain

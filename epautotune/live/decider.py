@@ -121,8 +121,8 @@ class Decider:
 class Lead:
     """Follows the job's steps and plans, in a process that is the first rank of one or more expert-parallel groups."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.counter, self.notices, self._device = StepCounter(), Notices("steps"), device
+    def __init__(self, device: torch.device, counter: StepCounter) -> None:
+        self.counter, self.notices, self._device = counter, Notices("steps"), device
         self.ran: defaultdict[str, set[int]] = defaultdict(set)  # by shape: this step's finalists
         self.failure = ""  # why there is no plan
         self._board: Notices | None = None
@@ -140,8 +140,9 @@ class Lead:
     def speaks_for(self, key: str) -> bool:
         return key in self._own
 
-    def forward(self, num_tokens: int, recorded: bool) -> None:
-        if (tokens := self.counter.forward(num_tokens, recorded)) is None:
+    def begin(self, tokens: int) -> None:
+        """Note the start of a step, and the tokens of the one before."""
+        if not (self._board or self._shapes):
             return
         ran, self.ran = self.ran, defaultdict(set)
         try:
@@ -187,10 +188,6 @@ class Lead:
         if step == now and this != following:
             return Plan(this, 1, Verdict(*verdict))
         return Plan(following, now + 2 + quiet - step, Verdict(*verdict))
-
-    def close(self) -> None:
-        self.counter.close()
-        self.notices.withdraw()
 
 
 def posted_verdict(key: str) -> Verdict | None:

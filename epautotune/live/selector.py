@@ -8,12 +8,16 @@ for the device.
 import functools
 import statistics
 from collections import deque
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from epautotune.cluster.channel import Orders
+from epautotune.live.breakdown import Sampler
 from epautotune.live.decider import Lead, Shape, Verdict
+from epautotune.live.steps import StepCounter
 from epautotune.log import logger
 from epautotune.results.cache import digest_of
 from epautotune.results.format import Choice, Result, Steps
@@ -41,6 +45,30 @@ class Order(NamedTuple):
     doubt: str = ""  # why it is home, whatever the verdict
 
 
+class Job:
+    """What the selectors of one process share: its steps, the sample of its calls, and its part as a group's lead."""
+
+    def __init__(self, device: torch.device, sampler: Sampler) -> None:
+        self.counter, self.sampler = StepCounter(), sampler
+        self.lead = Lead(device, self.counter)
+        self.listeners: list[Callable[[], None]] = []  # for a new breakdown
+
+    def forward(self, num_tokens: int, recorded: bool) -> None:
+        if self.sampler.sampling:
+            self.sampler.arrive()
+        if (tokens := self.counter.forward(num_tokens, recorded)) is None:
+            return
+        self.lead.begin(tokens)
+        if self.sampler.begin(self.counter.step):
+            for listener in self.listeners:
+                listener()
+
+    def close(self) -> None:
+        self.counter.close()
+        self.sampler.close()
+        self.lead.notices.withdraw()
+
+
 class Selector:
     """Holds one shape's settings on one rank. Every rank of the group tells it of the same calls."""
 
@@ -56,6 +84,7 @@ class Selector:
         self._after_backward = self._blamed = False
         self._orders: Orders | None = None
         self._planner: _Planner | None = None
+        self._job: Job | None = None
 
     def fix(self, result: Result | None, pair: Pair | None) -> None:
         """Run `pair` for good, from the first dispatch at which no pass can be recomputed."""
@@ -63,8 +92,22 @@ class Selector:
         self.state = "away" if result and pair and pair.num_sms != (result.reference or result).pair.num_sms else "home"
         self.pair = self.pair if self.forwards else pair
 
-    def guard(self, session: Session, tuned: Result, orders: Orders, lead: Lead | None) -> None:
-        """Start at home, and follow the guard. `lead` is given on the group's first rank."""
+    def follow(self, job: Job, session: Session) -> None:
+        """Tell the job of this shape's calls, and keep its breakdown with the result."""
+        if job is not self._job:
+            job.listeners.append(self._save)
+        self._job, self._session = job, session
+
+    def _save(self) -> Path | None:
+        """Rewrite the result's file, on the one rank that speaks for this shape."""
+        assert self._job is not None and self.result is not None
+        if not (self._planner.speaks if self._planner else self._session.announced):
+            return None
+        return self._session.save(self.result.model_copy(update={"breakdown": self._job.sampler.breakdown}))
+
+    def guard(self, tuned: Result, orders: Orders) -> None:
+        """Start at home, and obey the guard of the job that it follows."""
+        assert self._job is not None
         self._tuned, self._home = tuned, home_of(tuned)
         self._pairs = [finalist.pair for finalist in tuned.finalists]
         self._heard: tuple[Verdict | None, str] = None, ""
@@ -74,30 +117,33 @@ class Selector:
             self.result = with_choice(tuned, 0, Steps(final=True, stopped=_NO_TURNS))
             return
         self._orders, self._order = orders, Order(self._home, self.forwards + 2)
-        self._planner = _Planner(session, tuned, lead) if lead else None
+        self._planner = _Planner(self._session, tuned, self._job.lead, self._save) if orders.leads else None
 
     def backward(self, recomputes: bool) -> None:
         """Count a dispatch of a backward pass, or of a recomputation."""
         self.calls += 1
         self._recomputes, self._after_backward = self._recomputes or recomputes, True
         self.open = max(self.open - (not recomputes), 0)
+        if self._job:
+            self._job.counter.backward(recomputes)
         if self._planner:
-            self._planner.backward(recomputes)
+            self._planner.calls += 1
 
     def forward(self, num_tokens: int, recorded: bool) -> None:
         """Count a forward dispatch, and set `pair` for it. `recorded` says that autograd may run it backward."""
         self.forwards += 1
         self.calls += 1
+        if self._job and is_capturing(self._device):  # where even a look at an event is an error
+            self._freeze()
+        elif self._job:
+            self._job.forward(num_tokens, recorded)
         if self._planner:
-            self._planner.forward(num_tokens, recorded, self._after_backward)
-        if self._orders:
-            if is_capturing(self._device):
-                self._freeze()
-            elif self.forwards >= self._order.listen_at or (self._order.eager and self._after_backward):
-                self._listen(self._orders)
+            self._planner.forward(self._after_backward)
+        if self._orders and (self.forwards >= self._order.listen_at or (self._order.eager and self._after_backward)):
+            self._listen(self._orders)
         if self.pair is not self._wanted and (not self.open or self._recomputes is False):
             self.pair = self._wanted
-        if self.pair is not self._noted:
+        if self.pair is not self._noted or MARK.failed:
             self._note()
         if self._planner:
             self._planner.ran(self._finalist if self.pair is self._wanted else -1)
@@ -116,8 +162,6 @@ class Selector:
     def failed(self) -> None:
         """Take back the count of a forward dispatch that raised, as the other ranks may not have made it."""
         self.forwards -= 1
-        self._noted = False
-        MARK.note(failed=True)
 
     def _listen(self, orders: Orders) -> None:
         given = orders.agree(self._planner and self._planner.order(self.forwards, self._finalist, self._home))
@@ -132,8 +176,9 @@ class Selector:
 
     def _freeze(self) -> None:
         """Capture at home. A graph's replays are not seen, and cannot be changed."""
-        self._hear(self._heard[0], _CAPTURED)
-        self.pair = self._wanted = self._pairs[self._home]
+        if self._orders:
+            self._hear(self._heard[0], _CAPTURED)
+            self.pair = self._wanted = self._pairs[self._home]
         self._orders = self._planner = None
 
     def _hear(self, verdict: Verdict | None, doubt: str) -> None:
@@ -160,11 +205,12 @@ class Selector:
 class _Planner:
     """On a group's lead: turns the decider's plans into orders, and keeps the log and the files up to date."""
 
-    def __init__(self, session: Session, tuned: Result, lead: Lead) -> None:
+    def __init__(self, session: Session, tuned: Result, lead: Lead, save: Callable[[], Path | None]) -> None:
+        self._save, self._stopped = save, False
         self._session, self._tuned, self._lead, self._key = session, tuned, lead, shape_key(tuned)
         self._step = lead.counter.step
         self._lengths = deque[int](maxlen=9)  # of the latest steps, in forward dispatches
-        self._forwards = self._calls = self._turns = 0  # so far in this step; turns are from backward to forward
+        self._forwards = self.calls = self._turns = 0  # so far in this step; turns are from backward to forward
         self._ends_on_backward = False
         self._said: set[object] = set()
         self._last: Verdict | None = None
@@ -176,7 +222,7 @@ class _Planner:
         return Shape(
             self._key,
             [finalist.pair.num_sms for finalist in tuned.finalists],
-            [(finalist.time_us or 0) / 1e6 * self._calls / 2 for finalist in tuned.finalists],
+            [(finalist.time_us or 0) / 1e6 * self.calls / 2 for finalist in tuned.finalists],
             home,
             not tuned.transport.switches_freely(tuned.finalists[0].pair, tuned.finalists[home].pair),
             head_start,
@@ -184,18 +230,18 @@ class _Planner:
             tuned.transport.compiles,
         )
 
-    def backward(self, recomputes: bool) -> None:
-        self._calls += 1
-        self._lead.counter.backward(recomputes)
+    @property
+    def speaks(self) -> bool:
+        """Tell whether this is the job's one rank that logs and saves what becomes of the shape."""
+        return bool(self._session.cache) and (self._lead.speaks_for(self._key) or self._stopped)
 
-    def forward(self, num_tokens: int, recorded: bool, after_backward: bool) -> None:
-        self._lead.forward(num_tokens, recorded)
+    def forward(self, after_backward: bool) -> None:
         if self._step != self._lead.counter.step and self._forwards:
             self._lengths.append(self._forwards)
-            self._forwards, self._calls, self._ends_on_backward = 0, 0, after_backward
+            self._forwards, self.calls, self._ends_on_backward = 0, 0, after_backward
         self._step = self._lead.counter.step
         self._forwards += 1
-        self._calls += 1
+        self.calls += 1
         self._turns += after_backward
 
     def ran(self, finalist: int) -> None:
@@ -229,7 +275,7 @@ class _Planner:
             self._last = verdict
             if steps.final or not last or verdict.leader != last.leader:
                 session.cache.store_head_start(verdict.leader, steps)
-            path = session.save(result) if steps.final or verdict.comparison > 1 else None
+            path = self._save() if steps.final or verdict.comparison > 1 else None
             if steps.final and self._is_news(verdict.comparison):
                 logger.info("%s. %s Saved to %s", where, describe(steps), path or "no file")
             elif verdict.comparison > 1 and self._is_news(-verdict.comparison):
@@ -237,8 +283,9 @@ class _Planner:
         elif steps.stopped and self._is_news(steps.stopped) and self._lead.notices.is_first(steps.stopped):
             say = logger.info if steps.stopped == _LONG_STEP else logger.warning
             say("%s, the job's own count, until steps can be timed: %s", where, steps.stopped)
-            if session.cache and not last and steps.stopped != _LONG_STEP:
-                session.save(result)
+            if not last and steps.stopped != _LONG_STEP:
+                self._stopped = True  # before any rank came to speak for the shape
+                self._save()
 
     def _is_news(self, what: object) -> bool:
         news = what not in self._said

@@ -4,6 +4,7 @@ import time
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -17,11 +18,11 @@ _NEVER = -1
 class Moment:
     """When the device reaches this point. The host runs ahead, and its clock would blur a step into the next."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: Any = None) -> None:
         self._host_s = time.perf_counter()
         self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
         if self._event:
-            self._event.record()
+            self._event.record(stream)
 
     def has_passed(self) -> bool:
         return self._event is None or self._event.query()

@@ -5,6 +5,7 @@ dispatch to combine, and whose gradient leads back. Without it autograd skips bo
 experts did not run, and inductor deletes a call that returns no rows.
 """
 
+import functools
 import itertools
 import weakref
 from typing import Any, NamedTuple, NoReturn
@@ -124,7 +125,8 @@ def dispatch(
         _check_ids(topk_idx, local_experts * work.num_ranks)
         topk_idx = _spread(topk_idx, local_experts, work.local_experts)
         backend.expect(settings.combine)
-        got = backend.dispatch(payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch).wait()
+        sent = payload, topk_idx.contiguous(), topk_weights.contiguous(), settings.dispatch
+        got = STATE.transfer(lambda: backend.dispatch(*sent).wait(), rows=lambda got: len(got.topk_idx))
     except InputError as error:  # which comes before anything is sent
         refuse(str(error), peers.last_call, counted=True)
     except RuntimeError:
@@ -164,7 +166,8 @@ def dispatch_backward(
     backend, settings, route, _ = look_up(ticket)
     # A transport may sum each slot over all ranks, so only the owner of the slot's expert may fill it.
     grad_weights = grad_weights.masked_fill(recv_topk_idx < 0, 0).contiguous()
-    rows, weights = backend.combine(_on_wire(grad_x, backend), route, settings.combine, grad_weights).wait()
+    sent = _on_wire(grad_x, backend)
+    rows, weights = STATE.transfer(lambda: backend.combine(sent, route, settings.combine, grad_weights).wait())
     return rows.to(grad_x.dtype), weights
 
 
@@ -202,7 +205,8 @@ def combine_start(x: Tensor, ticket: Tensor, overlap: bool) -> Tensor:
             f"combine: expert_output is {list(x.shape)}, and the handle's dispatch delivered {list(shape)}. "
             "Sum the outputs of a row's experts into one row, in the order of recv_x."
         )
-    return issue(backend.combine(_on_wire(x, backend), route, settings.combine, overlap=overlap))
+    start = functools.partial(backend.combine, _on_wire(x, backend), route, settings.combine, overlap=overlap)
+    return issue(STATE.transfer(start, getattr(backend, "buffer", None) if overlap else None))
 
 
 @combine_start.register_fake
@@ -227,7 +231,8 @@ def combine_backward(grad: Tensor, ticket: Tensor, num_rows: int) -> tuple[Tenso
     backend, settings, route, _ = look_up(ticket)
     if STATE.layer:
         STATE.layer.backward(recomputes=False)
-    rows = backend.redispatch(_on_wire(grad, backend), route, settings.dispatch).wait()
+    sent = _on_wire(grad, backend)
+    rows = STATE.transfer(lambda: backend.redispatch(sent, route, settings.dispatch).wait())
     return rows.to(grad.dtype), grad.new_zeros(1, dtype=torch.float32)
 
 

@@ -20,6 +20,7 @@ from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
 
 _SETTINGS = "_epautotune_settings"  # on a handle: its later calls' arguments by op, empty for the framework's own
+_BOUNDS = ("num_worst_tokens", "num_permuted_tokens", "num_dispatched_tokens", "non_blocking")
 
 Call = dict[str, Any]  # a method's arguments by name, however the caller passed them
 Arguments = dict[Op, Call]
@@ -67,8 +68,9 @@ class PatchPolicy:
     def before_call(self, patch: "Patch", op: Op, buffer: Any, call: Call) -> None:
         """Look at a normal-mode call, as the framework has made it."""
 
-    def dispatch_failed(self) -> None:
-        """Note that the latest fresh dispatch has raised."""
+    def make(self, op: Op, buffer: Any, call: Call, proceed: Callable[[], Any]) -> Any:
+        """Make a call, which has its settings by now."""
+        return proceed()
 
     def settings(self, info: BufferInfo) -> Pair | None:
         """Return the pair for a fresh dispatch, or None for the framework's own. Asked often, also between calls."""
@@ -221,10 +223,10 @@ class Patch(ABC):
                 arguments = self.served(buffer).by_sms.get(self.handle_sms(handle))
             if arguments:
                 call.update(arguments[op])
-            return proceed()
+            return self.policy.make(op, buffer, call, proceed)
         if choice := self.choose(buffer, call):
             call.update(choice[1][op])
-        outputs = self.noting_failure(proceed)
+        outputs = self.policy.make(op, buffer, call, proceed)
         if isinstance(outputs, tuple):  # a deferred dispatch returns an event alone
             setattr(_bearer(outputs[-2]), _SETTINGS, choice[1] if choice else {})
         return outputs
@@ -240,12 +242,12 @@ class Patch(ABC):
             call.update(arguments[op])
         return proceed()
 
-    def noting_failure(self, dispatch: Callable[[], Any]) -> Any:
-        try:
-            return dispatch()
-        except Exception:
-            self.policy.dispatch_failed()
-            raise
+    def rows_received(self, op: Op, call: Call, outputs: Any) -> int:
+        """Count the rows that a fresh dispatch has delivered. 0 where they are padded to a bound, to spare a sync."""
+        padded = call.get("do_cpu_sync") is False or any(map(call.get, _BOUNDS))
+        if op != "dispatch" or padded or call.get("handle") is not None or not isinstance(outputs, tuple):
+            return 0
+        return len(outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0])
 
     def is_recorded(self, call: Call) -> bool:
         """Tell whether autograd may run a fresh dispatch backward. FP8 rows have no gradient, but their weights do."""

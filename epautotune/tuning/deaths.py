@@ -16,8 +16,9 @@ from pathlib import Path
 
 import torch
 
+from epautotune.cluster.channel import Notices
 from epautotune.files import try_lock
-from epautotune.results.cache import Cache
+from epautotune.results.cache import Cache, digest_of
 
 MOST_DEATHS = 2
 _WIDTH = 255  # of a mark's first line, which is rewritten in place
@@ -31,6 +32,7 @@ class Mark:
     def __init__(self) -> None:
         self.suspect = ""  # why this start runs the job's own settings
         self.starts = 0  # that have ended in this process
+        self.failed = False
         self._file: int | None = None
         self._path: Path | None = None
         self._setting = self._line = ""
@@ -54,7 +56,7 @@ class Mark:
 
     def note(self, setting: str | None = None, failed: bool = False) -> None:
         """Write which of our settings would be to blame, if that has changed, and whether the latest call failed."""
-        self._setting = self._setting if setting is None else setting
+        self._setting, self.failed = self._setting if setting is None else setting, failed
         if self._path and self._file and (line := _FAILED * failed + self._setting) != self._line:
             self._line = line
             with contextlib.suppress(OSError):
@@ -62,13 +64,13 @@ class Mark:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        if self._path and (self._line.startswith(_FAILED) or _is_failing()):
+        if self._path and (self.failed or _is_failing()):
             self.note(failed=True)
         elif self._path:
             with contextlib.suppress(OSError):
                 self._path.unlink()
                 self._path.parent.rmdir()  # once it is empty
-        self.suspect, self.starts = "", self.starts + bool(self._path)
+        self.suspect, self.failed, self.starts = "", False, self.starts + 1
         self._disown()
 
     def _disown(self) -> None:
@@ -86,6 +88,11 @@ def _is_failing() -> bool:
     except RuntimeError:
         return True
     return isinstance(sys.exc_info()[1] or getattr(sys, "last_value", None), RuntimeError)
+
+
+def start_name() -> str:
+    """Name this start of the job, alike on all ranks. A restart, also in the same processes, has another name."""
+    return digest_of(Notices("start").claim(str(MARK.starts))[0])
 
 
 def suspects(cache: Cache, own: Path) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from epautotune.cluster.channel import Notices, Orders
+from epautotune.cluster.channel import Orders
 from epautotune.cluster.placement import rdma_gbps
 from epautotune.config.schema import Config
 from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
@@ -29,7 +29,7 @@ from epautotune.search.candidates import build_space
 from epautotune.space.settings import Pair, Setting
 from epautotune.transports.protocol import Backend
 from epautotune.transports.registry import hints
-from epautotune.tuning.deaths import MARK, MOST_DEATHS, suspects
+from epautotune.tuning.deaths import MARK, MOST_DEATHS, start_name, suspects
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
 from epautotune.tuning.progress import open_progress
@@ -54,6 +54,8 @@ class Session:
         self._path: Path | None = None  # on the lead: the file that the result came from
         self._unconfirmed: Result | None = None  # an entry to be confirmed before anything is searched
         self._avoided: Sequence[Setting] = ()
+        self.start = ""  # the name of this start, in a job that tunes
+        self.announced = False
 
     @functools.cached_property
     def cache(self) -> Cache | None:
@@ -75,12 +77,13 @@ class Session:
         if not deepep.autotune or deepep.result or deepep.share_gpu:
             return None
         if cache := self.cache:
-            own = cache.starts / digest_of(Notices("start").claim(str(MARK.starts))[0])
+            own = cache.starts / start_name()
             with contextlib.suppress(OSError):
                 own.parent.mkdir(parents=True, exist_ok=True)
             deaths = suspects(cache, own)
             found = str(own), MARK.suspect or (deaths[0] if len(deaths) >= MOST_DEATHS else "")
         folder, MARK.suspect = channel.broadcast(found)
+        self.start = Path(folder).name
         MARK.open(Path(folder, str(channel.rank)))
         if not MARK.suspect:
             return None
@@ -275,11 +278,15 @@ class Session:
             return self.backend
         return (buffer := group.buffer()) and group.target.transport.backend.borrow(group.target, buffer, group.device)
 
-    def orders(self) -> Orders:
-        """Return the line from this rank's expert-parallel group's first rank to the group. Waits for nobody."""
+    @property
+    def expert_ranks(self) -> list[int]:
+        """The ranks of this rank's expert-parallel group."""
         group = self.group
-        ranks = dist.get_process_group_ranks(group.process_group) if group.process_group else [group.channel.rank]
-        return group.channel.orders(ranks)
+        return dist.get_process_group_ranks(group.process_group) if group.process_group else [group.channel.rank]
+
+    def orders(self) -> Orders:
+        """Return the line from that group's first rank to the group. Waits for nobody."""
+        return self.group.channel.orders(self.expert_ranks)
 
     def save(self, result: Result) -> Path | None:
         """On the lead alone: keep a result where the user asked for it, or else in the cache."""
@@ -291,7 +298,7 @@ class Session:
         """On the lead: save the result and log it. `guarded` has the finalists that will take turns."""
         if self.cache is None:
             return
-        deepep, path = self.config.deepep, self._path
+        deepep, path, self.announced = self.config.deepep, self._path, True
         if deepep.share_gpu:
             logger.warning("ranks share one GPU, so this run checks correctness only and its timings mean nothing")
         if (asked := deepep.save_to if self.group.first else None) or (path is None and not deepep.share_gpu):

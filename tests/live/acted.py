@@ -10,12 +10,13 @@ import torch.distributed as dist
 
 from epautotune.cluster import channel
 from epautotune.config.schema import DeepEP, Search
+from epautotune.live import selector as selecting
 from epautotune.live import steps
-from epautotune.live.decider import Lead
-from epautotune.live.selector import Selector
+from epautotune.live.breakdown import Sampler
 from epautotune.results.cache import Cache
 from tests.tuning.simulated import Workers, tune
 
+CPU = torch.device("cpu")
 SEARCH = {"objective": "step", "num_sms": [8, 32], "dispatch_nvl_chunk": [16], "combine_nvl_chunk": [8]}
 
 
@@ -38,7 +39,7 @@ class Job:
 
     def __init__(self, groups=1, cost_s=overlapped, max_steps=400, **deepep):
         self.now_s, self.cost_s, self.ran, self.saved = 0.0, cost_s, [], []
-        self.store, self.optimizers, self.leads = dist.HashStore(), [], []
+        self.store, self.optimizers, self.jobs = dist.HashStore(), [], []
         self._deepep = DeepEP(search=Search(max_steps=max_steps), **deepep)
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(mock.patch.object(steps, "time", SimpleNamespace(perf_counter=lambda: self.now_s)))
@@ -46,23 +47,24 @@ class Job:
         for _ in range(groups):
             self.optimizers.append(optimizer := torch.optim.Optimizer([torch.zeros(3)], {}))
             with mock.patch.object(steps, "register_optimizer_step_post_hook", optimizer.register_step_post_hook):
-                self.leads.append(Lead(torch.device("cpu")))
+                self.jobs.append(selecting.Job(CPU, Sampler(CPU, [0], 0, "")))
         self.ranks = self.add_shape(tuned())
         self.others = []
 
     def add_shape(self, result):
         config, selectors = SimpleNamespace(deepep=self._deepep), []
-        for lead in self.leads:
-            session = SimpleNamespace(config=config, cache=Cache(self._deepep, result.key), save=self.saved.append)
-            selectors.append(Selector(torch.device("cpu")))
-            selectors[-1].guard(session, result, channel.Orders(self.store, True, 1), lead)
+        for job in self.jobs:
+            cache = Cache(self._deepep, result.key)
+            selectors.append(selecting.Selector(CPU))
+            selectors[-1].follow(job, SimpleNamespace(config=config, cache=cache, save=self.saved.append))
+            selectors[-1].guard(result, channel.Orders(self.store, True, 1))
         return selectors
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for one in (*self.ranks, *self.others, *self.leads):
+        for one in (*self.ranks, *self.others, *self.jobs):
             one.close()
         self._patches.close()
 
@@ -79,7 +81,7 @@ class Job:
                 elif call == "b":
                     selector.backward(recomputes=False)
                 elif call == "s":
-                    self.leads[group].counter.mark()
+                    self.jobs[group].counter.mark()
                 elif group != without:
                     for hook in optimizer._optimizer_step_post_hooks.values():
                         hook(optimizer, (), {})

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -92,7 +93,7 @@ def train(
     with (
         fresh_deep_ep(release, env),
         _listening() as lines,
-        mock.patch.object(live_steps, "time", SimpleNamespace(perf_counter=lambda: now[0])),
+        mock.patch.object(live_steps, "time", SimpleNamespace(perf_counter=lambda: now[0]) if cost else time),
         log.open() as calls,
     ):
         torch.manual_seed(rank)
@@ -116,7 +117,7 @@ def train(
             epautotune.step() if by_hand else optimizer.step()
             optimizer.zero_grad()
             sms.append(_sms_since(calls))
-            now[0] += COSTS_S[cost](max(sms[-1], default=1))
+            now[0] += COSTS_S[cost](max(sms[-1], default=1)) if cost else 0
             first = first or _metrics()
         dist.barrier()
         metrics = _metrics()

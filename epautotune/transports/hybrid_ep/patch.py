@@ -63,9 +63,10 @@ class PatchHybridEP(Patch):
             error = InputError(f"{age_problem(self.installed)}. Build a later commit of the branch")
             self.policy.passed_over(BufferInfo(self.transport, buffer.group_size, rank=buffer.rank), error, False)
             return proceed()
+        make = functools.partial(self.policy.make, op, buffer, call, proceed)
         if call.get("handle") is not None:
             self.policy.before_call(self, op, buffer, call)
-            return _follow(op, buffer, call, proceed)
+            return _follow(op, buffer, call, make)
         history = _history(buffer)
         history.captured = history.captured or is_capturing(call["hidden"].device)
         history.fused = bool(call.get(_FUSE["dispatch"]))
@@ -75,7 +76,7 @@ class PatchHybridEP(Patch):
             self._served[buffer] = Served(by_sms=self.served(buffer).by_sms)
         self.policy.before_call(self, op, buffer, call)
         choice = self.choose(buffer, call)
-        return self.noting_failure(lambda: _dispatch(buffer, call, proceed, choice and choice[0]))
+        return _dispatch(buffer, call, make, choice and choice[0])
 
     def check_room(self, buffer: Any, hidden: int, pair: Pair) -> None:
         history, chunks = _history(buffer), _chunks(pair)
