@@ -4,7 +4,8 @@ import time
 from typing import Any
 
 SMS = 132
-_COMPUTE_S = 0.35  # on all of them
+_COMPUTE_S = 0.2  # on all of them
+_CROWDING = 3  # far more than on a real GPU, so that the answer stands out from a busy machine's noise
 
 # For the test double: a call takes less time with more SMs, and more with chunks that are too small or too large.
 SCENARIO = {
@@ -19,4 +20,4 @@ SCENARIO = {
 def compute_beside(handle: Any) -> None:
     """Take as long as a step's compute would on the SMs that the dispatch of `handle` leaves free."""
     taken = 2 * handle[1].size(1)  # V1's handle has a column for each channel, and a channel has two SMs
-    time.sleep(_COMPUTE_S * SMS / max(SMS - taken, SMS / 8))
+    time.sleep(_COMPUTE_S * (SMS / max(SMS - taken, SMS / 2)) ** _CROWDING)

@@ -26,4 +26,5 @@ def test_the_demo_ends_on_fewer_sms_and_faster_steps(tmp_path):
     before_ms, after_ms = map(int, re.findall(r"took (\d+) ms each", done.stdout))
     assert after_ms < before_ms
     assert done.stdout.startswith("SIMULATED") and f"Steps take {result.steps.gain.value:.1%} less" in done.stdout
+    assert f"{result.breakdown.transfer_share:.0%} transfer" in done.stdout + done.stderr
     assert "Step time against SMs" in (tmp_path / "demo.html").read_text()

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         report = ["-m", "epautotune", "report", str(result), "--html", str(page)]
         print(_LABEL)
         print(*python("1. The loop as it is: torchrun train_loop.py", *_TORCHRUN, loop, "6"))
-        print(*python("2. With the switch: torchrun -m epautotune run train_loop.py", *_TORCHRUN, *switch, loop, "50"))
+        print(*python("2. With the switch: torchrun -m epautotune run train_loop.py", *_TORCHRUN, *switch, loop, "60"))
         print(*python("3. How its report begins: epautotune report demo.json", *report)[:2], sep="\n\n")
     print("\nSIMULATED: these times say nothing about any GPU.")
     return 0

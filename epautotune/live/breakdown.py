@@ -160,7 +160,9 @@ class Sampler:
         first, self._unexplained = self._unexplained, 0
         samples = np.array([np.frombuffer(base64.b64decode(text), np.float16).reshape(3, -1) for text in texts], float)
         found = break_down(samples * [[1], [1], [_ROW_UNIT]], max(*elapsed_s, 1e-9), self._ranks, hosts)
-        mine = [first, found.late_rank is not None, found.wait_share, found.model_dump(exclude_none=True)]
+        # A pipeline hands a delay on, so a rank that is late for no reason seen may only be another's victim.
+        certainty = bool(found.cause) + (found.cause not in (None, "host"))
+        mine = [first, certainty, found.wait_share, found.model_dump(exclude_none=True)]
         while (seen := self._board.read("worst")) is None or seen[:-1] < mine[:-1]:
             if self._board.swap("worst", seen, mine):
                 break

@@ -26,7 +26,7 @@ def simulate(size, seed=0, pause=None, collects=None, skew=1, tail_s=0, noise=0.
         if place % 2 == 0:
             samples[:, 2, call] = rows = rng.normal(4096, 60, size) * np.where(is_late, skew, 1)
         now_s += COMPUTE_S * rng.lognormal(0, noise, size) * (rows / 4096 if place % 2 else 1)
-        now_s += rng.exponential(noise, size) * (rng.random(size) < 0.002)  # hiccups
+        now_s += rng.exponential(noise, size) * (rng.random(size) < 1 / 8 / CALLS / size)  # a spike in 8 steps
         if place == 3:
             samples[:, 1, call] = [collects(step, rank) for rank in range(size)] if collects else 0
             now_s += samples[:, 1, call] + [pause(step, rank) if pause else 0 for rank in range(size)]
@@ -85,9 +85,9 @@ def test_with_little_transfer_and_no_waiting_there_is_nothing_to_do():
 
 def collecting(step, forward):
     def slowly(phase, _):
-        time.sleep(0.15 * (phase == "start"))
+        time.sleep(0.25 * (phase == "start"))
 
-    if dist.get_rank() == 3:
+    if dist.get_rank() == 1:
         gc.callbacks.append(slowly)
         gc.collect(0)
         gc.callbacks.remove(slowly)
@@ -95,12 +95,12 @@ def collecting(step, forward):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["setup", "enable"])
-def test_every_rank_hears_of_a_late_rank_in_another_group(ranks, tmp_path, how):
+def test_every_rank_of_a_pipeline_hears_of_the_rank_that_holds_it_up(ranks, tmp_path, how):
     options = {"stages": "mm", "each_step": collecting, "cache_dir": str(tmp_path), "save_to": str(tmp_path / "r.json")}
     search = {"num_sms": [20], "dispatch_nvl_chunk": [24], "combine_nvl_chunk": [10]}
     runs = ranks(4).run(train, how, "1", CallLog(tmp_path).env, None, 26, search=search, **options)
     for run in runs:
-        assert (run.metrics["late_rank"], run.metrics["cause"]) == (3, "gc")
+        assert (run.metrics.get("late_rank"), run.metrics.get("cause")) == (1, "gc"), run.metrics
         assert run.metrics["wait_share"] > run.metrics["transfer_share"] > 0 and run.metrics["imbalance"] >= 1
-    assert sum(run.said.count("rank 3") for run in runs) == 1
-    assert load_result(tmp_path / "r.json").breakdown.late_rank == 3
+    assert sum(run.said.count("rank 1") for run in runs) == 1
+    assert load_result(tmp_path / "r.json").breakdown.late_rank == 1
