@@ -81,7 +81,8 @@ def _start_group(session: Session, compares: bool) -> Result:
     check_shape(backend.target, config.origin)  # some transports learn their nodes from the live buffer
     if result.source == "default" and result.tuning is None:  # and their default too
         result = build_result(group, backend.target, config, Findings(warnings=result.warnings))
-    STATE.backend, STATE.layer = backend, Selector(group.device, result, result.pair)
+    STATE.backend = session.backend = backend
+    STATE.layer = Selector(group.device)
     STATE.layer.fix(result, result.pair)
     if trains and session.start:
         STATE.guard(STATE.layer, session, tuned)

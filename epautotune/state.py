@@ -79,6 +79,9 @@ class _State:
     def step(self) -> None:
         if self.job:
             self.job.counter.mark()
+        for selector in (self.layer, *self.selectors.values()):
+            if selector and selector.warmup:
+                selector.warmup.step_ended()
 
     @contextlib.contextmanager
     def using(self, backend: Backend, settings: Pair) -> Iterator[None]:

@@ -49,6 +49,7 @@ def check_winners(
     options = tuned_options(result) | (info.options if info else {})
     work = result.workload or mildest_workload(num_ranks or 2)
     work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
-    check_fit(result, Target(result.transport, release, gpu, work, num_nodes, options=options), origin)
+    target = Target(result.transport, release, gpu, work, num_nodes, options=options, calls=info.calls if info else {})
+    check_fit(result, target, origin)
     if misfit := options_misfit(result, options, origin):
         raise InputError(misfit)

@@ -26,6 +26,7 @@ from epautotune.space.settings import Pair
 from epautotune.transports.patch import is_capturing
 from epautotune.tuning.deaths import MARK
 from epautotune.tuning.session import Session
+from epautotune.tuning.warmup import Warmup
 
 _NO_STEPS = "no end of a step was seen. Call epautotune.step() on every rank after each optimizer step"
 _LONG_STEP = "a step is taking far more calls than usual, as an evaluation does"
@@ -85,10 +86,12 @@ class Selector:
         self._orders: Orders | None = None
         self._planner: _Planner | None = None
         self._job: Job | None = None
+        self.warmup: Warmup | None = None
 
     def fix(self, result: Result | None, pair: Pair | None) -> None:
         """Run `pair` for good, from the first dispatch at which no pass can be recomputed."""
-        self.result, self._wanted, self._orders, self._planner = result, pair, None, None
+        self._stop()
+        self.result, self._wanted = result, pair
         self.state = "away" if result and pair and pair.num_sms != (result.reference or result).pair.num_sms else "home"
         self.pair = self.pair if self.forwards else pair
 
@@ -118,6 +121,12 @@ class Selector:
             return
         self._orders, self._order = orders, Order(self._home, self.forwards + 2)
         self._planner = _Planner(self._session, tuned, self._job.lead, self._save) if orders.leads else None
+        self.warmup = Warmup(self._session, tuned, self._pairs[self._home]) if tuned.transport.compiles else None
+
+    def _stop(self) -> None:
+        if self.warmup:
+            self.warmup.close()
+        self._orders = self._planner = self.warmup = None
 
     def backward(self, recomputes: bool) -> None:
         """Count a dispatch of a backward pass, or of a recomputation."""
@@ -170,6 +179,8 @@ class Selector:
         else:  # on all ranks alike
             listen_at, self._failures = self.forwards + (_RETRY_FORWARDS << self._failures), self._failures + 1
             order = Order(self._home, listen_at, verdict=self._heard[0], doubt=_UNHEARD)
+        if self.warmup and not self.warmup.ready(self._pairs[order.finalist]):
+            order = order._replace(finalist=self._home)
         self._order, self._finalist, self._wanted = order, order.finalist, self._pairs[order.finalist]
         self.open *= not order.begins_step
         self._hear(order.verdict and Verdict(*order.verdict), order.doubt)
@@ -179,7 +190,7 @@ class Selector:
         if self._orders:
             self._hear(self._heard[0], _CAPTURED)
             self.pair = self._wanted = self._pairs[self._home]
-        self._orders = self._planner = None
+        self._stop()
 
     def _hear(self, verdict: Verdict | None, doubt: str) -> None:
         if (verdict, doubt) == self._heard:
@@ -199,7 +210,8 @@ class Selector:
         if self._orders:
             if self._planner and (reason := self._planner.close(self.state == "trying")):
                 self._hear(None, reason)
-            self._wanted, self._orders, self._planner = self._pairs[self._home], None, None
+            self._wanted = self._pairs[self._home]
+            self._stop()
 
 
 class _Planner:

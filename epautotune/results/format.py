@@ -259,6 +259,7 @@ class Tuning(Record):
     candidates: Whole = 0
     calls: Whole = 0
     restarts: Whole = 0
+    kernel_s: Duration | None = None  # what compiling one kernel took
     seconds: dict[str, Duration] = {}  # by phase
 
 
@@ -356,12 +357,10 @@ class Result(Choice):
 
     def exported(self, form: str) -> str:
         """Write the winners in another tool's form."""
-        transport, options = self.transport, self.tuned_options
+        transport = self.transport
         lines = [transport.export(form, self.pair, self.workload.num_ranks if self.workload else None)]
         if form == "python":
-            if keywords := ", ".join(f"{name}={value}" for name, value in transport.unusual_options(options).items()):
-                lines.append(f"buffer_arguments = dict({keywords})  # the buffer that they were tuned on")
-            lines += transport.export_buffer(self.pair, transport.options | options)
+            lines += transport.export_buffer(self.pair, transport.options | self.tuned_options)
         return "\n".join(lines)
 
     @property

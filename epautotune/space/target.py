@@ -332,8 +332,9 @@ class Transport(ABC):
         return None
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
-        """Write, as lines of Python, what the buffer must be built with besides its options."""
-        return []
+        """Write, as lines of Python, what the buffer must be built with."""
+        keywords = ", ".join(f"{name}={value}" for name, value in self.unusual_options(options).items())
+        return [f"buffer_arguments = dict({keywords})  # the buffer that they were tuned on"] * bool(keywords)
 
     def setting(self, op: Op, /, **values: int) -> Setting:
         """Build a setting from this transport's knobs among `values`."""

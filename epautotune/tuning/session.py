@@ -267,9 +267,11 @@ class Session:
         return result.model_copy(update={"finalists": finalists, "home": pick if at_home else None})
 
     def new_pairs(self, result: Result, guarded: bool) -> list[Pair]:
-        """List what the job may run on a result, besides its baseline."""
-        tuned = self.for_steps(result) if guarded else None
-        return tuned.untried[1:] if tuned else [] if result.kept_baseline else [result.pair]
+        """List what must be checked before step 1. Of finalists that compile, all but home are left to a `Warmup`."""
+        if not (tuned := self.for_steps(result) if guarded else None):
+            return [] if result.kept_baseline else [result.pair]
+        home = [tuned.home.pair] if tuned.home else []
+        return home if tuned.transport.compiles else tuned.untried[1:]
 
     def backend_in_use(self) -> Backend | None:
         """Return a back end on the buffer that the job's calls use, unless that is gone. Any rank may call this."""

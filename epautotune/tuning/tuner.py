@@ -128,6 +128,7 @@ class Tuner:
             candidates=len(supervisor.candidates),
             calls=pool.calls,
             restarts=supervisor.restarts,
+            kernel_s=round(pool.kernel_s, 3) or None,
             seconds=self._budget.seconds(),
         )
 

@@ -30,7 +30,7 @@ class Warmup:
 
     def __init__(self, session: Session, tuned: Result, home: Pair) -> None:
         self._session, self._tuned, self._orders = session, tuned, session.orders()
-        self._cold = {s for pair in tuned.untried for s in pair if s not in home and tuned.transport.compiles}
+        self._cold = {s for pair in tuned.untried for s in pair if s not in home}
         self._asked: Pair | None = None
         self._hook: RemovableHandle | None = None
         self._closed = False
@@ -71,7 +71,7 @@ class Warmup:
             logger.warning("no further settings are tried in this start, as %s", problem)
 
     def _compile_s(self, settings: Iterable[Setting]) -> float:
-        target, kernel_s = self._session.group.target, getattr(self._tuned.tuning, "kernel_s", None) or 0
+        target, kernel_s = self._session.group.target, (self._tuned.tuning and self._tuned.tuning.kernel_s) or 0
         kernels = (target.transport.kernels(target, setting.op) for setting in settings if setting in self._cold)
         return kernel_s * sum(each + per_count for each, per_count, _ in kernels)
 

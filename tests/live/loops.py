@@ -114,9 +114,10 @@ def train(
                 y.backward(grad)
                 if stage:
                     dist.send(x.grad, rank - 2)
+            sms.append(_sms_since(calls))
             epautotune.step() if by_hand else optimizer.step()
             optimizer.zero_grad()
-            sms.append(_sms_since(calls))
+            calls.read()  # a finalist that compiles is checked between steps
             now[0] += COSTS_S[cost](max(sms[-1], default=1)) if cost else 0
             first = first or _metrics()
         dist.barrier()

@@ -482,7 +482,8 @@ class DeepEPV1Transport(DeepEPTransport):
         return None
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
-        return [f"# DeepEP 2.1's Buffer takes allow_mnnvl in place of {FABRIC}."] if options[FABRIC] else []
+        note = f"# DeepEP 2.1's Buffer takes allow_mnnvl in place of {FABRIC}."
+        return super().export_buffer(pair, options) + [note] * options[FABRIC]
 
 
 def config_keywords(setting: Setting) -> dict[str, int]:

@@ -145,7 +145,8 @@ class DeepEPV2Transport(DeepEPTransport):
 
     def export_buffer(self, pair: Pair, options: Options) -> list[str]:
         allocated = allocated_qps(pair, hybrid=options[HYBRID])
-        return [f"num_allocated_qps = {allocated}  # for the buffer, which may get too few by itself"] * bool(allocated)
+        line = f"num_allocated_qps = {allocated}  # for the buffer, which may get too few by itself"
+        return super().export_buffer(pair, options) + [line] * bool(allocated)
 
 
 def is_hybrid(target: Target) -> bool:
