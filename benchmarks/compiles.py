@@ -4,11 +4,17 @@ python benchmarks/compiles.py [FOLDER]
 
 The curves are made up. FOLDER adds recorded sweeps: on their own SM counts, and interpolated onto the built-in ones,
 of which the search can try only some.
+
+python -m benchmarks.compiles --stages 8
+
+This times a pipeline's restart on the test double of Hybrid-EP instead, against the same job without the switch.
 """
 
 import argparse
+import contextlib
 import math
 import random
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import fmean
@@ -67,11 +73,39 @@ def print_row(label: str, cases: Iterable[Case]) -> None:
     print(f"{fmean(regrets):8.2%}{max(regrets):8.2%}{over:8.0%}{max(trials):8}  {label}", flush=True)
 
 
+def time_restart(stages: int, kernel_s: float, steps: int = 12) -> None:
+    """Fill a cache, in which home has another chunk than the job and three finalists have other SM counts."""
+    from tests.support.deep_ep_env import CallLog, double_env
+    from tests.support.pipeline import train
+    from tests.support.ranks import Ranks
+
+    one_stage, ranks = (Ranks(size, double_env() | {"TEST_GROUP_TIMEOUT_S": "600"}) for size in (2, 2 * stages))
+    space = {"num_sms": [16, 24, 32, 48], "dispatch_chunk": [64], "combine_chunk": [128]}
+    delays = [{"when": {"event": "combine", "chunk": 64}, "ms": 100}, {"when": {"num_sms": [16, 24]}, "ms": 50}]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.callback(ranks.stop)
+        stack.callback(one_stage.stop)
+        keys = {"cache_dir": folder, "search": space, "autotune_warmup": 0, "autotune_repeat": 2}
+        one_stage.run(train, "hybrid", CallLog(folder, delays).env, keys, 1, timeout_s=3600)
+        print(f"| {steps} steps | Step 1, s | Longest later step, s | All, s | Kernels a rank |\n|---|---|---|---|---|")
+        for label, deepep in (("restart under the switch", keys), ("the job alone", None)):
+            env = (log := CallLog(folder)).env | {"DEEP_EP_STANDIN_COMPILE_S": str(kernel_s)}
+            pid, times = ranks.run(train, "hybrid", env, deepep, steps, timeout_s=3600)[0]
+            first, *later = (step.ended - step.began for step in times)
+            kernels = len(log.events("compile", pid=pid))
+            print(f"| {label} | {first:.0f} | {max(later):.0f} | {first + sum(later):.0f} | {kernels} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", metavar="FOLDER", type=Path, nargs="?")
     parser.add_argument("--seeds", type=positive, default=100, help="for each row (default: %(default)s)")
+    parser.add_argument("--stages", type=positive, help="of the pipeline, with two ranks each")
+    parser.add_argument("--kernel-s", type=float, default=7, help="that a compile takes (default: %(default)s)")
     args = parser.parse_args()
+    if args.stages:
+        time_restart(args.stages, args.kernel_s)
+        return
     print("  regret   worst over 3%  counts")
     for path in sorted(args.folder.glob("*.csv")) if args.folder else ():
         times_us = dict(read_sweep(path).times_us)
