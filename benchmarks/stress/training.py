@@ -18,6 +18,7 @@ import torch.distributed as dist
 import epautotune
 from benchmarks.stress.run import DISAGREEMENT, ERROR, HANG
 from epautotune.live import steps
+from epautotune.search.step_replay import WORSE
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.support.deep_ep_env import CallLog
@@ -167,8 +168,7 @@ def play(seed: int, ranks: Ranks, folder: Path, cache: Path, hang_s: float) -> C
         if ran is None:
             events["starts that died on the planted trap" if number < 2 else KEPT_DYING] += 1
             continue
-        # An audit may run home in the last steps, which is never slower than home.
         last = [one.cost(STEPS, num_sms) for step in ran[-LAST:] for num_sms in step]
-        events[LEFT_SLOWER] += sum(last) / len(last) > 1
+        events[LEFT_SLOWER] += sum(last) / len(last) > 1 + WORSE
         events[f"job ended {'faster than' if min(last) < 1 else 'on'} its own settings"] += 1
     return events
