@@ -60,7 +60,10 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'epautotune' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"epautotune.{_HOMES[name]}"), name)
+    from epautotune.cluster.guest import own_imports
+
+    with own_imports():
+        value = globals()[name] = getattr(importlib.import_module(f"epautotune.{_HOMES[name]}"), name)
     return value
 
 

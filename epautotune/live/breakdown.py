@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from epautotune.cluster.channel import Notices
+from epautotune.cluster.guest import passing_signals
 from epautotune.live.steps import Moment
 from epautotune.log import logger
 from epautotune.results.format import Breakdown
@@ -100,8 +101,9 @@ class Sampler:
             self._collected_s, self._arrived = 0.0, None
             gc.callbacks.append(self._collecting)
         before = self.breakdown
-        with contextlib.suppress(RuntimeError):  # training needs neither the store nor a breakdown
-            self._exchange(step)
+        if self._edges[1:] or step <= self._posted_at + _READ_AFTER[-1]:
+            with passing_signals(), contextlib.suppress(RuntimeError):  # training needs no store and no breakdown
+                self._exchange(step)
         return self.breakdown != before
 
     def _collecting(self, phase: str, _: object) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from epautotune.cluster.channel import Notices
+from epautotune.cluster.guest import passing_signals
 from epautotune.live.steps import Moment, StepCounter
 from epautotune.results.format import Gain, StepPoint, Steps
 from epautotune.search.guard import WARMUP_STEPS, Estimate, Guard
@@ -142,9 +143,12 @@ class Lead:
 
     def begin(self, tokens: int) -> None:
         """Note the start of a step, and the tokens of the one before."""
-        if not (self._board or self._shapes):
-            return
         ran, self.ran = self.ran, defaultdict(set)
+        if self._shapes or self._decider:
+            self._decide(tokens, ran)
+
+    @passing_signals()
+    def _decide(self, tokens: int, ran: dict[str, set[int]]) -> None:
         try:
             self._join()
             if self._decider:
@@ -164,6 +168,7 @@ class Lead:
                 self._board.append("shapes", shape())
                 self._own.add(key)
 
+    @passing_signals()
     def plan(self, key: str) -> Plan | None:
         """Return what this step should run, if the decider has said so. Where it has stopped, `failure` says why."""
         counted = self.counter.step
