@@ -52,7 +52,7 @@ class Job:
     def __init__(self, device: torch.device, sampler: Sampler) -> None:
         self.counter, self.sampler = StepCounter(), sampler
         self.lead = Lead(device, self.counter)
-        self.listeners: list[Callable[[], None]] = []  # for a new breakdown
+        self.listeners: list[Callable[[], object]] = []  # for a new breakdown
 
     def forward(self, num_tokens: int, recorded: bool) -> None:
         if self.sampler.sampling:
