@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -10,6 +11,19 @@ import torch.distributed as dist
 from epautotune.space.target import Gpu
 
 _ASSUMED_SMS = 132  # a CPU has none, so the rules are those of a Hopper GPU
+# Switches, counts and device names alone. Left out are those that DeepEP overwrites, as they show no choice.
+_TRANSPORT_VARIABLES = re.compile(
+    r"NCCL_(ALGO|PROTO|BUFFSIZE|NTHREADS|CROSS_NIC|SOCKET_IFNAME|NET|NET_PLUGIN|NET_GDR_(LEVEL|READ|C2C)"
+    r"|(MIN|MAX)_(NCHANNELS|CTAS)|(NVLS|MNNVL|CUMEM|COLLNET|GIN|SYM_GIN_KERNELS)_ENABLE|(P2P|SHM|PXN|IB)_DISABLE"
+    r"|P2P_(LEVEL|NET_CHUNKSIZE)|GIN_(TYPE|CROSS_NIC)|IB_(HCA|SL|TC|GID_INDEX|TIMEOUT|RETRY_CNT|ADAPTIVE_ROUTING"
+    r"|QPS_PER_CONNECTION|SPLIT_DATA_ON_QPS|PCI_RELAXED_ORDERING|MERGE_NICS))"
+    r"|NVSHMEM_(HCA_(LIST|PE_MAPPING)|ENABLE_NIC_PE_MAPPING|IB_(SL|GID_INDEX|TRAFFIC_CLASS)|IBGDA_NIC_HANDLER|QP_DEPTH"
+    r"|REMOTE_TRANSPORT|LIBFABRIC_PROVIDER|DISABLE_(MNNVL|GDRCOPY|CUDA_VMM))"
+    r"|EP_(NIC_NAME|OVERRIDE_RDMA_SL|DISABLE_GIN|REUSE_NCCL_COMM|AVOID_RECORD_STREAM|NUM_TOPK_IDX_BITS)"
+    r"|NUM_OF_\w+_(API|UNPERMUTE_BLOCK|NVLINK_DOMAIN)|CUDA_DEVICE_MAX_CONNECTIONS"
+)
+# No path and no IP address is of this form.
+_PLAIN_VALUE = re.compile(r"(?!.*:[\da-f]*:[\da-f]*:|.*::)[\w ,:;^=-]{0,300}", re.ASCII | re.IGNORECASE)
 
 
 def group_backend(device: torch.device, share_gpu: bool) -> str:
@@ -43,6 +57,12 @@ def driver_version(device: torch.device) -> str:
         with contextlib.suppress(OSError):
             return Path("/sys/module/nvidia/version").read_text().strip()
     return ""
+
+
+def transport_variables() -> dict[str, str]:
+    """Return the variables that affect transport and are set. A value that could be a path or an address is hidden."""
+    found = sorted(item for item in os.environ.items() if _TRANSPORT_VARIABLES.fullmatch(item[0]))
+    return {name: value if _PLAIN_VALUE.fullmatch(value) else "(set)" for name, value in found}
 
 
 def total_bytes(device: torch.device) -> int:

@@ -246,7 +246,8 @@ class Environment(Record):
     cuda: str = ""
     driver: str = ""
     epautotune: str = ""
-    variables: dict[str, str] = {}  # of NCCL, NVSHMEM and DeepEP, as far as they affect transport
+    # Those of NCCL, NVSHMEM and DeepEP that affect transport and are set, on the lead. None: not recorded.
+    variables: Annotated[dict[str, str], BeforeValidator(_refuse_long)] | None = None
     shared_gpu: bool | None = None  # the ranks took turns on one GPU, so the timings mean nothing
 
 

@@ -1,15 +1,15 @@
 """The transports by name. Every folder beside this file is one, and its `spec.py` has it as `TRANSPORT`."""
 
 import importlib
+import os
 import pkgutil
 
-from epautotune import transports
 from epautotune.errors import InputError
 from epautotune.space.target import Transport
 from epautotune.transports.installed import find_deep_ep
 
-_FOLDERS = [module.name for module in pkgutil.iter_modules(transports.__path__) if module.ispkg]
-_ALL: list[Transport] = [importlib.import_module(f"{transports.__name__}.{name}.spec").TRANSPORT for name in _FOLDERS]
+_FOLDERS = [module.name for module in pkgutil.iter_modules([os.path.dirname(__file__)]) if module.ispkg]
+_ALL: list[Transport] = [importlib.import_module(f"{__package__}.{name}.spec").TRANSPORT for name in _FOLDERS]
 TRANSPORTS = {transport.name: transport for transport in sorted(_ALL, key=lambda transport: transport.name)}
 PLAIN = TRANSPORTS["torch"]
 BACKENDS = ("auto", "deepep", *TRANSPORTS)  # the values of [deepep] backend

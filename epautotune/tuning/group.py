@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from epautotune.cluster.channel import Channel
-from epautotune.cluster.hardware import device_of, driver_version, gpu_id, gpu_of
+from epautotune.cluster.hardware import device_of, driver_version, gpu_id, gpu_of, transport_variables
 from epautotune.cluster.job import agree_on_degree, expert_group
 from epautotune.cluster.placement import node_name, nvlink_domain, sharing_gpus
 from epautotune.config.schema import Config, target_of
@@ -183,6 +183,7 @@ def describe_environment(target: Target, device: torch.device, config: Config) -
         cuda=torch.version.cuda or "",
         driver=driver_version(device),
         epautotune=metadata.version("epautotune"),
+        variables=transport_variables(),
         shared_gpu=config.deepep.share_gpu or None,
     )
 

@@ -23,7 +23,8 @@ from epautotune.measure.recorded import Recording
 from epautotune.reports.report import counted
 from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
 from epautotune.results.fit import check_given
-from epautotune.results.format import Choice, Result, load_result
+from epautotune.results.forecast import HOOK_BUDGET_S
+from epautotune.results.format import Choice, Environment, Result, load_result
 from epautotune.results.summary import verdict
 from epautotune.search.candidates import build_space
 from epautotune.space.settings import Pair, Setting
@@ -39,8 +40,6 @@ from epautotune.tuning.supervisor import BaselineFailed, Supervisor
 from epautotune.tuning.tuner import Findings, Tuner
 from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
-
-HOOK_BUDGET_S = 300
 
 
 class Session:
@@ -130,7 +129,11 @@ class Session:
             )
         if entry := cache.load(target):
             self._path = cache.entry_path
-            return entry.model_copy(update={"source": "cache"})
+            # This start's steps will be saved with the entry, and they run under this start's variables.
+            then, now = entry.environment or Environment(), self.group.environment.variables
+            notes = ["Its transfers were timed under other variables."] * (then.variables not in (None, now))
+            here = then.model_copy(update={"variables": now})
+            return entry.model_copy(update={"source": "cache", "environment": here, "notes": entry.notes + notes})
         build_space(target, config)  # refuses a search that leaves nothing to try, before any child starts
         return None
 

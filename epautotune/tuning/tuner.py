@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from epautotune.cluster.channel import OutOfStep, Relayed
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
+from epautotune.log import logger
+from epautotune.results.forecast import Forecast
 from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.candidates import at_own_sms
 from epautotune.search.judge import Confirmation, confirm
@@ -82,6 +84,8 @@ class Tuner:
             self._problem = found.problem = Problem.of(supervisor.space, self._pool.target, self._deepep)
             if known and supervisor.candidates.issuperset(known):
                 self._reconfirm(known, finalists)
+            if found.winner is None:
+                self._forecast()
             if found.winner is None and self._pool.target.transport.ties_ops(self._pool.target):
                 self._settle_shared_knobs()
             # Every further turn follows a failure, and those are capped.
@@ -103,6 +107,12 @@ class Tuner:
             self._pool.stop(gently=found.winner is not None)
         self._sum_up()
         return found
+
+    def _forecast(self) -> None:
+        forecast = Forecast.of(self._problem, self._pool.target, self._strategy)
+        seconds, left_s = forecast.seconds(self._supervisor.round_s, self._pool.kernel_s), self._budget.left_s
+        limit = f". budget_s stops it in {left_s:.0f} s, and the next start goes on from there" * (seconds > left_s)
+        logger.info("tuning should take roughly %.0f s more, for %s at the baseline's pace%s", seconds, forecast, limit)
 
     def _sum_up(self) -> None:
         found, supervisor, journal, pool = self._found, self._supervisor, self._journal, self._pool
