@@ -30,8 +30,7 @@ from epautotune.cluster.job import agree_on_degree
 from epautotune.config.load import load_config
 from epautotune.hook import share_result
 from epautotune.tuning import group as groups
-from epautotune.tuning.result import build_result
-from epautotune.tuning.session import Session
+from epautotune.tuning.session import Session, build_result
 from epautotune.workers.messages import Measure, Measured, Reply
 from epautotune.workers.pool import WorkerPool
 

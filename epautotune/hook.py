@@ -20,8 +20,7 @@ from epautotune.state import STATE
 from epautotune.transports.protocol import Backend, open_backend
 from epautotune.tuning.deaths import MARK
 from epautotune.tuning.group import FROM_CONFIG, GroupSource, join_group
-from epautotune.tuning.result import build_result
-from epautotune.tuning.session import Session
+from epautotune.tuning.session import Session, build_result
 from epautotune.tuning.tuner import Findings
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from epautotune.space.stated import Stated
+from epautotune.space.settings import Stated
 from epautotune.transports.registry import TRANSPORTS
 
 FORM_TITLES = {"sglang": "SGLang's settings", "megatron": "Megatron's settings", "python": "Python lines"}

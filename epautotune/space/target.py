@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from epautotune.errors import InputError
-from epautotune.space.settings import BufferSize, Op, Pair, Setting
-from epautotune.space.stated import Imported, Stated
+from epautotune.space.settings import BufferSize, Imported, Op, Pair, Setting, Stated
 
 SM80, SM90 = 80, 90  # compute capabilities, as major and minor digit
 

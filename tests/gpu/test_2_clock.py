@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from epautotune.measure.clock import Clock
-from epautotune.measure.payload import Payloads
+from epautotune.measure.probe import Payloads
 from epautotune.space.target import Workload
 
 pytestmark = pytest.mark.gpu

@@ -8,7 +8,7 @@ import torch
 
 from epautotune.config.load import load_config
 from epautotune.config.schema import target_of
-from epautotune.measure.payload import Payloads
+from epautotune.measure.probe import Payloads
 from epautotune.results.format import Traffic
 from epautotune.space.settings import BufferSize
 from epautotune.space.target import Gpu

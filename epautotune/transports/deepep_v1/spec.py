@@ -13,8 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.log import logger
-from epautotune.space.settings import INT_MAX, OPS, BufferSize, Op, Pair, Setting, round_up
-from epautotune.space.stated import Imported, Stated
+from epautotune.space.settings import INT_MAX, OPS, BufferSize, Imported, Op, Pair, Setting, Stated, round_up
 from epautotune.space.target import (
     EVEN_SMS,
     NUM_SMS,

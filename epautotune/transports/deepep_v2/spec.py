@@ -10,8 +10,7 @@ from typing import Any
 
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
-from epautotune.space.stated import Imported, Stated
+from epautotune.space.settings import OPS, BufferSize, Imported, Op, Pair, Setting, Stated, round_up
 from epautotune.space.target import (
     EVEN_SMS,
     NUM_SMS,

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting, round_up
-from epautotune.space.stated import Imported, Stated
+from epautotune.space.settings import OPS, BufferSize, Imported, Op, Pair, Setting, Stated, round_up
 from epautotune.space.target import FP8_BLOCK, NUM_SMS, Axes, Kernels, Knob, Options, Rule, Rules, Table, Target
 from epautotune.transports import deepep_limits as limits
 from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
