@@ -76,19 +76,17 @@ def print_row(label: str, cases: Iterable[Case]) -> None:
 def time_restart(stages: int, kernel_s: float, steps: int = 12) -> None:
     """Fill a cache, in which home has another chunk than the job and three finalists have other SM counts."""
     from tests.support.deep_ep_env import CallLog, double_env
-    from tests.support.pipeline import train
+    from tests.support.pipeline import keys, plant_finalists, train
     from tests.support.ranks import Ranks
 
     one_stage, ranks = (Ranks(size, double_env() | {"TEST_GROUP_TIMEOUT_S": "600"}) for size in (2, 2 * stages))
-    space = {"num_sms": [16, 24, 32, 48], "dispatch_chunk": [64], "combine_chunk": [128]}
-    delays = [{"when": {"event": "combine", "chunk": 64}, "ms": 100}, {"when": {"num_sms": [16, 24]}, "ms": 50}]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.callback(ranks.stop)
         stack.callback(one_stage.stop)
-        keys = {"cache_dir": folder, "search": space, "autotune_warmup": 0, "autotune_repeat": 2}
-        one_stage.run(train, "hybrid", CallLog(folder, delays).env, keys, 1, timeout_s=3600)
+        one_stage.run(train, "hybrid", {}, keys(folder), 1)
+        plant_finalists("hybrid", folder, (16, 32, 48), kernel_s)
         print(f"| {steps} steps | Step 1, s | Longest later step, s | All, s | Kernels a rank |\n|---|---|---|---|---|")
-        for label, deepep in (("restart under the switch", keys), ("the job alone", None)):
+        for label, deepep in (("restart under the switch", keys(folder)), ("the job alone", None)):
             env = (log := CallLog(folder)).env | {"DEEP_EP_STANDIN_COMPILE_S": str(kernel_s)}
             pid, times = ranks.run(train, "hybrid", env, deepep, steps, timeout_s=3600)[0]
             first, *later = (step.ended - step.began for step in times)

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from epautotune.config.values import spelling
+from epautotune.log import logger
 from epautotune.transports.registry import TRANSPORTS
 
 _DEEPSEEK = {"score_func": "softmax", "num_shared_experts": 2, "load_balance_coeff": 1e-3}
@@ -108,7 +109,9 @@ def implied_keys(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]
         implied["activation_checkpoint"] = {"mode": "selective"}  # the compiler picks what to recompute
     # Its "deepep" is what `auto` takes on GPUs, and its "standard" names no part of DeepEP.
     named = word("parallelism", "expert_parallel_comm_backend").replace("_", "")
-    for backend in TRANSPORTS:
-        if named == backend.replace("-", "") and word("deepep", "backend") in ("", "auto"):
-            implied["deepep"] = {"backend": backend}
+    backends = {backend.replace("-", ""): backend for backend in TRANSPORTS}
+    if named not in ("", "standard", "deepep", *backends):  # no error, as a later torchtitan may know it
+        logger.warning('expert_parallel_comm_backend = "%s" names no transport that is tuned', named[:60])
+    elif named in backends and word("deepep", "backend") in ("", "auto"):
+        implied["deepep"] = {"backend": backends[named]}
     return implied

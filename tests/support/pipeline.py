@@ -1,8 +1,10 @@
 """A pipeline whose stages each have two ranks and a buffer of their own, on the double."""
 
 import contextlib
+import json
 import os
 import time
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -62,6 +64,27 @@ def _buffer(release, group):
     if release == "hybrid":
         return deep_ep.HybridEPBuffer(group, HIDDEN, TOKENS, EXPERTS // 2)
     return deep_ep.ElasticBuffer(group, num_max_tokens_per_rank=TOKENS, hidden=HIDDEN, num_topk=2)
+
+
+def keys(cache):
+    search = {"num_sms": [24], "dispatch_chunk": [64], "combine_chunk": [64], "strategy": "grid"}
+    return {"cache_dir": str(cache), "search": search, "autotune_warmup": 0, "autotune_repeat": 1}
+
+
+def plant_finalists(release, cache, sm_counts, kernel_s):
+    """Give the entry that a start has left these finalists, as timing them would be slow and noisy.
+
+    On Hybrid-EP they have another chunk than the job, and those with its 24 SMs are home.
+    """
+    (path,) = Path(cache).glob("entries/*.json")
+    entry, chunk = json.loads(path.read_text()), {"chunk": 128} if release == "hybrid" else {}
+    own = entry["baseline"]
+    at = {
+        n: {"dispatch": own["dispatch"] | {"num_sms": n}, "combine": own["combine"] | {"num_sms": n} | chunk}
+        for n in sorted([*sm_counts, *[24] * bool(chunk)])
+    }
+    planted = {"finalists": [own, *at.values()], "home": at.get(24), "tuning": entry["tuning"] | {"kernel_s": kernel_s}}
+    path.write_text(json.dumps(entry | planted))
 
 
 def train(release, env, deepep, steps, later_timeout_s=None):
