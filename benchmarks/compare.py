@@ -19,7 +19,7 @@ from typing import NamedTuple
 from epautotune.cli.options import positive
 from epautotune.compare.race import STEPS, WARMUP_STEPS, Steps, good_steps, is_slower, race, step_time
 from epautotune.errors import InputError
-from epautotune.sweeps.step_times import read_curve, read_trace
+from epautotune.sweeps.sweep import read_curve, read_trace
 
 BASELINE_SMS, FULL_ROUNDS = 24, 3
 

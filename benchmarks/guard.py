@@ -18,7 +18,7 @@ from typing import NamedTuple
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
 from epautotune.search.guard import WARMUP_STEPS, Guard
-from epautotune.sweeps.step_times import read_curve, read_trace
+from epautotune.sweeps.sweep import read_curve, read_trace
 
 START_UP_ROWS, HARM, PATIENCE_STEPS = 16, 1.05, 60
 Curve = Mapping[int, float]

@@ -12,8 +12,7 @@ from typing import Any
 
 from epautotune.cli.options import add_config, positive
 from epautotune.config.load import load_config
-from epautotune.config.schema import Config, is_disabled, target_of
-from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
+from epautotune.config.schema import Config, assumed_tokens, how_to_state, is_disabled, remarks, target_of
 from epautotune.config.values import ROUTINGS
 from epautotune.errors import InputError
 from epautotune.log import logger
@@ -21,8 +20,7 @@ from epautotune.reports.report import counted
 from epautotune.results.fit import check_given, spelt, with_baseline
 from epautotune.results.forecast import HOOK_BUDGET_S, Forecast
 from epautotune.results.format import load_result
-from epautotune.search.candidates import Space, build_space
-from epautotune.search.problem import Problem
+from epautotune.search.problem import Problem, Space, build_space
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.target import MODELS, NVLINK_DOMAIN, Gpu, Placement, Target, check_shape, model_named
 from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for

@@ -18,7 +18,7 @@ from epautotune.log import logger
 from epautotune.results.cache import Cache
 from epautotune.results.fit import with_baseline
 from epautotune.results.format import FORMAT
-from epautotune.search.candidates import build_space
+from epautotune.search.problem import build_space
 from epautotune.space.settings import Pair
 from epautotune.space.target import Target
 from epautotune.transports.patch import BufferInfo, Dispatch, Patch

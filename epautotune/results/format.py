@@ -13,8 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_origin
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from epautotune.config.syntax import parse_json
-from epautotune.config.values import nearest
+from epautotune.config.values import nearest, parse_json
 from epautotune.errors import InputError
 from epautotune.files import read_text, write_atomically
 from epautotune.results.foreign import code_lines, exported_values, foreign_document

@@ -8,8 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from epautotune.search.problem import OutOfTime, Timer
-from epautotune.search.statistic import estimate
+from epautotune.search.problem import OutOfTime, Timer, estimate
 from epautotune.space.settings import OPS, Op, Setting
 
 CONFIDENCE = 0.99  # of the interval, two-sided

@@ -17,8 +17,7 @@ import torch.distributed as dist
 
 from epautotune.cluster.channel import Orders
 from epautotune.cluster.placement import rdma_gbps
-from epautotune.config.schema import Config
-from epautotune.config.sizes import assumed_tokens, how_to_state, remarks
+from epautotune.config.schema import Config, assumed_tokens, how_to_state, remarks
 from epautotune.config.values import ROUTINGS
 from epautotune.errors import RunError
 from epautotune.files import MB
@@ -40,8 +39,7 @@ from epautotune.results.format import (
     noise_warnings,
 )
 from epautotune.results.summary import verdict
-from epautotune.search.candidates import build_space
-from epautotune.search.pick import edges, pick_of
+from epautotune.search.problem import build_space, edges, pick_of
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.space.target import Target
 from epautotune.transports.protocol import Backend

@@ -10,8 +10,7 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.results.format import Trial
-from epautotune.search.candidates import Space, build_space
-from epautotune.search.problem import OutOfTime
+from epautotune.search.problem import OutOfTime, Space, build_space
 from epautotune.space.settings import BufferSize, Setting
 from epautotune.tuning.journal import Journal
 from epautotune.workers.messages import Failure

@@ -14,11 +14,20 @@ from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.results.forecast import Forecast
 from epautotune.results.format import Traffic, Trial, Tuning
-from epautotune.search.candidates import at_own_sms
 from epautotune.search.judge import Confirmation, confirm
-from epautotune.search.pick import FEWER, choose_finalists, conclude, curve_of, pick_of
-from epautotune.search.problem import CurvePoint, Outcome, OutOfTime, Problem
-from epautotune.search.statistic import estimate
+from epautotune.search.problem import (
+    FEWER,
+    CurvePoint,
+    Outcome,
+    OutOfTime,
+    Problem,
+    at_own_sms,
+    choose_finalists,
+    conclude,
+    curve_of,
+    estimate,
+    pick_of,
+)
 from epautotune.search.strategies import search
 from epautotune.space.settings import OPS, Pair, Setting, Values
 from epautotune.tuning.progress import Progress

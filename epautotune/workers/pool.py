@@ -26,8 +26,8 @@ from pydantic import TypeAdapter
 
 from epautotune.cluster.channel import Channel, OutOfStep, job_store
 from epautotune.cluster.guest import spare_s
+from epautotune.cluster.placement import own_address
 from epautotune.cluster.processes import Stopwatch, child_environment, describe_exit, python_running
-from epautotune.cluster.rendezvous import own_address
 from epautotune.errors import InputError, RunError
 from epautotune.log import logger
 from epautotune.results.format import Traffic

@@ -12,7 +12,7 @@ from epautotune.cluster.channel import open_channel
 from epautotune.config.load import load_config
 from epautotune.results.format import load_result
 from epautotune.state import STATE
-from epautotune.training.text import Text
+from epautotune.training.inputs import Text
 from epautotune.training.verify import verify
 from epautotune.tuning.group import form_group
 from epautotune.tuning.session import Session

@@ -1,7 +1,6 @@
 """Which settings get a turn, and what tells one job from another."""
 
-from epautotune.search.pick import choose_finalists
-from epautotune.search.problem import CurvePoint
+from epautotune.search.problem import CurvePoint, choose_finalists
 from tests.live.acted import SEARCH
 from tests.tuning.simulated import Workers, failures, tune
 

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from epautotune.config.syntax import MAX_JSON_BRACKETS, parse_json
+from epautotune.config.values import MAX_JSON_BRACKETS, parse_json
 from epautotune.errors import InputError
 from epautotune.reports.fabric import find_stragglers
 from epautotune.reports.figures import figures_of

@@ -2,8 +2,7 @@ import pytest
 
 from epautotune.config.load import load_config
 from epautotune.results.forecast import Forecast
-from epautotune.search.candidates import build_space
-from epautotune.search.problem import Problem
+from epautotune.search.problem import Problem, build_space
 from tests.tuning.simulated import SMALL_GRID, Workers, tune
 from tests.tuning.test_compiles import TOKENS, Compiling, Hybrid, apart, level
 

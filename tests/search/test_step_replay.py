@@ -5,7 +5,7 @@ import pytest
 
 from epautotune.cli.main import main
 from epautotune.search.step_replay import StepRun, score
-from epautotune.sweeps.step_times import read_curve, read_trace
+from epautotune.sweeps.sweep import read_curve, read_trace
 from tests.support.command import finish, start_python
 from tests.support.deep_ep_env import ROOT
 

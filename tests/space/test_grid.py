@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from epautotune.errors import InputError, RunError
 from epautotune.results.fit import with_baseline
-from epautotune.search.candidates import build_space
+from epautotune.search.problem import build_space
 from epautotune.space.settings import OPS
 from epautotune.space.target import Gpu, why_illegal
 from tests.space.kernel_asserts import broken

@@ -8,7 +8,7 @@ from epautotune.config.load import load_config
 from epautotune.config.schema import target_of
 from epautotune.errors import InputError
 from epautotune.results.fit import with_baseline
-from epautotune.search.candidates import build_space
+from epautotune.search.problem import build_space
 from epautotune.space.target import Gpu
 from epautotune.transports.deepep_v1.spec import defaults_of
 from epautotune.transports.registry import transport_named

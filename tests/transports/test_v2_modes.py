@@ -18,7 +18,7 @@ from epautotune.results.cache import cache_key
 from epautotune.results.export import export
 from epautotune.results.fit import check_given
 from epautotune.results.format import Environment, Result
-from epautotune.search.candidates import build_space
+from epautotune.search.problem import build_space
 from epautotune.space.target import Gpu
 from epautotune.state import STATE
 from epautotune.transports.deepep_v2.spec import HYBRID, MODES, OVERLAP, REDUCTION, TRANSPORT, buffer_bytes

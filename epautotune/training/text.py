@@ -1,3 +1,0 @@
-"""Names that `inputs.py` holds."""
-
-from epautotune.training.inputs import Text  # noqa: F401
