@@ -138,7 +138,7 @@ def test_the_site_file_guesses_nothing():
 def test_shellcheck_is_clean():
     scripts = [*ROOT.glob("slurm/*.s*"), *ROOT.glob("tests/slurm/*.sh")]
     done = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True, timeout=60)
-    assert (len(scripts), done.returncode) == (6, 0), done.stdout
+    assert (len(scripts), done.returncode) == (7, 0), done.stdout
 
 
 @pytest.mark.parametrize(
