@@ -16,6 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from epautotune.cluster.channel import Orders
+from epautotune.cluster.guest import spare_s
 from epautotune.cluster.placement import rdma_gbps
 from epautotune.config.schema import Config, assumed_tokens, how_to_state, remarks
 from epautotune.config.values import ROUTINGS
@@ -114,7 +115,7 @@ class Session:
             if result and result.source == "cache" and not self._is_trusted(cache, result):
                 result = None
             if result is None and self._peers:
-                result = self._peers.claim(cache, self.config.deepep.search.budget_s or HOOK_BUDGET_S)
+                result = self._peers.claim(cache, self._start_budget_s())
         return self._share(result)
 
     def look_up(self) -> Result | None:
@@ -212,7 +213,7 @@ class Session:
         """Search. `standalone` says that no training follows, so there is no hurry and no baseline to fall back on."""
         group, cache, result, self._path = self.group, self.cache, None, None
         peers = self._peers if cache else None
-        budget_s = self.config.deepep.search.budget_s or (None if standalone else HOOK_BUDGET_S)
+        budget_s = self.config.deepep.search.budget_s if standalone else self._start_budget_s()
         try:
             if group.measures:
                 with group.open_pool(self.config, peers.budget_s if peers else budget_s) as pool:
@@ -228,6 +229,9 @@ class Session:
         result = self._share(result)
         assert result is not None
         return result
+
+    def _start_budget_s(self) -> float:
+        return min(self.config.deepep.search.budget_s or HOOK_BUDGET_S, spare_s())
 
     def _lead(self, pool: WorkerPool, cache: Cache, standalone: bool) -> Result:
         """Lead one tune, and store its result if nothing is left to do."""

@@ -152,7 +152,9 @@ class Tuner:
         )
 
     def _ran_out(self) -> None:
-        self._found.stopped = RunError("budget_s ran out. Raise [deepep.search] budget_s, or start again: it resumes")
+        self._found.stopped = RunError(
+            "budget_s ran out, or the time that the job's own limits allow. Start again: it resumes"
+        )
 
     def _reserve(self, rounds: float, restarts: int = 1, counts: int = 0) -> None:
         """Keep time for rounds of an op, restarts, new SM counts and the soak's Buffer: at most half of the rest."""

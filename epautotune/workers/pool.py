@@ -25,7 +25,6 @@ import torch.distributed as dist
 from pydantic import TypeAdapter
 
 from epautotune.cluster.channel import Channel, OutOfStep, job_store
-from epautotune.cluster.guest import spare_s
 from epautotune.cluster.placement import own_address
 from epautotune.cluster.processes import Stopwatch, child_environment, describe_exit, python_running
 from epautotune.errors import InputError, RunError
@@ -203,7 +202,7 @@ def _rendezvous(channel: Channel, group: dist.ProcessGroup | None, one_node: boo
 class Budget:
     def __init__(self, budget_s: float | None) -> None:
         self._since = time.monotonic()
-        self._deadline = self._since + (min(budget_s, spare_s()) if budget_s else math.inf)
+        self._deadline = self._since + (budget_s or math.inf)
         self._phase = "other"
         self._seconds: dict[str, float] = defaultdict(float)
         self.reserve_s = 0.0  # kept back for the phases still to come

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import math
 import signal
 import sys
 import time
@@ -12,8 +11,9 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
+import epautotune
 from epautotune.cluster.channel import Orders, open_channel
-from epautotune.workers.pool import Budget
+from epautotune.cluster.guest import spare_s
 
 
 @contextlib.contextmanager
@@ -53,8 +53,7 @@ def test_a_handler_that_c_code_put_in_front_stays(tmp_path):
 @pytest.mark.parametrize(("left_s", "budget_s"), [(400, 100), (4000, 300), (-5, 300)])
 def test_a_start_leaves_most_of_the_allocation_to_the_job(monkeypatch, left_s, budget_s):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + left_s))
-    assert Budget(300).left_s == pytest.approx(budget_s, abs=5)
-    assert Budget(None).left_s == math.inf
+    assert min(spare_s(), 300) == pytest.approx(budget_s, abs=5)
 
 
 BAG, NVRX = types.SimpleNamespace, "nvidia_resiliency_ext"
@@ -81,4 +80,14 @@ def test_a_start_ends_well_before_a_heartbeat_is_missed(monkeypatch, objects, bu
         module, _, name = path.rpartition(".")
         monkeypatch.setitem(sys.modules, module, BAG(**{name: (kind := type(name, (), fields))}))
         alive.append(kind())
-    assert Budget(300).left_s == pytest.approx(budget_s, abs=5)
+    assert min(spare_s(), 300) == pytest.approx(budget_s, abs=5)
+
+
+def test_setup_trains_on_the_baseline_when_the_allocation_is_about_to_end(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1001")
+    monkeypatch.setattr("epautotune.cluster.guest.time", BAG(time=lambda: 1000.9999))
+    config = {"model": {"dim": 256, "num_experts": 2, "top_k": 1}, "deepep": {"backend": "torch", "autotune": True}}
+    try:
+        assert not [trial for trial in epautotune.setup(config).trials if trial.time_us]
+    finally:
+        epautotune.shutdown()
