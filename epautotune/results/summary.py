@@ -142,6 +142,8 @@ def describe(steps: Steps) -> str:
         return f"Steps were not compared: {steps.stopped}."
     if steps.step_s is None or steps.baseline_step_s is None:
         return "No gain: too few steps could be timed, so the job keeps its own setting. Raise max_steps."
+    if steps.gain is None and any((point.low or 0) > 0 for point in steps.points):
+        return "No gain was proved, so the job keeps its own setting. Another looked faster: try a higher max_steps."
     if steps.gain is None:
         return f"No gain: nothing beat the job's own setting, at {step_duration(steps.baseline_step_s)} a step."
     return (
