@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
-from epautotune.search.step_replay import StepRun, replay_steps, score
+from epautotune.search.replay import StepRun, replay_steps, score
 from epautotune.sweeps.sweep import read_curve, read_trace
 
 STEPS = 100

@@ -25,25 +25,18 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing the package costs nothing and touches neither torch nor deep_ep.
-_HOMES = {
-    "EpautotuneError": "errors",
-    "InputError": "errors",
-    "RunError": "errors",
-    "MoE": "moe.layer",
-    "Result": "results.format",
-    "load_result": "results.format",
-    "apply": "frameworks.apply",
-    "combine": "moe.exchange",
-    "dispatch": "moe.exchange",
-    "record_routing": "recording",
-    "SAVED_OPS": "moe.checkpointing",
-    "selective_contexts": "moe.checkpointing",
-    "metrics": "hook",
-    "enable": "frameworks.switch",
-    "setup": "hook",
-    "shutdown": "hook",
-    "step": "hook",
+_NAMES = {
+    "errors": ("EpautotuneError", "InputError", "RunError"),
+    "frameworks.apply": ("apply",),
+    "frameworks.switch": ("enable",),
+    "hook": ("metrics", "setup", "shutdown", "step"),
+    "moe.checkpointing": ("SAVED_OPS", "selective_contexts"),
+    "moe.exchange": ("combine", "dispatch"),
+    "moe.layer": ("MoE",),
+    "recording": ("record_routing",),
+    "results.format": ("Result", "load_result"),
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 if TYPE_CHECKING:
     from epautotune.errors import EpautotuneError, InputError, RunError

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from epautotune.errors import InputError
+from epautotune.errors import EpautotuneError, InputError
 
 MB = 2**20
 
@@ -57,12 +57,12 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
 
 
 @contextlib.contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+def writing(path: str | os.PathLike[str], kind: type[EpautotuneError] = InputError) -> Iterator[None]:
     """Turn the block's failure to write a file that the user named into a message."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: cannot be written ({_reason(error)}). Choose another path.") from None
+        raise kind(f"{path}: cannot be written ({_reason(error)}). Choose another path.") from None
 
 
 def _is_stream(path: Path) -> bool:

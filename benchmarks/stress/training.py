@@ -18,7 +18,7 @@ import torch.distributed as dist
 import epautotune
 from benchmarks.stress.run import DISAGREEMENT, ERROR, HANG
 from epautotune.live import steps
-from epautotune.search.step_replay import WORSE
+from epautotune.search.replay import WORSE
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.support.deep_ep_env import CallLog

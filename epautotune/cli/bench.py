@@ -6,28 +6,23 @@ import math
 import os
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import check_outputs, on_ranks
-from epautotune.cluster.launch import find_rank_environment
+from epautotune.cluster.launch import Job, find_rank_environment
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.errors import EpautotuneError, InputError, RunError
 from epautotune.files import write_atomically
 from epautotune.log import logger
 from epautotune.reports.benchmark import describe_benchmark
-from epautotune.reports.figures import figures_of
-from epautotune.reports.page import render_page
+from epautotune.reports.page import figures_of, render_page
 from epautotune.reports.terminal import print_report
 from epautotune.results.benchmark import DRIFT, Benchmark
 from epautotune.results.format import FORMAT, Result, load_result
 from epautotune.space.target import MAX_TOKENS
-
-if TYPE_CHECKING:
-    from epautotune.cluster.job import Job
 
 MIN_ROUNDS = 5  # with fewer, the interval of a gain says next to nothing
 _REMEDY = "Run `epautotune doctor CONFIG` on the same nodes. If memory ran out, try --no-layer or smaller --tokens."
@@ -121,7 +116,7 @@ def _from_result(args: argparse.Namespace, baseline_path: Path) -> list[str]:
     return [f"{table}.{key}={value}" for table, values in tables.items() for key, value in values.items()]
 
 
-def bench_on_rank(args: argparse.Namespace, config: Config, job: "Job") -> int:
+def bench_on_rank(args: argparse.Namespace, config: Config, job: Job) -> int:
     from epautotune.bench import runner
     from epautotune.doctor.devices import read_devices
     from epautotune.workers.worker import failure_of

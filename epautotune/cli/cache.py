@@ -19,9 +19,19 @@ from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import Report, Table, counted
 from epautotune.reports.terminal import print_report
-from epautotune.results.cache import BAN_DAYS, Ban, Death, StepRecord, cache_folder
+from epautotune.results.cache import (
+    BAN_DAYS,
+    PROTECTED,
+    Ban,
+    Death,
+    Item,
+    StepRecord,
+    cache_folder,
+    list_items,
+    remove_item,
+    stale_items,
+)
 from epautotune.results.format import Knobs, Result
-from epautotune.results.inventory import PROTECTED, Item, list_items, remove_item, stale_items
 from epautotune.results.summary import step_values, summarize
 
 _PIPE_WIDTH = 400  # a row stays one line for grep

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from epautotune.cli.shipped import shipped
+from epautotune.cli.options import shipped
 from epautotune.errors import RunError
 from epautotune.files import check_writable
 

@@ -5,14 +5,13 @@ import contextlib
 import os
 import resource
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
 from epautotune.cli.options import add_config, add_nproc
 from epautotune.cli.ranks import on_ranks
-from epautotune.cluster.launch import find_rank_environment
+from epautotune.cluster.launch import Job, find_rank_environment
 from epautotune.cluster.placement import node_name
 from epautotune.cluster.processes import PARENT_VARIABLE
 from epautotune.config.load import load_config
@@ -23,9 +22,6 @@ from epautotune.doctor.software import read_software
 from epautotune.errors import InputError
 from epautotune.reports.terminal import literal
 from epautotune.transports.checks import Finding
-
-if TYPE_CHECKING:
-    from epautotune.cluster.job import Job
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
 
@@ -56,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     return code if args.config is None else on_ranks(args, _check_job, use_gpu=False) or code
 
 
-def _check_job(config: Config, job: "Job") -> int:
+def _check_job(config: Config, job: Job) -> int:
     from epautotune.doctor.round_trip import placement_findings, round_trip_findings
 
     code = _show("Job" * (job.rank == 0), placement_findings(config, job))

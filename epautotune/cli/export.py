@@ -4,7 +4,7 @@ import argparse
 
 from epautotune.frameworks.winners import check_winners
 from epautotune.log import logger
-from epautotune.results.export import FORMS, caveats, export, scope, unlike_server
+from epautotune.results.export import FORMS, caveats, scope, unlike_server
 from epautotune.results.format import load_result
 
 
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     check_winners(result, args.result)
     for warning in unlike_server(result, args.to):
         logger.warning("%s", warning)
-    text = export(result, args.to)
+    text = result.exported(args.to)
     logger.info("%s", scope(result))
     for caveat in caveats(result):
         logger.warning("%s", caveat)

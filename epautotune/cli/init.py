@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from epautotune.cli.shipped import shipped
+from epautotune.cli.options import shipped
 from epautotune.errors import InputError
 from epautotune.files import check_writable, write_atomically, writing
 from epautotune.log import logger

@@ -1,6 +1,7 @@
-"""Arguments that several commands share."""
+"""What several commands share: arguments, and the folders that are installed with the package."""
 
 import argparse
+from pathlib import Path
 
 
 def positive(text: str) -> int:
@@ -22,3 +23,12 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 def add_nproc(parser: argparse.ArgumentParser) -> None:
     meaning = "local ranks to start when not under torchrun or srun (default: expert_parallel_degree)"
     parser.add_argument("--nproc", type=positive, help=meaning)
+
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def shipped(name: str) -> Path:
+    """Return a folder of the repository, which a wheel keeps inside the package and a checkout beside it."""
+    inside = _PACKAGE / name
+    return inside if inside.is_dir() else _PACKAGE.parent / name

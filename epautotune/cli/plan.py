@@ -18,9 +18,9 @@ from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import counted
 from epautotune.results.fit import check_given, spelt, with_baseline
-from epautotune.results.forecast import HOOK_BUDGET_S, Forecast
 from epautotune.results.format import load_result
 from epautotune.search.problem import Problem, Space, build_space
+from epautotune.search.strategies import HOOK_BUDGET_S, Forecast
 from epautotune.space.settings import OPS, Setting
 from epautotune.space.target import MODELS, NVLINK_DOMAIN, Gpu, Placement, Target, check_shape, model_named
 from epautotune.transports.registry import BACKENDS, PLAIN, RELEASE_NAMES, RELEASES, choose_transport, releases_for

@@ -1,13 +1,10 @@
 """Running a command's body on every rank: of the job found under torchrun or srun, or of one started here."""
 
 import argparse
-import contextlib
 import re
-import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from epautotune.cluster.launch import RankEnvironment, find_rank_environment, launch_local
+from epautotune.cluster.launch import Job, RankEnvironment, find_rank_environment, launch_local
 from epautotune.cluster.placement import check_group, group_size
 from epautotune.cluster.processes import die_with_parent
 from epautotune.config.load import load_config
@@ -18,10 +15,7 @@ from epautotune.log import logger
 from epautotune.results.format import refuse_newer
 from epautotune.transports.registry import PLAIN, choose_transport, releases_for
 
-if TYPE_CHECKING:
-    from epautotune.cluster.job import Job
-
-Body = Callable[[Config, "Job"], int]
+Body = Callable[[Config, Job], int]
 
 
 def on_ranks(args: argparse.Namespace, body: Body, use_gpu: bool = True) -> int:
@@ -75,7 +69,7 @@ def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: 
     import torch
     import torch.distributed as dist
 
-    from epautotune.cluster.channel import Relayed
+    from epautotune.cluster.channel import Notices, Relayed
     from epautotune.cluster.job import join
     from epautotune.hook import shutdown
 
@@ -86,19 +80,10 @@ def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: 
         code = body(config, job)
     except EpautotuneError as error:
         # No clean-up: it is collective, and the other ranks may never get there.
-        if (isinstance(error, Relayed) and place.local_rank != 0) or not _first_to_report(error):
+        message = re.sub(r"^on rank \d+: ", "", str(error))  # most strike all, and one copy reads better than 160
+        if (isinstance(error, Relayed) and place.local_rank != 0) or not Notices("reported").is_first(message):
             return error.exit_code
         raise
     shutdown()
     dist.destroy_process_group()
     return code
-
-
-def _first_to_report(error: EpautotuneError) -> bool:
-    """Tell whether this rank is the first with the error. Most strike all, and one copy reads better than 160."""
-    from epautotune.cluster.channel import job_store
-
-    message = re.sub(r"^on rank \d+: ", "", str(error))
-    with contextlib.suppress(RuntimeError):
-        return job_store().add(f"epautotune/reported/{zlib.crc32(message.encode())}", 1) == 1
-    return True

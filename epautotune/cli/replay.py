@@ -9,7 +9,7 @@ from typing import Any
 from epautotune.cli.options import positive
 from epautotune.errors import InputError
 from epautotune.search.problem import edges
-from epautotune.search.replay import NOISE, ReplayTimer, recorded_problem
+from epautotune.search.replay import NOISE, WORSE, ReplayTimer, recorded_problem, replay_steps, score
 from epautotune.search.strategies import STRATEGIES, search
 from epautotune.space.settings import Setting
 from epautotune.sweeps.sweep import read_curve, read_sweep, read_trace
@@ -103,8 +103,6 @@ def _curve(args: argparse.Namespace) -> dict[int, float]:
 
 
 def _replay_steps(args: argparse.Namespace) -> int:
-    from epautotune.search.step_replay import WORSE, replay_steps, score  # numpy is slow to import
-
     for name, default in _SEARCH_DEFAULTS.items():
         if getattr(args, name) != default:
             raise InputError(f"--{name.replace('_', '-')} has no meaning with --step-times. Leave it out.")

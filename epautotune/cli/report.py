@@ -9,13 +9,11 @@ from rich.console import Console
 
 from epautotune.compare.record import Launches, describe_launches, launch_figures
 from epautotune.errors import InputError, RunError
-from epautotune.files import check_writable, write_atomically
+from epautotune.files import check_writable, write_atomically, writing
 from epautotune.log import logger
 from epautotune.reports.benchmark import describe_benchmark
-from epautotune.reports.charts import Sections
 from epautotune.reports.comparison import compare, describe_comparison, file_fields
-from epautotune.reports.figures import comparison_figures, figures_of
-from epautotune.reports.page import render_page
+from epautotune.reports.page import Sections, comparison_figures, figures_of, render_page
 from epautotune.reports.report import Report
 from epautotune.reports.result import describe_result
 from epautotune.reports.terminal import print_report
@@ -42,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
             raise InputError("a file of `compare` cannot be set beside another. Report on each alone.")
         launches = parse_record(Launches, documents[0], args.file)
         return _show(args, describe_launches(launches), launch_figures(launches), launches.model_dump())
-    records = list(map(_parse, documents, paths))
+    kinds = [Benchmark if document.get("kind") == "benchmark" else Result for document in documents]
+    records: list[Any] = list(map(parse_record, kinds, documents, paths))
     reports = [
         describe_benchmark(record) if isinstance(record, Benchmark) else describe_result(record, path)
         for record, path in zip(records, paths, strict=True)
@@ -57,19 +56,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(args: argparse.Namespace, report: Report, figures: Sections, fields: object) -> int:
     if args.html is not None:
-        try:
+        with writing(args.html, RunError):
             write_atomically(args.html, render_page(report, figures))
-        except OSError as error:
-            raise RunError(f"{args.html}: cannot be written ({error.strerror}). Choose another path.") from None
         logger.info("wrote %s", args.html)
     if args.json:
         print(json.dumps(fields, indent=1))
     else:
         print_report(report, Console())
     return 0
-
-
-def _parse(document: dict[str, Any], path: str) -> Result | Benchmark:
-    if document.get("kind") == "benchmark":
-        return parse_record(Benchmark, document, path)
-    return parse_record(Result, document, path)

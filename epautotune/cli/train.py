@@ -7,18 +7,15 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import on_ranks
+from epautotune.cluster.launch import Job
 from epautotune.cluster.placement import group_size
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
-from epautotune.files import check_writable
+from epautotune.files import check_writable, writing
 from epautotune.results.summary import step_verdict
-
-if TYPE_CHECKING:
-    from epautotune.cluster.job import Job
 
 _TRAINED_BYTES = 16  # FP32 weight, gradient and Adam's two moments
 _LINE = "step {:4d}  loss {:7.4f}  grad_norm {:7.4f}  {:8.1f} ms"
@@ -39,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     return on_ranks(args, functools.partial(_train, args))
 
 
-def _train(args: argparse.Namespace, config: Config, job: "Job") -> int:
+def _train(args: argparse.Namespace, config: Config, job: Job) -> int:
     from epautotune.cluster.channel import open_channel
     from epautotune.hook import setup
     from epautotune.recording import record_routing
@@ -82,12 +79,10 @@ def _train(args: argparse.Namespace, config: Config, job: "Job") -> int:
 
 def _log(path: Path, record: dict[str, float], first: bool) -> None:
     """Line by line, so that the file can be followed and outlives a crash."""
-    try:
+    with writing(path, RunError):
         path.parent.mkdir(parents=True, exist_ok=True)
         if first and path.is_file():  # a resumed run keeps the steps that it does not take again
             lines = re.finditer(rb'^\{"step": (\d+),.*\n', path.read_bytes(), re.MULTILINE)
             path.write_bytes(b"".join(line[0] for line in lines if int(line[1]) < record["step"]))
         with path.open("a") as file:
             file.write(json.dumps(record) + "\n")
-    except OSError as error:
-        raise RunError(f"{path}: cannot be written ({error.strerror}). Choose another path.") from None

@@ -3,15 +3,12 @@
 import argparse
 import functools
 import os
-from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc
 from epautotune.cli.ranks import check_outputs, on_ranks
+from epautotune.cluster.launch import Job
 from epautotune.config.schema import Config, is_disabled
 from epautotune.errors import InputError, RunError
-
-if TYPE_CHECKING:
-    from epautotune.cluster.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     return on_ranks(args, functools.partial(_tune, args), use_gpu=False)
 
 
-def _tune(args: argparse.Namespace, config: Config, job: "Job") -> int:
+def _tune(args: argparse.Namespace, config: Config, job: Job) -> int:
     from rich.console import Console
 
     from epautotune.hook import tune

@@ -2,15 +2,12 @@
 
 import argparse
 import functools
-from typing import TYPE_CHECKING
 
 from epautotune.cli.options import add_config, add_nproc, positive
 from epautotune.cli.ranks import on_ranks
+from epautotune.cluster.launch import Job
 from epautotune.config.schema import Config
 from epautotune.errors import InputError, RunError
-
-if TYPE_CHECKING:
-    from epautotune.cluster.job import Job
 
 _LARGEST_SCALE = 2**64
 
@@ -28,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     return on_ranks(args, functools.partial(_verify, args))
 
 
-def _verify(args: argparse.Namespace, config: Config, job: "Job") -> int:
+def _verify(args: argparse.Namespace, config: Config, job: Job) -> int:
     from epautotune.cluster.channel import open_channel
     from epautotune.hook import start
     from epautotune.training.decoder import parameter_dtype

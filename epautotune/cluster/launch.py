@@ -8,11 +8,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from epautotune.cluster.processes import child_environment, describe_exit, python_running
 from epautotune.errors import InputError
 from epautotune.log import logger
+
+if TYPE_CHECKING:
+    import torch
 
 _GRACE_S = 5  # for the other ranks to report the same error and leave
 
@@ -24,6 +27,13 @@ class RankEnvironment(NamedTuple):
     local_size: int  # 1 where the launcher does not say
     # Under srun, whether this rank listens at MASTER_PORT. Elsewhere that is for torch to say.
     listens: bool | None = None
+
+
+class Job(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    device: "torch.device"
 
 
 def find_rank_environment() -> RankEnvironment | None:

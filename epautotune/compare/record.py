@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from epautotune.compare.race import step_time
-from epautotune.reports.charts import Mark, Sections, Series, time_figure
+from epautotune.reports.page import Mark, Sections, Series, time_figure
 from epautotune.reports.report import MAX_TEXT, Report, Table, counted
 from epautotune.results.format import FORMAT, Duration, Record, Share, Whole
 from epautotune.results.summary import step_duration

@@ -11,9 +11,16 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 from pydantic import ValidationError
 
-from epautotune.config.huggingface import HF_NAMES, hf_shape
+from epautotune.config.models import (
+    DEFAULT_BATCH,
+    HF_NAMES,
+    flavor_shape,
+    hf_shape,
+    implied_keys,
+    own_keys,
+    why_no_shape,
+)
 from epautotune.config.schema import Config, Table, Training, conflicts
-from epautotune.config.torchtitan import DEFAULT_BATCH, flavor_shape, implied_keys, own_keys, why_no_shape
 from epautotune.config.values import ROUTINGS, as_list, nearest, parse_toml, parse_yaml, read_config, show, spelling
 from epautotune.errors import InputError
 from epautotune.log import logger

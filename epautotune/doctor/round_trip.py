@@ -14,7 +14,8 @@ import torch
 from epautotune.bench.withdrawal import withdraw_winners
 from epautotune.cluster.channel import open_channel
 from epautotune.cluster.hardware import driver_version, gpu_id, gpu_of
-from epautotune.cluster.job import Job, expert_group
+from epautotune.cluster.job import expert_group
+from epautotune.cluster.launch import Job
 from epautotune.cluster.placement import node_name, sharing_gpus
 from epautotune.config.schema import Config, is_disabled
 from epautotune.reports.fabric import find_stragglers, gigabytes_per_s

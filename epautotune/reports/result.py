@@ -11,8 +11,7 @@ from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
 from epautotune.results.export import options_text, starved_gemms, unlike_server
 from epautotune.results.fit import known_limits
-from epautotune.results.foreign import FORM_TITLES
-from epautotune.results.format import Breakdown, Choice, Result, Steps
+from epautotune.results.format import FORM_TITLES, Breakdown, Choice, Result, Steps
 from epautotune.results.summary import Summary, gain_text, step_duration, summarize
 from epautotune.space.settings import OPS
 

@@ -9,10 +9,6 @@ FORMS = ("sglang", "megatron", "python")
 _B200_SMS = 148
 
 
-def export(result: Result, form: str) -> str:
-    return result.exported(form)
-
-
 def options_text(result: Result) -> str:
     """Name the options of the buffer that the result was tuned on, where they are not the defaults."""
     return spelt(result.transport.unusual_options(result.tuned_options))

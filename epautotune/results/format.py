@@ -7,7 +7,7 @@ import os
 import re
 import statistics
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 import pydantic
@@ -16,8 +16,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from epautotune.config.values import nearest, parse_json
 from epautotune.errors import InputError
 from epautotune.files import read_text, write_atomically
-from epautotune.results.foreign import code_lines, exported_values, foreign_document
-from epautotune.space.settings import OPS, Op, Pair, Setting
+from epautotune.space.settings import OPS, Op, Pair, Setting, Stated
 from epautotune.space.target import Target, Transport, Workload
 from epautotune.transports.registry import TRANSPORTS, transport_named
 
@@ -461,3 +460,37 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     if data.get("kind") == "benchmark":
         raise InputError(f"{path}: is a benchmark, not a result. Name a file written by `epautotune tune`.")
     return parse_record(Result, data, path)
+
+
+# What `export` writes is read back, and so is SGLang's JSON. No other script is, as only running it would tell.
+FORM_TITLES = {"sglang": "SGLang's settings", "megatron": "Megatron's settings", "python": "Python lines"}
+_CALL = re.compile(r"^(\w+) = (?:deep_ep\.Config|dict)\(([^()]*)\)", re.MULTILINE)
+_KEYWORD = re.compile(r"\b(\w+)=(\d{1,10}|True|False)\b")
+_VARIABLE = re.compile(r'(?:^export |^os\.environ\["|"(?=--))([\w-]+)(?:=| |"\] = ")(\d{1,10})', re.MULTILINE)
+
+
+def code_lines(text: str) -> list[str]:
+    """List a script's lines without comments, blank lines and the blanks at their ends."""
+    return [code for line in text.split("\n") if (code := f" {line}".partition(" #")[0].strip())]
+
+
+def exported_values(lines: list[str]) -> list[tuple[str, Any]]:
+    """List the names and values in lines as `export` writes them. The caller must check that they are such lines."""
+    text, switches = "\n".join(lines), {"True": True, "False": False}
+    calls = [
+        (name, {key: switches[value] if value in switches else int(value) for key, value in _KEYWORD.findall(inside)})
+        for name, inside in _CALL.findall(text)
+    ]
+    return [*calls, *((name, int(value)) for name, value in _VARIABLE.findall(text))]
+
+
+def foreign_document(values: Iterable[tuple[str, Any]]) -> dict[str, Any] | None:
+    """Return a result's keys, less its format, or None if no transport finds settings of its own."""
+    stated = Stated(values)
+    for transport in TRANSPORTS.values():
+        if imported := transport.read_exported(stated):
+            built_with = stated.table("buffer_arguments") if "buffer_arguments" in stated else {}
+            options = {name: built_with[name] for name in transport.options if name in built_with}
+            facts = {"backend": transport.name, "imported_from": imported.form, "notes": list(imported.notes)}
+            return dict(imported.knobs.items(), **facts, options=options or None)
+    return None

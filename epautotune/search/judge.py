@@ -29,54 +29,26 @@ class Confirmation:
     default_us: Mapping[Op, float]
 
 
-class Comparison:
-    """Times both sides once a round until the answer is plain. The caller runs each `next()` and `record`s its time."""
-
-    def __init__(self, winner: Mapping[Op, Setting], default: Mapping[Op, Setting], max_rounds: int) -> None:
-        self._sides, self._max_rounds = (winner, default), max_rounds
-        self._rounds: list[dict[Setting, float]] = []
-        self._leads: list[float] = []
-        self._times_us: dict[Setting, float] = {}  # of the round under way
-
-    def next(self) -> Setting | None:
-        """Return the setting to time now, or None when done. It stays the same until `record`."""
-        if len(self._rounds) >= self._max_rounds or _is_plain(self._leads):
-            return None
-        # The sides take turns to go first, which cancels drift. A setting that they share is timed once.
-        sides = self._sides[::-1] if len(self._rounds) % 2 else self._sides
-        return next(side[op] for side in sides for op in OPS if op in side and side[op] not in self._times_us)
-
-    def record(self, time_us: float) -> None:
-        """Take one sample of the setting that `next` gives."""
-        if (setting := self.next()) is None:
-            raise RuntimeError("The comparison is done. Record a time only while next() gives a setting.")
-        self._times_us[setting] = time_us
-        if all(setting in self._times_us for side in self._sides for setting in side.values()):
-            self._leads.append(_lead(*(sum(self._times_us[s] for s in side.values()) for side in self._sides)))
-            self._rounds.append(self._times_us)
-            self._times_us = {}
-
-    def result(self) -> Confirmation:
-        """Judge the whole rounds so far."""
-        if not self._rounds:
-            return Confirmation(False, 0.0, -1.0, 1.0, 0, {}, {})
-        gain, low, high = _gain(self._leads, CONFIDENCE)
-        typical_us = {s: estimate([times_us[s] for times_us in self._rounds]) for s in self._rounds[0]}
-        by_op = ({op: typical_us[setting] for op, setting in side.items()} for side in self._sides)
-        return Confirmation(low > 0, gain, low, high, len(self._rounds), *by_op)
-
-
 def confirm(
     timer: Timer, winner: Mapping[Op, Setting], default: Mapping[Op, Setting], max_rounds: int
 ) -> Confirmation | None:
-    """Run a `Comparison` on `timer` until it is done or time runs out. Return None if a setting fails."""
-    comparison = Comparison(winner, default, max_rounds)
+    """Time both sides once a round until the answer is plain or time runs out. Return None if a setting fails."""
+    sides, rounds, leads = (winner, default), list[dict[Setting, float]](), list[float]()
     with suppress(OutOfTime):
-        while setting := comparison.next():
-            if not (samples := timer.sample(setting, 0, 1)):
-                return None
-            comparison.record(samples[0])
-    return comparison.result()
+        while len(rounds) < max_rounds and not _is_plain(leads):
+            # The sides take turns to go first, which cancels drift. A setting that they share is timed once.
+            order, times_us = sides[::-1] if len(rounds) % 2 else sides, {}
+            for setting in dict.fromkeys(side[op] for side in order for op in OPS if op in side):
+                if not (samples := timer.sample(setting, 0, 1)):
+                    return None
+                times_us[setting] = samples[0]
+            leads.append(_lead(*(sum(times_us[s] for s in side.values()) for side in sides)))
+            rounds.append(times_us)
+    if not rounds:
+        return Confirmation(False, 0.0, -1.0, 1.0, 0, {}, {})
+    gain, low, high = _gain(leads, CONFIDENCE)
+    by_op = ({op: estimate([one[setting] for one in rounds]) for op, setting in side.items()} for side in sides)
+    return Confirmation(low > 0, gain, low, high, len(rounds), *by_op)
 
 
 def paired_gain(

@@ -63,14 +63,8 @@ class TuningGroup:
         self, config: Config, budget_s: float | None = None, checking: bool = False, lent: Backend | None = None
     ) -> AbstractContextManager[WorkerPool]:
         """Open a pool of the ranks that measure, or for `checking` one of all ranks, which times nothing."""
-        assignment = Assignment(
-            self.target,
-            config,
-            self.device,
-            self.process_group.rank() if self.process_group else 0,
-            not checking,
-            self.routing,
-        )
+        rank = self.process_group.rank() if self.process_group else 0
+        assignment = Assignment(self.target, config, self.device, rank, not checking, self.routing)
         one_node = len(set(self.nodes.values())) == 1
         members = self.channel.members if checking or not self.channel.leads else list(self.nodes)
         channel = self.channel.among(members, idle=checking and self.channel.crowded)

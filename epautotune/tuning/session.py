@@ -27,20 +27,10 @@ from epautotune.measure.recorded import Recording
 from epautotune.reports.report import counted
 from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
 from epautotune.results.fit import check_given
-from epautotune.results.forecast import HOOK_BUDGET_S
-from epautotune.results.format import (
-    FORMAT,
-    Choice,
-    Environment,
-    Gain,
-    RankTimes,
-    Result,
-    Trial,
-    load_result,
-    noise_warnings,
-)
+from epautotune.results.format import FORMAT, Choice, Environment, Gain, RankTimes, Result, load_result, noise_warnings
 from epautotune.results.summary import verdict
 from epautotune.search.problem import build_space, edges, pick_of
+from epautotune.search.strategies import HOOK_BUDGET_S
 from epautotune.space.settings import OPS, Pair, Setting
 from epautotune.space.target import Target
 from epautotune.transports.protocol import Backend
@@ -48,10 +38,9 @@ from epautotune.transports.registry import hints
 from epautotune.tuning.deaths import MARK, MOST_DEATHS, start_name, suspects
 from epautotune.tuning.group import TuningGroup
 from epautotune.tuning.journal import discard, open_journal
-from epautotune.tuning.progress import open_progress
 from epautotune.tuning.sharing import SharedTunes
 from epautotune.tuning.supervisor import BaselineFailed, Supervisor
-from epautotune.tuning.tuner import Findings, Tuner, pair_of
+from epautotune.tuning.tuner import Findings, Tuner, open_progress, pair_of
 from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
 
@@ -370,6 +359,7 @@ def build_result(
     warnings = [*found.warnings, *_inconclusive(found), *noise_warnings(ranks)]
     unfinished = [f"Tuning did not finish: {found.stopped}"] if found.stopped else []
     curve = found.outcome.curve if found.outcome and found.winner else ()
+    observed = {} if group.routing is None else {"routing": "observed"}
 
     def timed(side: Pair, times_us: dict[Setting, float]) -> Choice:
         return Choice.of(target, side, times_us if found.winner else {}, overlap_us.get(side))
@@ -389,22 +379,16 @@ def build_result(
         baseline_source=group.baseline_source if target.baseline else "default",
         gain=gain,
         traffic=found.traffic,
-        tuning=found.tuning
-        if group.routing is None or not found.tuning
-        else found.tuning.model_copy(update={"routing": "observed"}),
+        tuning=found.tuning and found.tuning.model_copy(update=observed),
         notes=[*warnings, *found.notes, *_notes(found, target), *unfinished],
         warnings=warnings,
         sm_curve=[timed(pair_of(point), found.times_us) for point in curve],
         finalists=[timed(finalist, confirmed_us) for finalist in found.finalists if found.winner],
         home=timed(found.home, confirmed_us) if found.winner and found.home else None,
         ranks=ranks,
-        trials=sorted(found.trials, key=lambda trial: _order(trial, target)),
+        trials=found.trials,
         key=key if found.winner else None,
     )
-
-
-def _order(trial: Trial, target: Target) -> tuple[int, Setting]:
-    return OPS.index(trial.op), trial.setting(trial.op, target.transport)
 
 
 def _inconclusive(found: Findings) -> list[str]:

@@ -1,18 +1,18 @@
-"""The phases of one tune, on the lead rank: search, pick, confirm against the baseline, soak."""
+"""The phases of one tune, on the lead rank, and showing them: search, pick, confirm against the baseline, soak."""
 
 import contextlib
 import dataclasses
 import math
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from epautotune.cluster.channel import OutOfStep, Relayed
 from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.log import logger
-from epautotune.results.forecast import Forecast
 from epautotune.results.format import Traffic, Trial, Tuning
 from epautotune.search.judge import Confirmation, confirm
 from epautotune.search.problem import (
@@ -28,10 +28,57 @@ from epautotune.search.problem import (
     estimate,
     pick_of,
 )
-from epautotune.search.strategies import search
+from epautotune.search.strategies import Forecast, search
 from epautotune.space.settings import OPS, Pair, Setting, Values
-from epautotune.tuning.progress import Progress
 from epautotune.tuning.supervisor import Fresh, Replaying, Risk, Supervisor
+
+_LINE_EVERY_S = 10
+
+
+class Progress:
+    def __init__(self, verbose: bool, draw: Callable[[str, int, int | None], None] | None) -> None:
+        self._verbose, self._draw = verbose, draw
+        self._text, self._total = "", 0
+        self._seen: set[Setting] = set()
+        self._last_line = time.monotonic()
+
+    def phase(self, text: str, total: int = 0) -> None:
+        """`total` is the number of candidates, where the phase goes through some."""
+        self._text, self._total, self._seen = text, total, set()
+        if self._draw:
+            self._draw(text, 0, total or None)
+        else:
+            logger.info("%s", f"{text} among {total} candidates" if total else text)
+
+    def timed(self, setting: Setting, samples_us: list[float]) -> None:
+        self._seen.add(setting)
+        if self._verbose:
+            logger.info("%s: %s us", setting, ", ".join(f"{value:.0f}" for value in samples_us))
+        if self._draw:
+            self._draw(f"{self._text}: {setting}", len(self._seen), self._total)
+        elif self._total and time.monotonic() - self._last_line > _LINE_EVERY_S:
+            self._last_line = time.monotonic()
+            logger.info("%s: %d of %d candidates timed", self._text, len(self._seen), self._total)
+
+
+@contextlib.contextmanager
+def open_progress(verbose: bool, bar: bool) -> Iterator[Progress]:
+    if not (bar and sys.stderr.isatty()):
+        yield Progress(verbose, None)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(20), progress.TimeElapsedColumn(), progress.TextColumn("{task.description}")
+    display = progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False
+    )
+    with display:
+        task = display.add_task("", total=None)
+        yield Progress(
+            verbose, lambda text, done, total: display.update(task, description=text, completed=done, total=total)
+        )
+
 
 _RUNNERS_UP = 3  # for each op and SM count, timed again on new hosts
 _OVERLAP_ROUNDS = 5
@@ -135,7 +182,8 @@ class Tuner:
             for s, time_us in found.times_us.items()
         }
         trials |= {s: Trial.of(s, transport, status="skipped", cause=why) for s, why in supervisor.skipped.items()}
-        found.trials, found.traffic = list((trials | journal.failures).values()), pool.traffic
+        trials |= journal.failures
+        found.trials, found.traffic = [trials[s] for op in OPS for s in sorted(trials) if s.op == op], pool.traffic
         found.notes = supervisor.notes + transport.remarks(pool.target, self._deepep)
         found.notes += supervisor.space.notes if found.winner else []
         found.tuning = Tuning(

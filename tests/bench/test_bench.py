@@ -9,7 +9,7 @@ import torch.distributed as dist
 from epautotune import hook
 from epautotune.cli import bench as command
 from epautotune.cli.main import main, parse
-from epautotune.cluster.job import Job
+from epautotune.cluster.launch import Job
 from epautotune.config.load import load_config
 from epautotune.doctor.round_trip import round_trip_findings
 from epautotune.errors import RunError

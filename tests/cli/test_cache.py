@@ -10,8 +10,7 @@ import pytest
 from epautotune.cli.main import main
 from epautotune.config.schema import DeepEP
 from epautotune.files import try_lock
-from epautotune.results.cache import Cache
-from epautotune.results.inventory import list_items, remove_item
+from epautotune.results.cache import Cache, list_items, remove_item
 from tests.released.job import FILES
 from tests.reports.examples import step_result
 from tests.support.deep_ep_env import ROOT

@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
+from epautotune.cluster.job import open_store
 from epautotune.cluster.launch import RankEnvironment, find_rank_environment
 from epautotune.cluster.processes import python_running
-from epautotune.cluster.rendezvous import open_store
 from epautotune.errors import InputError
 from tests.support.ranks import free_port
 
@@ -50,7 +50,7 @@ def test_one_task_listens_on_the_first_node_though_task_0_is_elsewhere(given, ex
 def test_rank_0_serves_the_store_whoever_listens(monkeypatch, listener):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    monkeypatch.setattr("epautotune.cluster.rendezvous.default_pg_timeout", timedelta(seconds=30))
+    monkeypatch.setattr("epautotune.cluster.job.default_pg_timeout", timedelta(seconds=30))
     with ThreadPoolExecutor(3) as pool:
         stores = dict(enumerate(pool.map(open_store, [RankEnvironment(n, 3, 0, 1, n == listener) for n in range(3)])))
     stores.pop(2).add("count", 1)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from epautotune.config.load import load_config, schema
-from epautotune.config.torchtitan import FLAVORS
+from epautotune.config.models import FLAVORS
 from tests.support.deep_ep_env import ROOT
 
 PAGE = (ROOT / "docs/configuration.md").read_text()

@@ -1,5 +1,4 @@
-from epautotune.reports.figures import figures_of
-from epautotune.reports.page import render_page
+from epautotune.reports.page import figures_of, render_page
 from epautotune.reports.result import describe_result
 from epautotune.results.format import noise_warnings
 from tests.reports.examples import full_result, knobs, rank_times, shown

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from epautotune.cli.main import main
-from epautotune.reports.figures import figures_of
-from epautotune.reports.page import render_page
+from epautotune.reports.page import figures_of, render_page
 from epautotune.reports.result import describe_result
 from epautotune.results.format import Breakdown, Steps
 from epautotune.results.summary import describe_breakdown, summarize

@@ -4,8 +4,7 @@ from pydantic import ValidationError
 from epautotune.config.values import MAX_JSON_BRACKETS, parse_json
 from epautotune.errors import InputError
 from epautotune.reports.fabric import find_stragglers
-from epautotune.reports.figures import figures_of
-from epautotune.reports.page import render_page
+from epautotune.reports.page import figures_of, render_page
 from epautotune.reports.result import describe_result
 from epautotune.results.benchmark import Benchmark
 from tests.reports.examples import benchmark, full_result, rank_times

@@ -5,8 +5,7 @@ import pytest
 from epautotune.cli.main import main
 from epautotune.live.selector import with_choice
 from epautotune.reports.benchmark import describe_benchmark
-from epautotune.reports.figures import figures_of
-from epautotune.reports.page import render_page
+from epautotune.reports.page import figures_of, render_page
 from epautotune.reports.result import describe_result
 from epautotune.results.export import caveats
 from epautotune.results.format import Steps

@@ -6,7 +6,6 @@ from rich.console import Console
 
 from epautotune.reports.result import describe_result
 from epautotune.reports.terminal import print_report
-from epautotune.results.export import export
 from tests.reports.examples import HOSTILE, full_result, minimal_result, rank_times, shown, workload
 
 
@@ -23,7 +22,7 @@ def test_a_full_result():
         "Something to know.",
         'result = "my runs/tuned.json"',
         "--result 'my runs/tuned.json'",
-        textwrap.indent(export(full_result(), "python"), "  ", lambda _: True),
+        textwrap.indent(full_result().exported("python"), "  ", lambda _: True),
         "num_max_nvl_chunked_send_tokens=16,",
         "num_qps_per_rank = 32",
     ]:

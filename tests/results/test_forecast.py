@@ -1,8 +1,8 @@
 import pytest
 
 from epautotune.config.load import load_config
-from epautotune.results.forecast import Forecast
 from epautotune.search.problem import Problem, build_space
+from epautotune.search.strategies import Forecast
 from tests.tuning.simulated import SMALL_GRID, Workers, tune
 from tests.tuning.test_compiles import TOKENS, Compiling, Hybrid, apart, level
 

@@ -8,7 +8,6 @@ import pytest
 import epautotune
 from epautotune.cli.main import main
 from epautotune.errors import InputError
-from epautotune.results.export import export
 from epautotune.results.format import Result, load_result
 from tests.frameworks import glue
 from tests.frameworks.scenes import play
@@ -43,10 +42,10 @@ def pair_of(document):
     ],
 )
 def test_what_export_writes_is_read_back(tmp_path, document, form):
-    text = export(Result.model_validate(document), form)
+    text = Result.model_validate(document).exported(form)
     result = load_result(saved(tmp_path, text))
     assert (result.backend, result.pair, result.imported_from) == (document["backend"], pair_of(document), form)
-    assert (result.options, result.gain, result.notes, export(result, form)) == (
+    assert (result.options, result.gain, result.notes, result.exported(form)) == (
         document.get("options"),
         None,
         [],
@@ -59,7 +58,7 @@ def test_what_export_writes_is_read_back(tmp_path, document, form):
     ("document", "form"), [(V1, "python"), (V1, "sglang"), (changed(HYBRID, num_sms=16), "megatron")]
 )
 def test_an_export_is_read_as_an_editor_saves_it(tmp_path, document, form, encoding):
-    text = export(Result.model_validate(document), form).replace("\n", " \t\r\n") + "\r\n\r\n"
+    text = Result.model_validate(document).exported(form).replace("\n", " \t\r\n") + "\r\n\r\n"
     (tmp_path / "saved").write_bytes(text.encode(encoding))
     assert load_result(tmp_path / "saved").pair == pair_of(document)
 
@@ -85,8 +84,8 @@ def test_faulty_json_is_refused_by_its_key(tmp_path, text, key):
         load_result(saved(tmp_path, text))
 
 
-MEGATRON = export(Result.model_validate(changed(HYBRID, num_sms=16)), "megatron")
-PYTHON = export(Result.model_validate(V1), "python")
+MEGATRON = Result.model_validate(changed(HYBRID, num_sms=16)).exported("megatron")
+PYTHON = Result.model_validate(V1).exported("python")
 
 
 @pytest.mark.parametrize(
@@ -156,5 +155,5 @@ def test_apply_uses_them_only_where_they_can_run(ranks, tmp_path):
 
 
 def test_vllm_takes_sglangs_file(ranks, tmp_path):
-    path = saved(tmp_path, export(Result.model_validate(V1), "sglang"))
+    path = saved(tmp_path, Result.model_validate(V1).exported("sglang"))
     assert_winners(play(ranks(2), tmp_path, high_throughput_worker, path).calls, V1, 2)

@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
-from epautotune.search.judge import Comparison, confirm, paired_gain, student_quantile
+from epautotune.search.judge import confirm, paired_gain, student_quantile
 from epautotune.space.settings import OPS
 from tests.search.support import Machine, make_problem, run
 
@@ -79,19 +81,18 @@ def test_judges_whole_rounds_when_time_runs_out(deadline, rounds, better):
     assert better or (result.low, result.high) == pytest.approx((-1, 1))
 
 
-def test_a_comparison_is_driven_from_outside():
-    comparison, asked = Comparison(WINNER, PROBLEM.default, 20), []
-    while setting := comparison.next():
-        assert comparison.next() == setting
-        assert comparison.result().rounds == len(asked) // 4
+def test_the_sides_take_turns_to_go_first():
+    asked = []
+
+    def sample(setting, warmup, count):
         asked.append(setting)
-        comparison.record(80 if setting in WINNER.values() else 100)
+        return [80 if setting in WINNER.values() else 100]
+
+    result = confirm(SimpleNamespace(sample=sample), WINNER, PROBLEM.default, 20)
     winner, default = list(WINNER.values()), list(PROBLEM.default.values())
     assert asked == (winner + default + default + winner) * 2
-    assert comparison.result().better
-    assert comparison.result().gain == pytest.approx(0.2)
-    with pytest.raises(RuntimeError, match="is done"):
-        comparison.record(100)
+    assert result.better
+    assert result.gain == pytest.approx(0.2)
 
 
 def test_the_interval_matches_one_worked_by_hand():

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from epautotune.cli.main import main
-from epautotune.search.step_replay import StepRun, score
+from epautotune.search.replay import StepRun, score
 from epautotune.sweeps.sweep import read_curve, read_trace
 from tests.support.command import finish, start_python
 from tests.support.deep_ep_env import ROOT

@@ -11,7 +11,6 @@ import torch.distributed as dist
 import epautotune
 from epautotune import hook
 from epautotune.measure.probe import working_bytes
-from epautotune.results.export import export
 from epautotune.results.format import Result
 from epautotune.space.settings import Setting
 from epautotune.state import STATE
@@ -69,8 +68,8 @@ def result_with(num_qps):
 
 
 def test_the_export_names_the_allocation_where_it_matters():
-    assert "num_allocated_qps = 129" in export(Result(**result_with(100)), "python")
-    assert "num_allocated_qps" not in export(Result(**result_with(65)), "python")
+    assert "num_allocated_qps = 129" in Result(**result_with(100)).exported("python")
+    assert "num_allocated_qps" not in Result(**result_with(65)).exported("python")
 
 
 def step_with_result_then_default(config, env, release):

@@ -15,7 +15,6 @@ from epautotune.config.schema import target_of
 from epautotune.errors import InputError
 from epautotune.reports.result import paste_lines, setting_facts
 from epautotune.results.cache import cache_key
-from epautotune.results.export import export
 from epautotune.results.fit import check_given
 from epautotune.results.format import Environment, Result
 from epautotune.search.problem import build_space
@@ -174,16 +173,16 @@ def test_the_switch_learns_the_modes_and_offers_them_for_a_tune(ranks, tmp_path)
 def test_reports_and_exports_name_the_modes_that_are_not_deepeps_defaults():
     result, pasted = Result(**RELEASED, options=MODES | SGLANG), {}
     assert setting_facts(result)["Options"] == f"{OVERLAP} = false, {HYBRID} = false"
-    exec(export(result, "python"), pasted)
+    exec(result.exported("python"), pasted)
     assert (pasted["buffer_arguments"], pasted["num_allocated_qps"]) == (SGLANG, 33)
     lines = paste_lines(result, "tuned.json")
     assert f"{REDUCTION} = false" in lines["For vLLM"] and "#" not in lines["For SGLang"]
     usual = Result(**RELEASED, options=MODES)
-    assert "Options" not in setting_facts(usual) and "buffer_arguments" not in export(usual, "python")
+    assert "Options" not in setting_facts(usual) and "buffer_arguments" not in usual.exported("python")
 
 
 def test_sglangs_export_says_what_its_variable_leaves_out(tmp_path):
     said = command("export", write(tmp_path, V2 | {"options": MODES | VLLM}), "--to", "sglang", code=2).stderr
     assert "num_qps (33 for dispatch and 7 for combine)" in said and f"{HYBRID} = false" in said
     with pytest.raises(InputError, match=r"NUM_SMS=32 in SGLang's environment instead.$"):
-        export(Result(**changed(V2, num_qps=0)), "sglang")
+        Result(**changed(V2, num_qps=0)).exported("sglang")

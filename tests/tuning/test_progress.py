@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from epautotune.space.settings import Setting
-from epautotune.tuning.progress import open_progress
+from epautotune.tuning.tuner import open_progress
 
 
 @pytest.mark.parametrize("terminal", [True, False])
