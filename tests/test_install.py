@@ -1,5 +1,6 @@
 """A new user's two ways to install, each outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from importlib import metadata
 import pytest
 
 from epautotune import __version__
+from tests.compare.jobs import JOB
 from tests.support import readme
 from tests.support.deep_ep_env import LOOPBACK, ROOT
 
@@ -36,6 +38,9 @@ def test_a_wheel_and_a_git_install_follow_the_readme(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("EPAUTOTUNE_CACHE_DIR", str(tmp_path / name / "cache"))
             examples = readme.follow(tmp_path / "venv/bin/python", tmp_path / name, package)
+        job = tmp_path / "venv/bin/python", JOB, "torch", "a"
+        (launch,) = json.loads(run(epautotune, "compare", "--steps", "4", "--json", "--", *job))["launches"]
+        assert len(launch["steps_s"]) == 4
         assert set(os.listdir(examples / "slurm")) == set(os.listdir(ROOT / "slurm"))
         assert (package / "py.typed").exists()
         modules = [
