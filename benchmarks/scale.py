@@ -31,8 +31,8 @@ from epautotune.config.load import load_config
 from epautotune.hook import share_result
 from epautotune.tuning import group as groups
 from epautotune.tuning.session import Session, build_result
-from epautotune.workers.messages import Measure, Measured, Reply
 from epautotune.workers.pool import WorkerPool
+from epautotune.workers.worker import Measure, Measured, Reply
 
 GROUP_SIZE = 8  # and ranks on a node
 TRIALS, TRIAL_S = 36, 0.5

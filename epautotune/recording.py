@@ -19,7 +19,7 @@ from epautotune.errors import InputError, RunError
 from epautotune.files import check_writable
 from epautotune.frameworks.watch import unseen
 from epautotune.log import ensure_visible, logger
-from epautotune.measure.recorded import Recording
+from epautotune.measure.routing import Recording
 from epautotune.state import STATE
 from epautotune.transports.installed import PACKAGES, Installed, find_deep_ep
 from epautotune.transports.patch import Call, Patch, PatchPolicy, in_backward, intercepted

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import epautotune
-from epautotune.measure.recorded import Recording
+from epautotune.measure.routing import Recording
 from epautotune.space.target import Workload
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.patch import PatchPolicy

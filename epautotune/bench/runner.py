@@ -17,8 +17,7 @@ from epautotune.config.schema import Config, data_parallel_ranks, is_disabled, t
 from epautotune.config.values import show
 from epautotune.errors import RunError
 from epautotune.log import logger
-from epautotune.measure.clock import Clock
-from epautotune.measure.probe import Probe, probe_for
+from epautotune.measure.probe import Clock, Probe, probe_for
 from epautotune.measure.routing import make_routing
 from epautotune.moe.layer import MoE
 from epautotune.reports.fabric import FP8_SHARE, gigabytes_per_s

@@ -2,9 +2,9 @@
 
 import argparse
 
-from epautotune.frameworks.winners import check_winners
 from epautotune.log import logger
 from epautotune.results.export import FORMS, caveats, scope, unlike_server
+from epautotune.results.fit import check_winners
 from epautotune.results.format import load_result
 
 

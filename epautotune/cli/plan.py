@@ -130,7 +130,7 @@ def _start(config: Config, target: Target) -> tuple[str, str | None]:
     """Say what the job's start does and what then follows in its steps. Refuse the files that it would refuse."""
     deepep, search = config.deepep, config.deepep.search
     if search.routing not in ROUTINGS:
-        from epautotune.measure.recorded import Recording  # numpy, which other plans need not wait for
+        from epautotune.measure.routing import Recording  # numpy, which other plans need not wait for
 
         try:
             Recording.load(search.routing).routing(target.workload, 0, search.routing)

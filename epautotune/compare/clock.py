@@ -6,27 +6,26 @@ which an optimizer was captured stands for it. Nothing heavy is imported before 
 
 import atexit
 import contextlib
-import importlib.machinery
-import importlib.util
 import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from epautotune.transports.installed import Function, ImportWatcher, wrapped
 
 STEPS_FILE = "steps"  # a line for each step: its seconds, or anything else if the steps so far do not count
 RANKS_FILE = "ranks"  # the job's size. The process that creates it is the one that times
 _MOST_AHEAD = 4  # steps. A host that only replays graphs could queue hundreds before it reads a time
 
 
-class Clock:
+class Clock(ImportWatcher):
     """A finder that hooks into torch, and into `epautotune.step`, once they are imported."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._wrappers = folder, contextlib.ExitStack()
-        self._awaited = {"torch": self._hook_torch, "epautotune.hook": self._hook_step}
+        self.awaited: dict[str, Function] = {"torch": self._hook_torch, "epautotune.hook": self._hook_step}
         self._seen: set[int] = set()  # the optimizers and graphs that have run in this step
         self._source = ""  # the kind of thing that ends steps
         self._stepping = self._has_optimizer = False
@@ -36,31 +35,13 @@ class Clock:
         self._times: bool | None = None  # whether this process is the one that times
         self._moments = deque[Any]()
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if not (hook := self._awaited.pop(name, None)):
-            return None
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._awaited[name] = hook  # a library may only be asking whether it exists
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self.imported(module)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
-
-    def imported(self, module: ModuleType) -> None:
-        if hook := self._awaited.pop(module.__name__, None):
+    def execute(self, run: Function, module: ModuleType) -> None:
+        run(module)
+        if hook := self.awaited.pop(module.__name__, None):
             hook(module)
 
-    def _after(self, owner: Any, name: str, then: Callable[..., None]) -> None:
-        from epautotune.transports.installed import wrapped
-
-        def around(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _after(self, owner: Any, name: str, then: Function) -> None:
+        def around(function: Function, *args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
             then(*args[:1])
             return result
@@ -160,4 +141,4 @@ def _switch_is_choosing() -> bool:
 def start(folder: str) -> None:
     sys.meta_path.insert(0, clock := Clock(folder))
     if "torch" in sys.modules:
-        clock.imported(sys.modules["torch"])
+        clock.awaited.pop("torch")(sys.modules["torch"])

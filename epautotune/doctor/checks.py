@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from epautotune.cluster.placement import Port, gpu_fabric, port_kinds
 from epautotune.doctor.devices import Devices
-from epautotune.doctor.software import CHECKS, Software
+from epautotune.doctor.software import CHECKS
 from epautotune.reports.report import counted, listed
-from epautotune.transports.checks import ROCE_ONLY, UNSET, Finding, error, ok, warning
+from epautotune.transports.checks import UNSET, Finding, Software, error, ok, warning
+from epautotune.transports.installed import LOW_LATENCY
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.transports.untuned import LOW_LATENCY
 
 MIN_MEMLOCK_BYTES = 2**30
 _NIC_LISTS = ["NCCL_IB_HCA", *(checks.nic_list for checks in CHECKS.values() if checks.nic_list)]
@@ -186,7 +186,8 @@ def _named(value: str, devices: Sequence[str]) -> dict[str, list[str]]:
 def _suspicious(env: Mapping[str, str], devices: Devices) -> Iterator[tuple[str, str, str]]:
     unwanted = {name: (effect, UNSET) for name, effect in _SWITCHES.items()}
     if devices.only_infiniband:
-        unwanted["NCCL_IB_TC"] = ROCE_ONLY
+        roce = ["NCCL_IB_TC", *(name for checks in CHECKS.values() for name in checks.roce_variables)]
+        unwanted |= dict.fromkeys(roce, ("is for RoCE, and has crashed the start-up on InfiniBand", "Unset it."))
     if env.get("NCCL_GIN_TYPE") == "5" and env.get("NCCL_SYM_GIN_KERNELS_ENABLE") != "0":
         effect = "alone is reported to fail on EFA with `GIN strong signals are required`"
         unwanted["NCCL_GIN_TYPE"] = effect, "Set NCCL_SYM_GIN_KERNELS_ENABLE=0 too."

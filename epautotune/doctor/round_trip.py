@@ -25,8 +25,8 @@ from epautotune.space.settings import Setting
 from epautotune.transports.checks import Finding, error, ok, warning
 from epautotune.tuning.group import TuningGroup, agree_on_baseline, form_group
 from epautotune.tuning.session import Session
-from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
+from epautotune.workers.worker import Failure
 
 ROUNDS = 8
 _REMEDY = "Look the message up in docs/troubleshooting.md, and check the findings above."

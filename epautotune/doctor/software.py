@@ -4,35 +4,17 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from epautotune.cluster.processes import describe_exit, python_running
-from epautotune.transports.checks import library_version
-from epautotune.transports.installed import find_deep_ep
+from epautotune.transports.checks import Software, library_version
+from epautotune.transports.installed import find_deep_ep, installed_untuned
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.transports.untuned import installed_untuned
 
 IMPORT_TIMEOUT_S = 180
 CHECKS = {name: transport.checks for name, transport in TRANSPORTS.items() if transport.checks}
 _MARK = "epautotune-facts "
-
-
-@dataclass(frozen=True)
-class Software:
-    torch: str = ""
-    cuda: str = ""
-    nccl: str = ""
-    visible_gpus: int = 0
-    capability: list[int] = field(default_factory=list)
-    release: str = ""  # of DeepEP; empty when it cannot be used
-    build: str = ""
-    location: str = ""
-    transports: dict[str, dict[str, Any]] = field(default_factory=dict)  # those it has, with what their checks read
-    untuned: list[str] = field(default_factory=list)  # other libraries' transports
-    low_latency: bool = False  # DeepEP has that mode
-    failure: str = ""  # why torch, or else deep_ep, cannot be used
 
 
 def read_software(backend: str = "") -> Software:

@@ -15,9 +15,9 @@ from epautotune.cluster.hardware import device_of, gpu_of
 from epautotune.errors import InputError, RunError
 from epautotune.frameworks.process import IN_USE, is_first_rank, is_launcher, switched_off
 from epautotune.frameworks.watch import OwnSettings, watch
-from epautotune.frameworks.winners import check_winners
 from epautotune.log import ensure_visible, logger
 from epautotune.results.cache import digest_of
+from epautotune.results.fit import check_winners
 from epautotune.results.format import Result, load_result
 from epautotune.space.settings import Op, Pair
 from epautotune.state import STATE

@@ -5,15 +5,13 @@ Nothing heavy is imported before that: a script may still choose its GPUs, and a
 
 import atexit
 import functools
-import importlib.machinery
-import importlib.util
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from epautotune.cluster.guest import own_imports
 from epautotune.cluster.processes import SWITCH_VARIABLE
@@ -21,8 +19,16 @@ from epautotune.errors import InputError
 from epautotune.frameworks import process
 from epautotune.frameworks.process import IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.log import ensure_visible, logger
-from epautotune.transports.installed import PACKAGES, Installed, find_deep_ep, sparing_plugins
-from epautotune.transports.untuned import BUILDERS, notice_calls
+from epautotune.transports.installed import (
+    BUILDERS,
+    PACKAGES,
+    Function,
+    ImportWatcher,
+    Installed,
+    find_deep_ep,
+    notice_calls,
+    sparing_plugins,
+)
 
 if TYPE_CHECKING:
     from epautotune.config.load import ConfigSource
@@ -33,47 +39,33 @@ SERVE_VARIABLE = "EPAUTOTUNE_SERVE"  # 1, or the path of a config
 _STATE, _OPTIMIZERS = "epautotune.state", "torch.optim.optimizer"  # import torch, so they are waited for too
 _FIRST_STEPS = 3  # by which every pipeline stage has dispatched, even if loading a checkpoint made a dummy step
 _COMPILER = "torch._dynamo"  # which our wrappers import at their first call
-_AWAITED = (_STATE, _OPTIMIZERS, _COMPILER, *PACKAGES, *BUILDERS)
 
 
-class Switch:
+class Switch(ImportWatcher):
     """A finder that takes over DeepEP once it is imported. `undo()` switches it off, as `shutdown()` does."""
+
+    awaited: tuple[str, ...] = (_STATE, _OPTIMIZERS, _COMPILER, *PACKAGES, *BUILDERS)
 
     def __init__(self, config_json: str, quiet: bool) -> None:
         """`quiet` is for a process that may rightly make no DeepEP call."""
         self.config_json, self._quiet = config_json, quiet
         self._undo: list[Callable[[], object]] = []
-        self._finding = False
         self._steps: Counter[int] | None = Counter()  # by optimizer, until the job has been looked at
         sys.meta_path.insert(0, self)
         if not quiet:
             atexit.register(self._report)
         try:
-            for module in [module for name in _AWAITED if (module := sys.modules.get(name))]:
+            for module in [module for name in self.awaited if (module := sys.modules.get(name))]:
                 self._imported(module)
         except BaseException:
             self.undo()
             raise
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name not in _AWAITED or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                with sparing_plugins(name) if name in PACKAGES else own_imports():
-                    execute(module)
-                if self in sys.meta_path:
-                    self._imported(module)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
+    def execute(self, run: Function, module: ModuleType) -> None:
+        with sparing_plugins(module.__name__) if module.__name__ in PACKAGES else own_imports():
+            run(module)
+        if self in sys.meta_path:
+            self._imported(module)
 
     def _imported(self, module: ModuleType) -> None:
         if (name := module.__name__) == _STATE:
@@ -161,7 +153,7 @@ def load_switch(source: "ConfigSource | None", overrides: Sequence[str] = ()) ->
 
 def switch_on(config: "Config", quiet: bool = False, replaces: bool = False) -> None:
     """`replaces` is for a caller who knows that an earlier switch has seen no buffer yet."""
-    from epautotune.frameworks.winners import load_baseline, load_given
+    from epautotune.results.fit import load_baseline, load_given
 
     ensure_visible()
     if config.deepep.result:
@@ -198,7 +190,8 @@ def serve() -> None:
     if os.environ.get(SWITCH_VARIABLE):
         resume()  # Ray forwards the switch without the PYTHONPATH that would have done this
     elif value.lower() not in ("", "0", "false", "no", "off") and not switched_off():
-        from epautotune.frameworks.winners import load_given, warn_of_caveats
+        from epautotune.results.export import warn_of_caveats
+        from epautotune.results.fit import load_given
 
         config = load_switch(None if value.lower() in ("1", "true", "yes", "on") else value, ["deepep.mode=inference"])
         switch_on(config, quiet=True)  # some of a server's processes never dispatch

@@ -30,8 +30,8 @@ def _apply_given(path: str) -> None:
     from epautotune.errors import InputError
     from epautotune.files import MB
     from epautotune.frameworks.apply import apply
-    from epautotune.frameworks.winners import check_winners, warn_of_caveats
-    from epautotune.results.export import buffer_needs
+    from epautotune.results.export import buffer_needs, warn_of_caveats
+    from epautotune.results.fit import check_winners
     from epautotune.results.format import load_result
 
     result, origin = load_result(path), f"{VARIABLE}={path}"

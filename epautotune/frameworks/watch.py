@@ -31,11 +31,10 @@ from epautotune.results.export import starved_gemms
 from epautotune.results.format import Result
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
-from epautotune.transports.installed import Installed
+from epautotune.transports.installed import LOW_LATENCY, Installed, notice_calls
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, in_backward, is_capturing
 from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.transports.untuned import LOW_LATENCY, notice_calls
 from epautotune.tuning.session import Session
 from epautotune.tuning.sharing import FAR_OFF, SharedTunes, timeout_s
 

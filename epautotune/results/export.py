@@ -1,5 +1,6 @@
 """The winners in the forms that other tools read."""
 
+from epautotune.log import logger
 from epautotune.results.fit import other_options, spelt
 from epautotune.results.format import Result
 from epautotune.space.settings import BufferSize
@@ -63,3 +64,8 @@ def starved_gemms(result: Result) -> list[str]:
         f"{num_sms} SMs leave the GEMMs {max(total - num_sms, 0)} of {total} under two-batch overlap. If the server "
         'uses it, tune with [deepep.search] objective = "overlap" or a lower max_sms'
     ]
+
+
+def warn_of_caveats(result: Result, origin: str) -> None:
+    for caveat in caveats(result) if result.overrides_framework else ():
+        logger.warning("%s: %s", origin, caveat)

@@ -1,7 +1,9 @@
-"""Whether settings from elsewhere may be used here: a given result, or a stated baseline."""
+"""Whether settings from elsewhere may be used here. A file may be hand-written, so nothing is taken on trust."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
+from typing import Any
 
 from epautotune.config.schema import Config, DeepEP
 from epautotune.errors import InputError
@@ -70,10 +72,6 @@ def check_given(result: Result, target: Target, deepep: DeepEP, environment: Env
     return [*warnings, misfit]
 
 
-def tuned_options(result: Result) -> Options:
-    return result.tuned_options
-
-
 def other_options(result: Result, options: Mapping[str, bool]) -> Options:
     """Return those of `options` that a result was not tuned with. Settings that the user stated go with any."""
     if result.kept_baseline and result.baseline_source == "config":
@@ -121,3 +119,38 @@ def with_baseline(target: Target, config: Config) -> Target:
                 "Change [deepep] num_sms, nvl_buffer_size or rdma_buffer_size."
             )
     return target
+
+
+def load_given(path: str | os.PathLike[str]) -> Result:
+    """Read a result, and refuse it if it can run nowhere. This needs neither torch nor DeepEP."""
+    result = load_result(path)
+    if result.overrides_framework or (result.environment and result.environment.shared_gpu):
+        check_winners(result, os.fspath(path))
+    return result
+
+
+def load_baseline(config: Config) -> Result:
+    try:
+        return load_result(config.deepep.baseline or "")
+    except InputError as error:
+        raise InputError(f"{config.origin}: [deepep] baseline, which every node must have: {error}") from None
+
+
+def check_winners(result: Result, origin: str, release: str = "", gpu: Gpu = ANY_GPU, info: Any = None) -> None:
+    """Raise InputError if they cannot run. What neither the caller nor the result states is taken at its mildest.
+
+    `info` is a patch's `BufferInfo`, whose module needs torch.
+    """
+    if result.transport.plain:
+        raise InputError(
+            f"{origin}: was tuned on the torch back end, whose settings say nothing about DeepEP. "
+            'Tune again on the GPUs with [deepep] backend = "deepep".'
+        )
+    num_ranks, num_nodes, hidden = (info.num_ranks, info.num_nodes, info.hidden) if info else (0, 1, 0)
+    options = result.tuned_options | (info.options if info else {})
+    work = result.workload or mildest_workload(num_ranks or 2)
+    work = dataclasses.replace(work, hidden=hidden or work.hidden, num_ranks=num_ranks or work.num_ranks)
+    target = Target(result.transport, release, gpu, work, num_nodes, options=options, calls=info.calls if info else {})
+    check_fit(result, target, origin)
+    if misfit := options_misfit(result, options, origin):
+        raise InputError(misfit)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Protocol
 from epautotune.errors import InputError, RunError
 from epautotune.files import MB
 from epautotune.space.settings import OPS, BufferSize, Op, Pair, Setting
-from epautotune.space.target import Axes, Breach, Target, check_shape, first_breach, why_illegal
+from epautotune.space.target import Axes, Breach, Target, check_shape, why_illegal
 
 if TYPE_CHECKING:  # a replay needs no config, which is slow to import
     from epautotune.config.schema import Config, DeepEP
@@ -103,19 +103,19 @@ def _legal(target: Target, config: Config, start: Setting, axes: Axes, excluded:
         setting = Setting(start.op, point[0][1], point[1:], start.pinned)
         for rules, read, answers in questions:
             if (knobs := read(point)) not in answers:
-                answers[knobs] = first_breach(rules, target, setting)
+                answers[knobs] = next(rules(target, setting), None)
             if breach := answers[knobs]:
-                excluded[breach.reason].append(setting)
+                excluded[breach[1]].append(setting)
                 breaches[breach] += 1
                 break
         else:
             legal.append(setting)
     if not legal:
-        breach = breaches.most_common(1)[0][0]
-        key, values = target.transport.search_key(start.op, breach.axis), str(list(axes[breach.axis]))
+        axis, reason = breaches.most_common(1)[0][0]
+        key, values = target.transport.search_key(start.op, axis), str(list(axes[axis]))
         raise InputError(
             f"{config.origin}: [deepep.search] {key} = {textwrap.shorten(values, 80, placeholder=' ...')} "
-            f"leaves nothing to try: {breach.reason}."
+            f"leaves nothing to try: {reason}."
         )
     return legal
 

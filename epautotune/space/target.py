@@ -136,35 +136,21 @@ _MAX_GROUP_TOKENS = 2**27  # as many as the checks can tell apart
 _MAX_EXPERTS = 8192
 
 
-class Rule(NamedTuple):
-    axis: str  # the knob to change
-    holds: Callable[[Target, Setting], bool]
-    reason: Callable[[Target, Setting], str]
-    applies: Callable[[Target, Setting], bool] = lambda target, setting: True
+Breach = tuple[str, str]  # the knob to change, and why
+# By the swept knobs that they read, so that a large grid asks each question once. Only the first breach is taken,
+# so each rule may assume the earlier ones.
+Rules = Mapping[tuple[str, ...], Callable[[Target, Setting], Iterator[Breach]]]
 
 
-# By the swept knobs that they read, so that a large grid asks each question once. Each may assume the earlier ones.
-Rules = Mapping[tuple[str, ...], Sequence[Rule]]
-
-TWO_SMS = Rule("num_sms", lambda t, s: s.num_sms >= 2, lambda t, s: "num_sms must be 2 or more")
-EVEN_SMS = Rule("num_sms", lambda t, s: s.num_sms % 2 == 0, lambda t, s: "num_sms must be even, as SMs work in pairs")
-
-
-class Breach(NamedTuple):
-    axis: str
-    reason: str
-
-
-def first_breach(rules: Iterable[Rule], target: Target, setting: Setting) -> Breach | None:
-    for rule in rules:
-        if rule.applies(target, setting) and not rule.holds(target, setting):
-            return Breach(rule.axis, rule.reason(target, setting))
-    return None
+def sm_rules(target: Target, setting: Setting, in_pairs: bool = True) -> Iterator[Breach]:
+    if setting.num_sms < 2:
+        yield "num_sms", "num_sms must be 2 or more"
+    if in_pairs and setting.num_sms % 2:
+        yield "num_sms", "num_sms must be even, as SMs work in pairs"
 
 
 def why_illegal(target: Target, setting: Setting) -> str | None:
-    breach = first_breach((rule for rules in target.transport.rules.values() for rule in rules), target, setting)
-    return breach.reason if breach else None
+    return next((reason for rules in target.transport.rules.values() for _, reason in rules(target, setting)), None)
 
 
 def check_shape(target: Target, origin: str = "config") -> None:
@@ -232,7 +218,7 @@ class Transport(ABC):
     name: ClassVar[str]  # in [deepep] backend
     title: ClassVar[str]
     knobs: ClassVar[tuple[Knob, ...]]  # `NUM_SMS` first. The search scans the last one first
-    rules: ClassVar[Rules] = {("num_sms",): (TWO_SMS, EVEN_SMS)}
+    rules: ClassVar[Rules] = {("num_sms",): sm_rules}
     options: ClassVar[Options] = {}  # of its buffer, with their defaults. Each is a key of [deepep], never searched
     server_options: ClassVar[dict[str, Options]] = {}  # what each server builds its buffer with unless told otherwise
     mild_options: ClassVar[tuple[str, ...]] = ()  # select no kernels, so a given result goes with either value

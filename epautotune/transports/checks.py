@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -13,22 +14,28 @@ from packaging.version import Version
 from epautotune.transports.installed import Installed
 
 
-class Software(Protocol):
+@dataclass(frozen=True)
+class Software:
     """What `doctor` has found installed."""
 
-    torch: str
-    nccl: str
-    visible_gpus: int
-    capability: list[int]
-    release: str
-    transports: dict[str, dict[str, Any]]
+    torch: str = ""
+    cuda: str = ""
+    nccl: str = ""
+    visible_gpus: int = 0
+    capability: list[int] = field(default_factory=list)
+    release: str = ""  # of DeepEP; empty when it cannot be used
+    build: str = ""
+    location: str = ""
+    transports: dict[str, dict[str, Any]] = field(default_factory=dict)  # those it has, with what their checks read
+    untuned: list[str] = field(default_factory=list)  # other libraries' transports
+    low_latency: bool = False  # DeepEP has that mode
+    failure: str = ""  # why torch, or else deep_ep, cannot be used
 
 
 class Devices(Protocol):
     """What it has found in the machine."""
 
     active_ports: list[Any]
-    only_infiniband: bool
     peer_mapping: bool
     gdrcopy: bool
 
@@ -42,7 +49,6 @@ class Finding(NamedTuple):
 
 ok, warning, error = (functools.partial(Finding, level) for level in ("ok", "warning", "error"))
 UNSET = "Unset it, unless you need exactly that."
-ROCE_ONLY = ("is for RoCE, and has crashed the start-up on InfiniBand", "Unset it.")
 
 
 class Checks(NamedTuple):
@@ -52,6 +58,7 @@ class Checks(NamedTuple):
     import_remedies: dict[str, str]  # by a pattern of the error
     nic_variables: tuple[str, ...] = ()
     interface_variables: tuple[str, ...] = ()
+    roce_variables: tuple[str, ...] = ()
     nic_list: str = ""  # the one of `nic_variables` that limits it to some NICs
     without_rdma: str = ""  # what to do on a node that has none
 

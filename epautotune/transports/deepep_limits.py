@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from epautotune.space.settings import Pair, round_up
-from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Rule, Table, Target, Transport, Workload, model_named
+from epautotune.space.settings import Pair, Setting, round_up
+from epautotune.space.target import NVLINK_DOMAIN, SM80, SM90, Breach, Table, Target, Transport, Workload, model_named
 
 OTHERWISE = 'or set [deepep] backend = "torch"'
 MEGATRON_FLAG = "--moe-flex-dispatcher-num-sms"
-GPU_SMS = Rule("num_sms", lambda t, s: s.num_sms <= t.gpu.num_sms, lambda t, s: f"the GPU has {t.gpu.num_sms} SMs")
 _MAX_TOP_K = 32
 
 
@@ -42,6 +41,11 @@ def sm_counts(target: Target, deepep: Table, ladder: tuple[int, ...]) -> tuple[i
     limit = target.gpu.num_sms - 4 if known else target.gpu.num_sms * 3 // 4
     cap = (deepep.search.max_sms or 0) // 2 * 2
     return tuple(value for value in (*ladder, cap) if 2 <= value <= min(limit, ladder[-1]))
+
+
+def fits_gpu(target: Target, setting: Setting) -> Iterator[Breach]:
+    if setting.num_sms > target.gpu.num_sms:
+        yield "num_sms", f"the GPU has {target.gpu.num_sms} SMs"
 
 
 def group_problems(target: Target) -> Iterator[str]:

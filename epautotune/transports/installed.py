@@ -1,4 +1,4 @@
-"""The deep_ep that this process would use: importing it, telling its releases apart, and wrapping its functions."""
+"""The deep_ep that this process would use, and its untuned rivals: importing, telling releases apart, and wrapping."""
 
 import ast
 import contextlib
@@ -12,8 +12,10 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,13 +37,6 @@ def package_name(backend: str = "") -> str:
     """Name the package that serves a back end. Of two that are installed, V2 takes the newer."""
     present = [name for name in PACKAGES if sys.modules.get(name) or importlib.util.find_spec(name)]
     return os.environ.get(PACKAGE_VARIABLE) or (present or PACKAGES[:1])[-1 if backend == "deepep-v2" else 0]
-
-
-def import_package(name: str) -> ModuleType:
-    if name in sys.modules:
-        return importlib.import_module(name)
-    with sparing_plugins(name):
-        return importlib.import_module(name)
 
 
 @contextlib.contextmanager
@@ -98,9 +93,7 @@ class Installed:
     def has_v1(self) -> bool:
         return hasattr(self.module, "Buffer") and hasattr(self.module, "Config")
 
-    @property
-    def has_low_latency(self) -> bool:
-        return self.has_v1  # it is a mode of that Buffer
+    has_low_latency = has_v1  # it is a mode of that Buffer
 
     @property
     def imitation(self) -> str:
@@ -146,7 +139,9 @@ def _extension(name: str) -> Path | None:
 def find_deep_ep(backend: str = "") -> Installed:
     """Import the DeepEP that serves a back end."""
     try:
-        installed = Installed(import_package(package_name(backend)))
+        name = package_name(backend)
+        with contextlib.nullcontext() if name in sys.modules else sparing_plugins(name):
+            installed = Installed(importlib.import_module(name))
     except Exception as error:  # 2.x raises AssertionError and more for a mismatched NCCL
         raise RunError(
             f"deep_ep cannot be imported ({type(error).__name__}: {error}). Build DeepEP for this torch and CUDA "
@@ -195,6 +190,29 @@ def wrapped(owner: Any, name: str, around: Function, decorator: Function = lambd
                 setattr(owner, name, top)
 
 
+class ImportWatcher(ABC):
+    """A finder that has `execute` run the modules that it awaits, which the other finders still find."""
+
+    _finding = False
+    awaited: Container[str]
+
+    @abstractmethod
+    def execute(self, run: Function, module: ModuleType) -> None: ...
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.awaited or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec and spec.loader:  # a library may only be asking whether it exists, so nothing happens yet
+            execute = functools.partial(self.execute, spec.loader.exec_module)
+            spec.loader.exec_module = execute  # type: ignore[method-assign]
+        return spec
+
+
 @functools.cache
 def pristine(kind: type) -> Any:
     """Return a copy of one of DeepEP's classes as its source defines it, which nobody can have wrapped.
@@ -217,3 +235,36 @@ def _defines(node: ast.stmt, name: str) -> bool:
     if isinstance(node, ast.ImportFrom):
         return node.module == "__future__"
     return isinstance(node, ast.ClassDef) and node.name == name
+
+
+# Frameworks import these transports whether they use them or not, so only a call of what builds their buffers counts.
+LOW_LATENCY = "DeepEP's low-latency mode"
+BUILDERS = {  # by module: the transport, and the function that builds its buffers
+    "nccl.ep": ("NCCL EP", "Group.create"),
+    "transformer_engine.pytorch.ep": ("Transformer Engine's NCCL EP", "ep_bootstrap"),
+}
+
+
+def installed_untuned() -> list[str]:
+    """Name those whose modules are installed, without importing any."""
+    return [title for name, (title, _) in BUILDERS.items() if _is_installed(*name.split("."))]
+
+
+def _is_installed(package: str, *path: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    folders = (spec and spec.submodule_search_locations) or ()
+    return any(any(Path(folder).glob("/".join(path) + end)) for folder in folders for end in ("", ".*"))
+
+
+def notice_calls(module: ModuleType, path: str, notice: Callable[[], object]) -> Callable[[], object]:
+    """Have `notice` called before the function at a dotted path, if this version has it. Return the undo."""
+    *parents, name = path.split(".")
+
+    def noticed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        notice()
+        return function(*args, **kwargs)
+
+    undo = contextlib.ExitStack()
+    with contextlib.suppress(AttributeError, TypeError):  # a compiled class cannot be changed
+        undo.enter_context(wrapped(functools.reduce(getattr, parents, module), name, noticed))
+    return undo.close

@@ -23,7 +23,7 @@ from epautotune.config.values import ROUTINGS
 from epautotune.errors import RunError
 from epautotune.files import MB
 from epautotune.log import logger
-from epautotune.measure.recorded import Recording
+from epautotune.measure.routing import Recording
 from epautotune.reports.report import counted
 from epautotune.results.cache import BAN_DAYS, Cache, cache_key, digest_of, withdraw
 from epautotune.results.fit import check_given
@@ -41,8 +41,8 @@ from epautotune.tuning.journal import discard, open_journal
 from epautotune.tuning.sharing import SharedTunes
 from epautotune.tuning.supervisor import BaselineFailed, Supervisor
 from epautotune.tuning.tuner import Findings, Tuner, open_progress, pair_of
-from epautotune.workers.messages import Failure
 from epautotune.workers.pool import WorkerPool
+from epautotune.workers.worker import Failure
 
 
 class Session:

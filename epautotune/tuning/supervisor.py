@@ -13,8 +13,8 @@ from epautotune.results.format import Trial
 from epautotune.search.problem import OutOfTime, Space, build_space
 from epautotune.space.settings import BufferSize, Setting
 from epautotune.tuning.journal import Journal
-from epautotune.workers.messages import Failure
 from epautotune.workers.pool import CutShort, OutOfMemory, Samples, WorkerPool
+from epautotune.workers.worker import Failure
 
 _SPARE_RESTARTS = 6  # beyond the cap, for finalists that fail late
 _BASELINE_STRIKES = 3

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from epautotune.cluster.processes import die_with_parent
 
 if TYPE_CHECKING:
-    from epautotune.workers.messages import Rendezvous
-    from epautotune.workers.worker import Assignment
+    from epautotune.workers.worker import Assignment, Rendezvous
 
 _NO_TIMEOUT = timedelta(days=1)  # deadlines are the pool's
 

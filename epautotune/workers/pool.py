@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from time import sleep
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -33,8 +33,19 @@ from epautotune.results.format import Traffic
 from epautotune.search.problem import OutOfTime
 from epautotune.space.settings import OPS, BufferSize, Pair, Setting
 from epautotune.transports.protocol import Backend
-from epautotune.workers.messages import Close, Failure, Kill, Measure, Open, Rendezvous, Reply, Request, Start
-from epautotune.workers.worker import Assignment, Worker
+from epautotune.workers.worker import (
+    Assignment,
+    Close,
+    Failure,
+    Kill,
+    Measure,
+    Open,
+    Rendezvous,
+    Reply,
+    Request,
+    Start,
+    Worker,
+)
 
 _POLL_S = 0.2
 _OUTPUT_BYTES = 2000
@@ -56,11 +67,6 @@ _BLOCKING_VARIABLES = (
     "TORCH_DISTRIBUTED_DEBUG",
     "TORCH_NCCL_BLOCKING_WAIT",
 )
-
-
-class Runner(Protocol):
-    def run(self, request: Request, channel: Channel) -> Reply:
-        """Answer one request."""
 
 
 class _Child(NamedTuple):
@@ -260,7 +266,7 @@ class Samples(NamedTuple):
 class WorkerPool:
     """The lead calls `start`, `open`, `trial` and `stop`, and at last `dismiss`. The other ranks `follow`."""
 
-    def __init__(self, channel: Channel, runner: Runner, assignment: Assignment, budget: Budget) -> None:
+    def __init__(self, channel: Channel, runner: InChild | InProcess, assignment: Assignment, budget: Budget) -> None:
         self._channel, self._runner, self._config, self.budget = channel, runner, assignment.config, budget
         self.isolated = not isinstance(runner, InProcess)
         self.target = assignment.target  # completed by the workers' start and their first buffer

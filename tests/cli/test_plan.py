@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from epautotune.cli.main import main
-from epautotune.measure.recorded import Recording
+from epautotune.measure.routing import Recording
 from tests.reports.examples import full_result
 from tests.support.deep_ep_env import ROOT
 

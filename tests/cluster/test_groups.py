@@ -14,8 +14,8 @@ from epautotune.cluster.channel import open_channel
 from epautotune.cluster.job import destroy_groups, expert_group, temporary_groups
 from epautotune.config.load import load_config
 from epautotune.tuning.group import FROM_CONFIG, RankInfo, _plan, join_group
-from epautotune.workers.messages import Reply, Start
 from epautotune.workers.pool import InChild
+from epautotune.workers.worker import Reply, Start
 from tests.double.fresh import fresh_deep_ep, own_double_only
 from tests.support.deep_ep_env import CallLog
 from tests.tuning import planted

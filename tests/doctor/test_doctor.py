@@ -9,7 +9,8 @@ import pytest
 from epautotune.doctor.checks import check_node
 from epautotune.doctor.devices import Devices, read_devices
 from epautotune.doctor.round_trip import RankInfo, check_placement
-from epautotune.doctor.software import Software, read_software
+from epautotune.doctor.software import read_software
+from epautotune.transports.checks import Software
 from tests.support.command import epautotune, finish, start_python
 from tests.support.deep_ep_env import ROOT, double_env
 from tests.support.nvml import Nvml

@@ -46,7 +46,7 @@ def setup(**keys):
 
 
 def titan_start(**keys):
-    from epautotune.frameworks.torchtitan.table import DeepEP, start
+    from epautotune.frameworks.torchtitan import DeepEP, start
 
     parallelism = types.SimpleNamespace(pipeline_parallel_degree=1)
     start(types.SimpleNamespace(deepep=DeepEP(**keys), parallelism=parallelism), ["deepep-v1"], "outputs")

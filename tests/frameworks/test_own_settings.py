@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import epautotune
 from epautotune.cli import run
-from epautotune.frameworks.torchtitan.table import is_asked_for
+from epautotune.frameworks.torchtitan import is_asked_for
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.frameworks.scenes import apply, play, setup, titan_start

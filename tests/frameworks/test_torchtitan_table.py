@@ -8,8 +8,7 @@ from epautotune.config import schema
 from epautotune.config.load import load_config
 from epautotune.errors import InputError
 from epautotune.frameworks.switch import load_switch, switch_on
-from epautotune.frameworks.torchtitan import DeepEP, JobConfig, with_deepep
-from epautotune.frameworks.torchtitan.table import Search, changed_keys, is_asked_for, start
+from epautotune.frameworks.torchtitan import DeepEP, JobConfig, Search, changed_keys, is_asked_for, start, with_deepep
 from tests.frameworks import glue
 from tests.frameworks.scenes import play, titan_start
 

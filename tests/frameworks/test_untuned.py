@@ -8,8 +8,8 @@ import pytest
 import epautotune
 from epautotune.doctor.checks import check_software
 from epautotune.doctor.devices import Devices
-from epautotune.doctor.software import Software
-from epautotune.transports.untuned import installed_untuned
+from epautotune.transports.checks import Software
+from epautotune.transports.installed import installed_untuned
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks.winners import V1, write
 from tests.support import command

@@ -5,8 +5,7 @@ import time
 import pytest
 import torch
 
-from epautotune.measure.clock import Clock
-from epautotune.measure.probe import Payloads
+from epautotune.measure.probe import Clock, Payloads
 from epautotune.space.target import Workload
 
 pytestmark = pytest.mark.gpu

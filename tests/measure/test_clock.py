@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from epautotune.measure.clock import Clock
+from epautotune.measure.probe import Clock
 
 CYCLES_PER_MS = 2_000_000
 
@@ -29,7 +29,7 @@ def test_it_grows_until_the_host_keeps_up(python_ms, host_waits, final_ms, warne
         now_s[0] += calls[-1] / 1e3
 
     with (
-        mock.patch("epautotune.measure.clock.logger") as logger,
+        mock.patch("epautotune.measure.probe.logger") as logger,
         mock.patch("time.perf_counter", lambda: now_s[0]),
         mock.patch.multiple(torch.cuda, _sleep=mock.DEFAULT, Event=mock.DEFAULT) as cuda,
     ):

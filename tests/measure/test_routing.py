@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from epautotune.config.schema import Search
 from epautotune.errors import InputError
-from epautotune.measure.recorded import Recording
-from epautotune.measure.routing import make_routing
+from epautotune.measure.routing import Recording, make_routing
 from epautotune.space.target import Workload
 
 

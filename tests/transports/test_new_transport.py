@@ -89,7 +89,7 @@ def test_only_stored_formats_and_adapters_name_a_generation_of_deepep_or_its_chu
     files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
     texts = {path: (PACKAGE / path).read_text().replace("NAME=V1,V2", "") for path in files}  # values, in a usage line
     naming = [path.as_posix() for path, text in texts.items() if GENERATION.search(text)]
-    adapters = ("transports/", "sweeps/", "config/", "frameworks/torchtitan/", "cli/import_log.py")
+    adapters = ("transports/", "sweeps/", "config/", "frameworks/torchtitan.py", "cli/import_log.py")
     stored_formats = ("results/format.py", "space/settings.py")
     assert "transports/deepep_v1/spec.py" in naming
     assert [path for path in naming if not path.startswith(adapters + stored_formats)] == []

@@ -15,8 +15,8 @@ from epautotune.space.target import Gpu
 from epautotune.transports.registry import transport_named
 from epautotune.tuning import group as groups
 from epautotune.tuning.session import Session
-from epautotune.workers.messages import Close, Failure, Kill, Measured, Open, Opened, Reply, Start, Started
 from epautotune.workers.pool import WorkerPool
+from epautotune.workers.worker import Close, Failure, Kill, Measured, Open, Opened, Reply, Start, Started
 
 SMALL_GRID = {"num_sms": [16, 32], "dispatch_nvl_chunk": [8, 16, 24], "combine_nvl_chunk": [2, 8]}
 TRANSFER_GRID = SMALL_GRID | {"objective": "transfer"}

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from epautotune.workers.messages import Measure, Open, Opened
+from epautotune.workers.worker import Measure, Open, Opened
 from tests.tuning.simulated import Workers, tune
 
 TOKENS = {"num_tokens": 4096}

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from epautotune.errors import RunError
-from epautotune.workers.messages import Measure
+from epautotune.workers.worker import Measure
 from tests.tuning.simulated import SMALL_GRID, Workers, at, brief, failures, knobs, tune
 
 GRID = {**SMALL_GRID, "strategy": "grid"}

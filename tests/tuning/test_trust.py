@@ -11,7 +11,7 @@ import pytest
 from epautotune.errors import RunError
 from epautotune.results.cache import BAN_DAYS
 from epautotune.workers import pool
-from epautotune.workers.messages import Failure, Measured
+from epautotune.workers.worker import Failure, Measured
 from tests.tuning.simulated import SMALL_GRID, TRANSFER_GRID, Workers, at, brief, failures, knobs, tune
 from tests.tuning.test_resume import GRID, interrupt
 

@@ -1,7 +1,7 @@
 import pytest
 
 from epautotune.errors import InputError
-from epautotune.workers.messages import Measure
+from epautotune.workers.worker import Measure
 from tests.tuning.simulated import SMALL_GRID, TRANSFER_GRID, Workers, bowl, knobs, tune
 
 

@@ -14,9 +14,8 @@ from epautotune.space.settings import BufferSize
 from epautotune.space.target import Gpu
 from epautotune.transports.all_to_all.backend import AllToAll
 from epautotune.transports.registry import PLAIN
-from epautotune.workers.messages import Failure, Kill, Measure, Open, Opened, Reply, Start
 from epautotune.workers.pool import decode, encode
-from epautotune.workers.worker import Assignment, Worker
+from epautotune.workers.worker import Assignment, Failure, Kill, Measure, Open, Opened, Reply, Start, Worker
 
 CONFIG = load_config({"model": {"dim": 16, "num_experts": 4, "top_k": 2}, "deepep": {"num_tokens": 4}})
 TARGET = target_of(CONFIG, PLAIN, "", Gpu("cpu", 132), 1)

@@ -3,17 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from epautotune.transports.checks import (
-    ROCE_ONLY,
-    Checks,
-    Devices,
-    Finding,
-    Software,
-    library_version,
-    ok,
-    older,
-    warning,
-)
+from epautotune.transports.checks import Checks, Devices, Finding, Software, library_version, ok, older, warning
 from epautotune.transports.installed import Installed
 
 MIN_NVSHMEM = "3.3.9"
@@ -56,8 +46,7 @@ def _findings(software: Software, devices: Devices, internode: bool, nvshmem: st
 
 
 def _variables(devices: Devices) -> dict[str, tuple[str, str]]:
-    found = {f"NVSHMEM_{name}": ("has no effect, as DeepEP V1 overwrites it", "Unset it.") for name in _OVERWRITTEN}
-    return found | ({"NVSHMEM_IB_TRAFFIC_CLASS": ROCE_ONLY} if devices.only_infiniband else {})
+    return {f"NVSHMEM_{name}": ("has no effect, as DeepEP V1 overwrites it", "Unset it.") for name in _OVERWRITTEN}
 
 
 CHECKS = Checks(
@@ -66,6 +55,7 @@ CHECKS = Checks(
     _variables,
     import_remedies={"libnvshmem": "Add NVSHMEM's lib folder to LD_LIBRARY_PATH."},
     nic_variables=("NVSHMEM_HCA_LIST", "NVSHMEM_HCA_PE_MAPPING"),
+    roce_variables=("NVSHMEM_IB_TRAFFIC_CLASS",),
     nic_list="NVSHMEM_HCA_LIST",
     interface_variables=("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",),
 )

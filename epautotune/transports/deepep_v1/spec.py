@@ -15,24 +15,22 @@ from epautotune.files import MB
 from epautotune.log import logger
 from epautotune.space.settings import INT_MAX, OPS, BufferSize, Imported, Op, Pair, Setting, Stated, round_up
 from epautotune.space.target import (
-    EVEN_SMS,
     NUM_SMS,
     NVLINK_DOMAIN,
     SM80,
     SM90,
-    TWO_SMS,
     Axes,
+    Breach,
     Knob,
     Options,
     Placement,
-    Rule,
-    Rules,
     Table,
     Target,
     Workload,
+    sm_rules,
 )
 from epautotune.transports import deepep_limits as limits
-from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
+from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
 from epautotune.transports.installed import Installed, pristine
 
 DEFAULT_SMS, DEFAULT_QPS, DEFAULT_RDMA_BUFFER = 20, 24, 128
@@ -129,31 +127,9 @@ def size_of(target: Target, setting: Setting) -> BufferSize:
     return BufferSize(nvl_hint(setting, *shape), rdma_hint(setting, *shape), max(setting.num_sms, DEFAULT_QPS))
 
 
-def internode_token_bytes(workload: Workload, op: str = "dispatch") -> int:
-    """Size one slot of V1's internode queues, for the larger of an op's two calls."""
-    return round_up(2 * workload.hidden + 8 + (8 if op == "dispatch" else 4) * workload.top_k, 16)
-
-
-def _intranode(target: Target, setting: Setting) -> bool:
-    return target.num_nodes == 1
-
-
-def _internode(target: Target, setting: Setting) -> bool:
-    return target.num_nodes > 1
-
-
-def _internode_combine(target: Target, setting: Setting) -> bool:
-    return _internode(target, setting) and setting.op == "combine"
-
-
-def _forwarders(target: Target) -> int:
-    """Count the warps that forward one node's rows in an internode combine."""
-    return max(24 // target.num_nodes, 1)
-
-
-def _share(target: Target, setting: Setting) -> int:
-    """Count the NVL slots that an internode combine gives to each node."""
-    return setting.nvl_buffer // target.num_nodes
+def internode_token_bytes(workload: Workload) -> int:
+    """Size one slot of V1's internode queues, for the largest of the calls."""
+    return round_up(2 * workload.hidden + 8 + 8 * workload.top_k, 16)
 
 
 def _offsets_fit(target: Target, setting: Setting) -> bool:
@@ -172,96 +148,50 @@ def _counts_fit(target: Target, setting: Setting) -> bool:
     return rdma and per_node + 4 * nodes <= channels * setting.nvl_buffer * token
 
 
-_SM_RULES = (
-    TWO_SMS,
-    EVEN_SMS,
-    GPU_SMS,
-    Rule(
-        "num_sms",
-        lambda t, s: 4 <= s.num_sms <= 56,
-        lambda t, s: "across nodes num_sms must be 4 to 56, or combine's set-up kernel does not fit one block",
-        _internode,
-    ),
-)
-_CHUNK_RULES = (
-    Rule(
-        "nvl_chunk",
-        lambda t, s: 0 < s.nvl_chunk < s.nvl_buffer,
-        lambda t, s: f"the NVL chunk must be 1 to {s.nvl_buffer - 1}, below the queue's {s.nvl_buffer} slots",
-    ),
-    Rule(
-        "rdma_chunk",
-        lambda t, s: 0 < s.rdma_chunk <= s.rdma_buffer // 2,
-        lambda t, s: f"the RDMA chunk must be 1 to {s.rdma_buffer // 2}, half the queue's {s.rdma_buffer} slots",
-    ),
-    Rule(
-        "nvl_chunk",
-        lambda t, s: s.nvl_buffer - s.nvl_chunk >= 22,
-        lambda t, s: f"combine hangs with an NVL chunk above {s.nvl_buffer - 22}, as it releases 22 slots late",
-        lambda t, s: _intranode(t, s) and s.op == "combine",
-    ),
-    Rule(
-        "nvl_buffer",
-        lambda t, s: s.nvl_buffer % t.num_nodes == 0,
-        lambda t, s: f"combine cannot split {s.nvl_buffer} NVL slots evenly between {t.num_nodes} nodes",
-        _internode_combine,
-    ),
-    Rule(
-        "nvl_chunk",
-        lambda t, s: s.nvl_chunk <= _share(t, s) - _forwarders(t),
-        lambda t, s: f"on {t.num_nodes} nodes combine needs an NVL chunk of {_share(t, s) - _forwarders(t)} or less",
-        _internode_combine,
-    ),
-    Rule(
-        "rdma_chunk",
-        lambda t, s: s.rdma_chunk >= _forwarders(t),
-        lambda t, s: f"on {t.num_nodes} nodes combine needs an RDMA chunk of {_forwarders(t)} or more",
-        _internode_combine,
-    ),
-    Rule(
-        "rdma_chunk",
-        lambda t, s: s.rdma_chunk < _share(t, s),
-        lambda t, s: f"on {t.num_nodes} nodes combine needs an RDMA chunk below {_share(t, s)}",
-        _internode_combine,
-    ),
-)
-_SIZE_RULES = (
-    Rule(
-        "num_sms",
-        _offsets_fit,
-        lambda t, s: f"at hidden size {t.workload.hidden} the NVL queues would overflow DeepEP's 32-bit offsets",
-        _intranode,
-    ),
-    Rule(
-        "num_sms",
-        lambda t, s: size_of(t, s).nvl_bytes // 16 < INT_MAX,
-        lambda t, s: "the NVL buffer would reach DeepEP's limit of 32 GiB",
-        _intranode,
-    ),
-    Rule(
-        "num_sms",
-        lambda t, s: size_of(t, s).nvl_bytes < INT_MAX,
-        lambda t, s: "the NVL buffer would reach 2 GiB, DeepEP's limit across nodes",
-        _internode,
-    ),
-    Rule(
-        "num_sms",
-        lambda t, s: size_of(t, s).rdma_bytes < INT_MAX,
-        lambda t, s: "the RDMA buffer would reach DeepEP's limit of 2 GiB",
-        _internode,
-    ),
-    Rule(
-        "num_sms",
-        _counts_fit,
-        lambda t, s: "the queues are too small to hold the exchange of token counts",
-        lambda t, s: _internode(t, s) and s.op == "dispatch",
-    ),
-)
-_RULES: Rules = {
-    ("num_sms",): _SM_RULES,
-    ("nvl_chunk", "rdma_chunk"): _CHUNK_RULES,
-    ("num_sms", "rdma_chunk"): _SIZE_RULES,
-}
+def _sm_rules(target: Target, setting: Setting) -> Iterator[Breach]:
+    yield from sm_rules(target, setting)
+    yield from limits.fits_gpu(target, setting)
+    if target.num_nodes > 1 and not 4 <= setting.num_sms <= 56:
+        yield "num_sms", "across nodes num_sms must be 4 to 56, or combine's set-up kernel does not fit one block"
+
+
+def _chunk_rules(target: Target, setting: Setting) -> Iterator[Breach]:
+    nodes, nvl, rdma = target.num_nodes, setting.nvl_buffer, setting.rdma_buffer
+    if not 0 < setting.nvl_chunk < nvl:
+        yield "nvl_chunk", f"the NVL chunk must be 1 to {nvl - 1}, below the queue's {nvl} slots"
+    if not 0 < setting.rdma_chunk <= rdma // 2:
+        yield "rdma_chunk", f"the RDMA chunk must be 1 to {rdma // 2}, half the queue's {rdma} slots"
+    if setting.op == "combine" and nodes == 1 and setting.nvl_chunk > nvl - 22:
+        yield "nvl_chunk", f"combine hangs with an NVL chunk above {nvl - 22}, as it releases 22 slots late"
+    if setting.op == "combine" and nodes > 1:
+        # The NVL slots that it gives to each node, and the warps that forward one node's rows.
+        share, forwarders = nvl // nodes, max(24 // nodes, 1)
+        if nvl % nodes:
+            yield "nvl_buffer", f"combine cannot split {nvl} NVL slots evenly between {nodes} nodes"
+        if setting.nvl_chunk > share - forwarders:
+            yield "nvl_chunk", f"on {nodes} nodes combine needs an NVL chunk of {share - forwarders} or less"
+        if setting.rdma_chunk < forwarders:
+            yield "rdma_chunk", f"on {nodes} nodes combine needs an RDMA chunk of {forwarders} or more"
+        if setting.rdma_chunk >= share:
+            yield "rdma_chunk", f"on {nodes} nodes combine needs an RDMA chunk below {share}"
+
+
+def _size_rules(target: Target, setting: Setting) -> Iterator[Breach]:
+    size, hidden = size_of(target, setting), target.workload.hidden
+    if target.num_nodes == 1:
+        if not _offsets_fit(target, setting):
+            yield "num_sms", f"at hidden size {hidden} the NVL queues would overflow DeepEP's 32-bit offsets"
+        if size.nvl_bytes // 16 >= INT_MAX:
+            yield "num_sms", "the NVL buffer would reach DeepEP's limit of 32 GiB"
+    elif size.nvl_bytes >= INT_MAX:
+        yield "num_sms", "the NVL buffer would reach 2 GiB, DeepEP's limit across nodes"
+    elif size.rdma_bytes >= INT_MAX:
+        yield "num_sms", "the RDMA buffer would reach DeepEP's limit of 2 GiB"
+    elif setting.op == "dispatch" and not _counts_fit(target, setting):
+        yield "num_sms", "the queues are too small to hold the exchange of token counts"
+
+
+_RULES = {("num_sms",): _sm_rules, ("nvl_chunk", "rdma_chunk"): _chunk_rules, ("num_sms", "rdma_chunk"): _size_rules}
 
 
 def shape_problems(target: Target) -> Iterator[str]:

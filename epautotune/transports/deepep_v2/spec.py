@@ -11,22 +11,9 @@ from typing import Any
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.space.settings import OPS, BufferSize, Imported, Op, Pair, Setting, Stated, round_up
-from epautotune.space.target import (
-    EVEN_SMS,
-    NUM_SMS,
-    TWO_SMS,
-    Axes,
-    Kernels,
-    Knob,
-    Options,
-    Rule,
-    Rules,
-    Table,
-    Target,
-    Workload,
-)
+from epautotune.space.target import NUM_SMS, Axes, Breach, Kernels, Knob, Options, Table, Target, Workload, sm_rules
 from epautotune.transports import deepep_limits as limits
-from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
+from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
 
 OVERLAP, HYBRID, REDUCTION = "prefer_overlap_with_compute", "allow_hybrid_mode", "allow_multiple_reduction"
 MODES = {OVERLAP: True, HYBRID: True, REDUCTION: True, "deterministic": False}  # with DeepEP's defaults
@@ -38,27 +25,21 @@ AUTOMATIC_QPS = {True: (65, 129), False: (17, 17)}
 _CHANNELS = 1280  # the most there can be; across nodes each may round its share of the tokens up by one
 _ALIGNMENT = 2 * MB
 _SMS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # few, since each costs three compiles
-_RULES: Rules = {
-    ("num_sms",): (
-        TWO_SMS,
-        EVEN_SMS._replace(applies=lambda t, s: t.release == "2.5"),
-        GPU_SMS,
-        Rule(
-            "num_sms",
-            lambda t, s: s.num_sms <= 160 or not is_hybrid(t),
-            lambda t, s: "across nodes DeepEP 2.x takes at most 160 SMs",
-        ),
-    ),
-    ("num_qps",): (
-        Rule("num_qps", lambda t, s: s.num_qps <= 1024, lambda t, s: "a buffer has at most 1024 queue pairs"),
-    ),
-}
+
+
+def _rules(target: Target, setting: Setting) -> Iterator[Breach]:
+    yield from sm_rules(target, setting, in_pairs=target.release == "2.5")
+    yield from limits.fits_gpu(target, setting)
+    if setting.num_sms > 160 and is_hybrid(target):
+        yield "num_sms", "across nodes DeepEP 2.x takes at most 160 SMs"
+    if setting.num_qps > 1024:
+        yield "num_qps", "a buffer has at most 1024 queue pairs"
 
 
 class DeepEPV2Transport(DeepEPTransport):
     name, title, buffer_title = "deepep-v2", "DeepEP V2", "DeepEP 2.x's ElasticBuffer or EPBuffer"
     knobs = (NUM_SMS, Knob("num_qps", "QPs", zero="auto", per_op=False))
-    releases, rules, sized_by = ("2.1", "2.5"), _RULES, ("num_qps",)
+    releases, rules, sized_by = ("2.1", "2.5"), {("num_sms", "num_qps"): _rules}, ("num_qps",)
     compiles = fixed_bytes = default_is_formula = True
     options, server_options = MODES, _SERVERS
 

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.space.settings import OPS, BufferSize, Imported, Op, Pair, Setting, Stated, round_up
-from epautotune.space.target import FP8_BLOCK, NUM_SMS, Axes, Kernels, Knob, Options, Rule, Rules, Table, Target
+from epautotune.space.target import FP8_BLOCK, NUM_SMS, Axes, Breach, Kernels, Knob, Options, Table, Target
 from epautotune.transports import deepep_limits as limits
-from epautotune.transports.deepep_limits import GPU_SMS, OTHERWISE, DeepEPTransport
+from epautotune.transports.deepep_limits import OTHERWISE, DeepEPTransport
 from epautotune.transports.installed import Installed, pristine
 
 CHUNK_VARIABLES: dict[Op, str] = {op: f"NUM_OF_TOKENS_PER_CHUNK_{op.upper()}_API" for op in OPS}
@@ -85,53 +85,32 @@ def _slot_bytes(target: Target) -> int:
     return 2 * target.workload.hidden + 4 * target.workload.local_experts * _domain(target)
 
 
-def _chunk_step(target: Target, setting: Setting) -> int:
-    own = 16 if setting.op == "dispatch" else _number(_GROUP_VARIABLE, 4)
-    return math.lcm(own, 32 if target.num_nodes > 1 else 1)
+def _sm_rules(target: Target, setting: Setting) -> Iterator[Breach]:
+    if setting.num_sms < 1:
+        yield "num_sms", "num_sms must be 1 or more"
+    yield from limits.fits_gpu(target, setting)
+    fused = target.options[FUSED] and setting not in (target.baseline or ())
+    if fused and setting.num_sms + target.calls.get(BLOCK_ARGUMENTS[setting.op], 1) > target.gpu.num_sms:
+        yield "num_sms", "a fused kernel also needs an SM for each block that permutes"
 
 
-_RULES: Rules = {
-    ("num_sms",): (
-        Rule("num_sms", lambda t, s: s.num_sms >= 1, lambda t, s: "num_sms must be 1 or more"),
-        GPU_SMS,
-        Rule(
-            "num_sms",
-            lambda t, s: s.num_sms + t.calls.get(BLOCK_ARGUMENTS[s.op], 1) <= t.gpu.num_sms,
-            lambda t, s: "a fused kernel also needs an SM for each block that permutes",
-            applies=lambda t, s: t.options[FUSED] and s not in (t.baseline or ()),
-        ),
-    ),
-    ("chunk",): (
-        Rule(
-            "chunk",
-            lambda t, s: s.chunk > 0 and s.chunk % _chunk_step(t, s) == 0,
-            lambda t, s: f"a {s.op} chunk must be a positive multiple of {_chunk_step(t, s)}",
-        ),
-        Rule(
-            "chunk",
-            lambda t, s: s.chunk <= capacity(t),
-            lambda t, s: f"a chunk must not be above the buffer's {capacity(t)} tokens a rank",
-        ),
-        Rule(
-            "chunk",
-            lambda t, s: s.chunk * (8 * _domain(t) + t.num_nodes - 1) + 2 * _slot_bytes(t) <= _SHARED_BYTES,
-            lambda t, s: "the routing of so large a dispatch chunk does not fit an SM's shared memory",
-            applies=lambda t, s: s.op == "dispatch",
-        ),
-        Rule(
-            "chunk",
-            lambda t, s: round_up(capacity(t), math.lcm(s.chunk, _CHUNKS["combine"][-1])) <= _MOST_CAPACITY_ACROSS,
-            lambda t, s: f"this combine chunk would grow the buffer above {_MOST_CAPACITY_ACROSS} tokens a rank",
-            applies=lambda t, s: s.op == "combine" and t.num_nodes > 1,
-        ),
-    ),
-}
+def _chunk_rules(target: Target, setting: Setting) -> Iterator[Breach]:
+    op, chunk, nodes, tokens = setting.op, setting.chunk, target.num_nodes, capacity(target)
+    step = math.lcm(16 if op == "dispatch" else _number(_GROUP_VARIABLE, 4), 32 if nodes > 1 else 1)
+    if chunk <= 0 or chunk % step:
+        yield "chunk", f"a {op} chunk must be a positive multiple of {step}"
+    if chunk > tokens:
+        yield "chunk", f"a chunk must not be above the buffer's {tokens} tokens a rank"
+    if op == "dispatch" and chunk * (8 * _domain(target) + nodes - 1) + 2 * _slot_bytes(target) > _SHARED_BYTES:
+        yield "chunk", "the routing of so large a dispatch chunk does not fit an SM's shared memory"
+    if op == "combine" and nodes > 1 and round_up(tokens, math.lcm(chunk, _CHUNKS[op][-1])) > _MOST_CAPACITY_ACROSS:
+        yield "chunk", f"this combine chunk would grow the buffer above {_MOST_CAPACITY_ACROSS} tokens a rank"
 
 
 class HybridEPTransport(DeepEPTransport):
     name, title, buffer_title = "hybrid-ep", "Hybrid-EP", "the hybrid-ep branch's HybridEPBuffer"
     knobs = (NUM_SMS, Knob("chunk", "chunk"))
-    releases, rules = ("hybrid",), _RULES
+    releases, rules = ("hybrid",), {("num_sms",): _sm_rules, ("chunk",): _chunk_rules}
     compiles = fixed_bytes = default_is_formula = True  # its default goes by the domains, which a buffer finds out
     shares_sms, forgets_kernels = False, True
     reallocating = ("chunk",)
