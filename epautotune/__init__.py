@@ -4,26 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = [
-    "SAVED_OPS",
-    "EpautotuneError",
-    "InputError",
-    "MoE",
-    "Result",
-    "RunError",
-    "apply",
-    "combine",
-    "dispatch",
-    "enable",
-    "load_result",
-    "metrics",
-    "record_routing",
-    "selective_contexts",
-    "setup",
-    "shutdown",
-    "step",
-]
-
 # Loaded on first use, so that importing the package costs nothing and touches neither torch nor deep_ep.
 _NAMES = {
     "errors": ("EpautotuneError", "InputError", "RunError"),
@@ -37,17 +17,26 @@ _NAMES = {
     "results.format": ("Result", "load_result"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from epautotune.errors import EpautotuneError, InputError, RunError
-    from epautotune.frameworks.apply import apply
-    from epautotune.frameworks.switch import enable
-    from epautotune.hook import metrics, setup, shutdown, step
-    from epautotune.moe.checkpointing import SAVED_OPS, selective_contexts
-    from epautotune.moe.exchange import combine, dispatch
-    from epautotune.moe.layer import MoE
-    from epautotune.recording import record_routing
-    from epautotune.results.format import Result, load_result
+    from epautotune.errors import EpautotuneError as EpautotuneError
+    from epautotune.errors import InputError as InputError
+    from epautotune.errors import RunError as RunError
+    from epautotune.frameworks.apply import apply as apply
+    from epautotune.frameworks.switch import enable as enable
+    from epautotune.hook import metrics as metrics
+    from epautotune.hook import setup as setup
+    from epautotune.hook import shutdown as shutdown
+    from epautotune.hook import step as step
+    from epautotune.moe.checkpointing import SAVED_OPS as SAVED_OPS
+    from epautotune.moe.checkpointing import selective_contexts as selective_contexts
+    from epautotune.moe.exchange import combine as combine
+    from epautotune.moe.exchange import dispatch as dispatch
+    from epautotune.moe.layer import MoE as MoE
+    from epautotune.recording import record_routing as record_routing
+    from epautotune.results.format import Result as Result
+    from epautotune.results.format import load_result as load_result
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ from epautotune.reports.report import counted
 from epautotune.results.benchmark import CALLS, Benchmark, Estimate, Point, Scope, Timing, Variant
 from epautotune.results.fit import is_same_shape
 from epautotune.results.format import FORMAT, Choice, Gain, RankTimes, Result, Traffic
-from epautotune.search.judge import paired_gain
+from epautotune.search.problem import paired_gain
 from epautotune.space.settings import BufferSize, Pair, Setting
 from epautotune.space.target import Workload
 from epautotune.state import STATE

@@ -118,7 +118,7 @@ def _from_result(args: argparse.Namespace, baseline_path: Path) -> list[str]:
 
 def bench_on_rank(args: argparse.Namespace, config: Config, job: Job) -> int:
     from epautotune.bench import runner
-    from epautotune.doctor.devices import read_devices
+    from epautotune.doctor.node import read_devices
     from epautotune.workers.worker import failure_of
 
     check_outputs(args.output, args.html)

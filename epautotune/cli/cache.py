@@ -19,18 +19,8 @@ from epautotune.errors import InputError
 from epautotune.log import logger
 from epautotune.reports.report import Report, Table, counted
 from epautotune.reports.terminal import print_report
-from epautotune.results.cache import (
-    BAN_DAYS,
-    PROTECTED,
-    Ban,
-    Death,
-    Item,
-    StepRecord,
-    cache_folder,
-    list_items,
-    remove_item,
-    stale_items,
-)
+from epautotune.results import cache
+from epautotune.results.cache import BAN_DAYS, PROTECTED, Item
 from epautotune.results.format import Knobs, Result
 from epautotune.results.summary import step_values, summarize
 
@@ -72,11 +62,11 @@ def run(args: argparse.Namespace) -> int:
         if bool(args.ids) == args.all:
             raise InputError("give `cache remove` either ids or --all. `epautotune cache list` shows the ids.")
     folder = _folder(args)
-    items = list_items(folder)
+    items = cache.list_items(folder)
     if not os.path.exists(folder):
         logger.warning("%s does not exist. Name the cache with --dir or a CONFIG", folder)
     if args.action == "prune":
-        return _remove(stale_items(items, args.older_than), args.dry_run)
+        return _remove(cache.stale_items(items, args.older_than), args.dry_run)
     if args.action == "remove":
         named = {item.id: item for item in (_named(items, prefix) for prefix in args.ids)}
         return _remove(items if args.all else list(named.values()), args.dry_run)
@@ -93,10 +83,10 @@ def _folder(args: argparse.Namespace) -> Path:
     if args.dir:
         return Path(os.path.expanduser(args.dir))
     if args.config is not None:
-        return cache_folder(load_config(args.config, args.overrides).deepep)
+        return cache.cache_folder(load_config(args.config, args.overrides).deepep)
     if args.overrides:
         raise InputError("--set needs a CONFIG. Name one, or the cache's folder with --dir.")
-    return cache_folder(DeepEP())
+    return cache.cache_folder(DeepEP())
 
 
 def _named(items: Sequence[Item], prefix: str) -> Item:
@@ -115,7 +105,7 @@ def _remove(items: Sequence[Item], dry_run: bool) -> int:
     verb, removed, failed = "would remove" if dry_run else "removed", 0, False
     for item in items:
         try:
-            reason = PROTECTED.get(item.state) if dry_run else remove_item(item)
+            reason = PROTECTED.get(item.state) if dry_run else cache.remove_item(item)
         except OSError as error:
             reason, failed = f"it cannot be removed ({error.strerror})", True
         if reason:
@@ -139,15 +129,15 @@ def _content(item: Item) -> dict[str, Any]:
     record = item.record
     if isinstance(record, Result):
         return summarize(record)
-    if isinstance(record, StepRecord):
+    if isinstance(record, cache.StepRecord):
         points = dict(enumerate(record.steps.points if record.steps.final else ()))
         num_sms = getattr(points.get(record.winner), "num_sms", None)
         return {**step_values(record.steps), "num_sms": num_sms}
     expiry = {"expires_in_days": round(max(BAN_DAYS - item.age_days, 0), 3)}
-    if isinstance(record, Ban):
+    if isinstance(record, cache.Ban):
         knobs = {name: value for name in Knobs.model_fields if (value := getattr(record, name))}
         return {**record.model_dump(include={"num_sms", "op", "status", "cause"}), "knobs": knobs, **expiry}
-    return {"suspect": record.setting, **expiry} if isinstance(record, Death) else {}
+    return {"suspect": record.setting, **expiry} if isinstance(record, cache.Death) else {}
 
 
 def _age(days: float) -> str:

@@ -17,8 +17,7 @@ from epautotune.cluster.processes import PARENT_VARIABLE
 from epautotune.config.load import load_config
 from epautotune.config.schema import Config
 from epautotune.doctor.checks import check_node
-from epautotune.doctor.devices import read_devices
-from epautotune.doctor.software import read_software
+from epautotune.doctor.node import read_devices, read_software
 from epautotune.errors import InputError
 from epautotune.reports.terminal import literal
 from epautotune.transports.checks import Finding

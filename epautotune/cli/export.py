@@ -3,8 +3,7 @@
 import argparse
 
 from epautotune.log import logger
-from epautotune.results.export import FORMS, caveats, scope, unlike_server
-from epautotune.results.fit import check_winners
+from epautotune.results.fit import FORMS, caveats, check_winners, scope, unlike_server
 from epautotune.results.format import load_result
 
 

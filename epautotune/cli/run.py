@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _prepare(script: "Script", args: argparse.Namespace) -> None:
-    from epautotune.frameworks.process import switched_off
+    from epautotune.cluster.processes import switched_off
     from epautotune.frameworks.switch import load_switch, switch_on
     from epautotune.results.fit import load_given
     from epautotune.transports.installed import package_name

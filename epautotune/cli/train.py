@@ -41,7 +41,7 @@ def _train(args: argparse.Namespace, config: Config, job: Job) -> int:
     from epautotune.hook import setup
     from epautotune.recording import record_routing
     from epautotune.state import STATE
-    from epautotune.training import inputs, loop, saves
+    from epautotune.training import inputs, loop
 
     leads, folder = job.rank == 0, args.checkpoint
     with open_channel() as channel:  # a file that only one rank misses stops them all
@@ -54,7 +54,7 @@ def _train(args: argparse.Namespace, config: Config, job: Job) -> int:
             check_writable(path)
         channel.barrier()
     with contextlib.ExitStack() as stack:
-        saved = folder and stack.enter_context(saves.open_saves(folder, args.checkpoint_every, config, text))
+        saved = folder and stack.enter_context(loop.open_saves(folder, args.checkpoint_every, config, text))
         last = saved.last if saved else 0
         done, found = last >= config.training.steps, f"{folder} is at step {last}"
         if last and leads:

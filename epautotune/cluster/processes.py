@@ -1,4 +1,4 @@
-"""Starting, watching and ending Python processes, which import what this one does and do not outlive it."""
+"""Python processes: starting, watching and ending those that must not outlive this one, and its place in its job."""
 
 import atexit
 import contextlib
@@ -8,6 +8,8 @@ import signal
 import sys
 import time
 from typing import NoReturn
+
+from epautotune.log import ensure_visible, logger
 
 PARENT_VARIABLE = "EPAUTOTUNE_PARENT_PID"
 SWITCH_VARIABLE = "EPAUTOTUNE_SWITCH"  # the config with which a script's own processes switch on
@@ -87,3 +89,46 @@ def leave(code: int) -> NoReturn:
         with contextlib.suppress(OSError, ValueError):  # its reader has gone, or it is closed
             stream.flush()
     os._exit(code)
+
+
+IN_USE: set[str] = set()  # the transports that were seen or named, which leaves nothing to explain
+CALLS = "calls"  # in the job's store: claimed by the first rank to call a transport that is tuned
+_WORKER_S = 0.5  # of CPU time: less than importing torch takes, and more than a library's look at the machine
+
+
+def warn(text: str) -> None:
+    """Warn once in a job, unless epautotune is switched off."""
+    from epautotune.config.schema import is_disabled
+
+    if is_first_rank() and not is_disabled():
+        ensure_visible()
+        logger.warning("%s", text)
+
+
+def name_untuned(title: str) -> None:
+    """Say, once in a job, that the framework is building a transport that is not tuned."""
+    if title not in IN_USE:
+        warn(f"the framework uses {title}, which epautotune does not tune. It keeps its own settings there")
+    IN_USE.add(title)
+
+
+def is_launcher() -> bool:
+    """Tell, as it ends, whether this process is no rank and has left the work to others that got the switch."""
+    started_workers = "ray" in sys.modules or os.times().children_user > _WORKER_S
+    return started_workers and "RANK" not in os.environ and bool(os.environ.get(SWITCH_VARIABLE))
+
+
+def is_first_rank() -> bool:
+    """Tell whether this process speaks for the job, also before torch.distributed is up."""
+    dist = sys.modules.get("torch.distributed")
+    return bool(dist.get_rank() == 0 if dist and dist.is_initialized() else os.environ.get("RANK", "0") == "0")
+
+
+def switched_off() -> bool:
+    """Tell whether the framework must be left alone, and say so if it must."""
+    from epautotune.config.schema import is_disabled
+
+    if is_disabled() and is_first_rank():
+        ensure_visible()
+        logger.info("EPAUTOTUNE_DISABLE is set, so nothing is tuned or patched: the framework keeps its own settings")
+    return is_disabled()

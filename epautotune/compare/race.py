@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from epautotune.search.judge import LOOKS, paired_gain
+from epautotune.search.problem import LOOKS, paired_gain
 
 STEPS, WARMUP_STEPS, LEAST_STEPS = 30, 8, 4
 _LEADERS, _ROUNDS = 2, 9

@@ -11,15 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 from pydantic import ValidationError
 
-from epautotune.config.models import (
-    DEFAULT_BATCH,
-    HF_NAMES,
-    flavor_shape,
-    hf_shape,
-    implied_keys,
-    own_keys,
-    why_no_shape,
-)
+from epautotune.config import models
 from epautotune.config.schema import Config, Table, Training, conflicts
 from epautotune.config.values import ROUTINGS, as_list, nearest, parse_toml, parse_yaml, read_config, show, spelling
 from epautotune.errors import InputError
@@ -60,7 +52,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         draft.add(_read_override(override), "--set")
     remarks = draft.fill_model()
-    draft.add(implied_keys(draft.tables), "torchtitan's keys")
+    draft.add(models.implied_keys(draft.tables), "torchtitan's keys")
     return draft.finish(remarks)
 
 
@@ -128,13 +120,13 @@ class _Draft:
         given, lacking = set(model) - set(missing), ", ".join(missing)
         if isinstance(path := self._value("model", "hf_config"), Path):
             try:
-                (shape, remarks), source = hf_shape(path, {key: model[key] for key in given}), str(path)
+                (shape, remarks), source = models.hf_shape(path, {key: model[key] for key in given}), str(path)
             except InputError as error:
                 raise InputError(f"{self.origin}: [model] hf_config: {error}") from None
-        elif (shape := flavor_shape(name, flavor) or {}) or path is not None or not missing:
+        elif (shape := models.flavor_shape(name, flavor) or {}) or path is not None or not missing:
             source = f"flavor {flavor}"
         elif name and (flavor or len(missing) == len(_SHAPE)):
-            cause = why_no_shape(name[:60], flavor[:60])
+            cause = models.why_no_shape(name[:60], flavor[:60])
             raise InputError(f"{self.origin}: [model] {cause}, or give the shape: {lacking} or hf_config.")
         else:
             raise InputError(
@@ -159,7 +151,7 @@ class _Draft:
             raise self._refusal(table, key, _explain(first)) from None
         if config.model.flavor:  # its defaults replace ours, and still count as unset
             stated = config.training.model_dump(exclude_unset=True)
-            training = Training.model_construct(set(stated), **DEFAULT_BATCH | stated)
+            training = Training.model_construct(set(stated), **models.DEFAULT_BATCH | stated)
             config = config.model_copy(update={"training": training})
         for conflict in conflicts(config):
             unseen = [f"{key} is from {at}" for (_, key), at in self.sources.items() if f"{key} = " in conflict]
@@ -237,7 +229,7 @@ _MOVE = "to put it "
 _MOST_FOREIGN_KEYS = 500  # each is compared with all of ours
 # What other programs call our keys. Our default stays in force, so they never pass in silence.
 _SYNONYMS = {
-    "model": {name: key for key, names in HF_NAMES.items() for name in names}
+    "model": {name: key for key, names in models.HF_NAMES.items() for name in names}
     | {"hidden": "dim", "n_head": "n_heads", "experts": "num_experts", "num_topk": "top_k", "config": "hf_config"},
     "training": dict.fromkeys(("batch", "batch_size", "micro_batch_size"), "local_batch_size")
     | dict.fromkeys(("seq_length", "sequence_length", "max_seq_len"), "seq_len")
@@ -269,7 +261,7 @@ def schema(model: type[Table] = Config, name: str = "") -> Tables:
 
 def _guessable(table: str) -> list[str]:
     """List the keys of a table that a stray key may be meant as. One that is torchtitan's to check is not."""
-    return [key for key in schema().get(table, ()) if key not in own_keys(table)]
+    return [key for key in schema().get(table, ()) if key not in models.own_keys(table)]
 
 
 class _Guess(NamedTuple):
@@ -297,7 +289,7 @@ def _sort_keys(data: Mapping[Any, Any], origin: str, strict: bool = False) -> tu
     strays = [
         (table, key, value, _guess(table, key, value, tables, strict or table.startswith("deepep")))
         for table, key, value in others
-        if key not in own_keys(table)
+        if key not in models.own_keys(table)
     ]
     shared = any(guess is None for *_, guess in strays)
     similar, unknown = [], []
@@ -344,7 +336,7 @@ def _guess(table: str, key: str, value: Any, tables: Tables, exact: bool) -> _Gu
     for home in schema():
         if key in _guessable(home) and (exact or (key not in _GENERIC and key not in tables.get(home, ()))):
             return _Guess(f"{_MOVE}under [{home}]", sure=key.startswith("autotune"))
-    match = nearest(key, [*ours, *own_keys(table)], 0.6 if exact else _LIKELY_TYPO)
+    match = nearest(key, [*ours, *models.own_keys(table)], 0.6 if exact else _LIKELY_TYPO)
     if match and (exact or match in ours):
         return _Guess(match, sure=_is_slip(key, match))
     # In a short name one slip is a large share of the letters.
@@ -369,7 +361,7 @@ def _meant_table(name: str, content: Mapping[Any, Any], tables: Tables, exact: b
     if match := nearest(name, by_last_part):
         table = by_last_part[match]
         known = [*_guessable(table), *(last for last, full in by_last_part.items() if full == f"{table}.{last}")]
-        stated = [key for key in keys if key not in own_keys(table)]
+        stated = [key for key in keys if key not in models.own_keys(table)]
         # Megatron's files hold its flags, as in --num-experts.
         fits = [None if key[:2] == "__" else nearest(key, known, _LIKELY_TYPO) for key in stated]
         margin = len(fits) - 2 * fits.count(None)  # of the keys that fit over those that do not

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from epautotune.cluster.placement import Port, gpu_fabric, port_kinds
-from epautotune.doctor.devices import Devices
-from epautotune.doctor.software import CHECKS
+from epautotune.doctor.node import CHECKS, Devices
 from epautotune.reports.report import counted, listed
 from epautotune.transports.checks import UNSET, Finding, Software, error, ok, warning
 from epautotune.transports.installed import LOW_LATENCY

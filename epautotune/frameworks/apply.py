@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from epautotune.cluster import channel
 from epautotune.cluster.hardware import device_of, gpu_of
+from epautotune.cluster.processes import IN_USE, is_first_rank, is_launcher, switched_off
 from epautotune.errors import InputError, RunError
-from epautotune.frameworks.process import IN_USE, is_first_rank, is_launcher, switched_off
 from epautotune.frameworks.watch import OwnSettings, watch
 from epautotune.log import ensure_visible, logger
 from epautotune.results.cache import digest_of

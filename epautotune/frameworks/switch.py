@@ -13,22 +13,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from epautotune.cluster import processes
 from epautotune.cluster.guest import own_imports
-from epautotune.cluster.processes import SWITCH_VARIABLE
+from epautotune.cluster.processes import IN_USE, SWITCH_VARIABLE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.errors import InputError
-from epautotune.frameworks import process
-from epautotune.frameworks.process import IN_USE, is_first_rank, is_launcher, name_untuned, switched_off
 from epautotune.log import ensure_visible, logger
-from epautotune.transports.installed import (
-    BUILDERS,
-    PACKAGES,
-    Function,
-    ImportWatcher,
-    Installed,
-    find_deep_ep,
-    notice_calls,
-    sparing_plugins,
-)
+from epautotune.transports import installed
 
 if TYPE_CHECKING:
     from epautotune.config.load import ConfigSource
@@ -41,10 +31,10 @@ _FIRST_STEPS = 3  # by which every pipeline stage has dispatched, even if loadin
 _COMPILER = "torch._dynamo"  # which our wrappers import at their first call
 
 
-class Switch(ImportWatcher):
+class Switch(installed.ImportWatcher):
     """A finder that takes over DeepEP once it is imported. `undo()` switches it off, as `shutdown()` does."""
 
-    awaited: tuple[str, ...] = (_STATE, _OPTIMIZERS, _COMPILER, *PACKAGES, *BUILDERS)
+    awaited: tuple[str, ...] = (_STATE, _OPTIMIZERS, _COMPILER, *installed.PACKAGES, *installed.BUILDERS)
 
     def __init__(self, config_json: str, quiet: bool) -> None:
         """`quiet` is for a process that may rightly make no DeepEP call."""
@@ -61,8 +51,8 @@ class Switch(ImportWatcher):
             self.undo()
             raise
 
-    def execute(self, run: Function, module: ModuleType) -> None:
-        with sparing_plugins(module.__name__) if module.__name__ in PACKAGES else own_imports():
+    def execute(self, run: installed.Function, module: ModuleType) -> None:
+        with installed.sparing_plugins(module.__name__) if module.__name__ in installed.PACKAGES else own_imports():
             run(module)
         if self in sys.meta_path:
             self._imported(module)
@@ -72,11 +62,11 @@ class Switch(ImportWatcher):
             module.STATE.on_shutdown.append(self.undo)
         elif name == _OPTIMIZERS:
             self._undo.append(module.register_optimizer_step_post_hook(self._stepped).remove)
-        elif name in BUILDERS:
-            self._name_when_built(module, *BUILDERS[name])
-        elif name in PACKAGES and (imitation := Installed(module).imitation):
+        elif name in installed.BUILDERS:
+            self._name_when_built(module, *installed.BUILDERS[name])
+        elif name in installed.PACKAGES and (imitation := installed.Installed(module).imitation):
             self._name_when_built(module, f"{imitation}'s stand-in for DeepEP", "Buffer.__init__")
-        elif name in PACKAGES:
+        elif name in installed.PACKAGES:
             self._take_over(module)
 
     @own_imports()
@@ -91,18 +81,18 @@ class Switch(ImportWatcher):
         ensure_visible()
         config = Config.model_validate_json(self.config_json)
         if not (path := config.deepep.result):
-            patches = watch(Installed(module), config, warn_unused=not self._quiet)
+            patches = watch(installed.Installed(module), config, warn_unused=not self._quiet)
             self._steps = self._steps if patches else None  # no call would be seen
             for patch in patches:
                 patch.install()
                 self._undo.append(patch.remove)
-        elif find_deep_ep(load_result(path).backend).module is module:
+        elif installed.find_deep_ep(load_result(path).backend).module is module:
             from epautotune.frameworks.apply import apply
 
             self._undo.append(apply(path, warn_unused=not self._quiet).undo)
 
     def _name_when_built(self, module: ModuleType, title: str, builder: str) -> None:
-        self._undo.append(notice_calls(module, builder, functools.partial(name_untuned, title)))
+        self._undo.append(installed.notice_calls(module, builder, functools.partial(name_untuned, title)))
 
     def _stepped(self, optimizer: object, *_: object) -> None:
         # The hook stays, as torch is in the middle of its list.
@@ -110,7 +100,7 @@ class Switch(ImportWatcher):
             self._steps[id(optimizer)] += 1
             if self._steps[id(optimizer)] == _FIRST_STEPS:
                 self._steps = None
-                process.say_if_never_called()
+                _say_if_never_called()
 
     def _report(self) -> None:
         if is_first_rank() and not is_launcher() and not IN_USE:
@@ -124,6 +114,21 @@ class Switch(ImportWatcher):
         if self in sys.meta_path:
             sys.meta_path.remove(self)
             _stop_passing_on()
+
+
+def _say_if_never_called() -> None:
+    """After a job's first steps, say so if none of its ranks has called a transport that is tuned."""
+    state = sys.modules.get("epautotune.state")
+    if IN_USE or not is_first_rank() or (state and state.STATE.result):  # `setup` says what it uses
+        return
+    from epautotune.cluster.channel import Notices
+
+    if Notices(processes.CALLS).is_first(processes.CALLS):
+        IN_USE.add("another")
+        processes.warn(
+            "the job has trained for some steps with no call of DeepEP, so nothing is tuned. Its tokens may go by "
+            "all-to-all or another transport. Choose DeepEP or Hybrid-EP in the framework's options"
+        )
 
 
 def _current() -> Switch | None:
@@ -162,7 +167,7 @@ def switch_on(config: "Config", quiet: bool = False, replaces: bool = False) -> 
         load_baseline(config)
     config_json = config.model_dump_json(exclude_unset=True)
     if (earlier := _current()) and earlier.config_json != config_json:
-        if not replaces and any(name in sys.modules for name in PACKAGES):
+        if not replaces and any(name in sys.modules for name in installed.PACKAGES):
             raise InputError("epautotune is switched on already, with another config. Keep one of the two.")
         earlier.undo()
     os.environ[SWITCH_VARIABLE] = config_json
@@ -190,8 +195,7 @@ def serve() -> None:
     if os.environ.get(SWITCH_VARIABLE):
         resume()  # Ray forwards the switch without the PYTHONPATH that would have done this
     elif value.lower() not in ("", "0", "false", "no", "off") and not switched_off():
-        from epautotune.results.export import warn_of_caveats
-        from epautotune.results.fit import load_given
+        from epautotune.results.fit import load_given, warn_of_caveats
 
         config = load_switch(None if value.lower() in ("1", "true", "yes", "on") else value, ["deepep.mode=inference"])
         switch_on(config, quiet=True)  # some of a server's processes never dispatch

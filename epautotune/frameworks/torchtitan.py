@@ -18,11 +18,10 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from epautotune.cluster.processes import SWITCH_VARIABLE
+from epautotune.cluster.processes import SWITCH_VARIABLE, switched_off, warn
 from epautotune.config import schema
 from epautotune.config.schema import Table, is_disabled
 from epautotune.errors import InputError, RunError
-from epautotune.frameworks.process import switched_off, warn
 from epautotune.frameworks.switch import load_switch, switch_on
 from epautotune.transports.installed import find_deep_ep
 from epautotune.transports.patch import mend_imports

@@ -2,7 +2,7 @@
 
 import os
 
-from epautotune.frameworks.process import switched_off
+from epautotune.cluster.processes import switched_off
 from epautotune.frameworks.switch import serve
 
 VARIABLE = "EPAUTOTUNE_VLLM_RESULT"
@@ -30,8 +30,7 @@ def _apply_given(path: str) -> None:
     from epautotune.errors import InputError
     from epautotune.files import MB
     from epautotune.frameworks.apply import apply
-    from epautotune.results.export import buffer_needs, warn_of_caveats
-    from epautotune.results.fit import check_winners
+    from epautotune.results.fit import buffer_needs, check_winners, warn_of_caveats
     from epautotune.results.format import load_result
 
     result, origin = load_result(path), f"{VARIABLE}={path}"

@@ -18,16 +18,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from epautotune.cluster.channel import Notices, Orders, OutOfStep, open_channel
 from epautotune.cluster.guest import own_imports, passing_signals
 from epautotune.cluster.hardware import device_of
+from epautotune.cluster.processes import CALLS, IN_USE, is_launcher, name_untuned
 from epautotune.config.schema import Config
 from epautotune.errors import InputError
 from epautotune.files import MB
-from epautotune.frameworks.process import CALLS, IN_USE, is_launcher, name_untuned
 from epautotune.frameworks.serving import Server, calling_server
 from epautotune.frameworks.shape import agree_on_shape, offer_config, room_for, states_baseline
 from epautotune.live.selector import Selector, home_of, with_choice
 from epautotune.log import logger
 from epautotune.results.cache import digest_of
-from epautotune.results.export import starved_gemms
+from epautotune.results.fit import starved_gemms
 from epautotune.results.format import Result
 from epautotune.space.settings import Op, Pair, Setting
 from epautotune.state import STATE
@@ -35,8 +35,7 @@ from epautotune.transports.installed import LOW_LATENCY, Installed, notice_calls
 from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, PatchPolicy, in_backward, is_capturing
 from epautotune.transports.protocol import DeepEPBackend
 from epautotune.transports.registry import TRANSPORTS
-from epautotune.tuning.session import Session
-from epautotune.tuning.sharing import FAR_OFF, SharedTunes, timeout_s
+from epautotune.tuning.session import FAR_OFF, Session, SharedTunes, timeout_s
 
 _REVIEWS = frozenset(4**power for power in range(1, 9))  # forward dispatches at which the tuned size is reviewed
 _MOST_WARMUP = 1024  # forward dispatches, after which tokens that all go one way are the job's own

@@ -192,11 +192,6 @@ class _Call(NamedTuple):
     faults: dict[str, Tensor | bool]
 
 
-class _Arrival(NamedTuple):
-    route: Route
-    ids: Tensor  # the token in each received row
-
-
 def working_bytes(workload: Workload, backend: type[Backend] = Backend) -> int:
     """Device memory that a `Probe` needs beside the Buffer, with room for uneven routing."""
     places = workload.num_experts if issubclass(backend, PermutingBackend) else workload.num_ranks
@@ -217,7 +212,7 @@ class Probe:
         self._expert_width = expert_width
         self.pair = backend.target.baseline or backend.target.default()  # for the op that a run does not name
         self._gemm: tuple[Tensor, Tensor] | None = None
-        self._arrivals: dict[int, _Arrival] = {}  # by num_sms
+        self._arrivals: dict[int, tuple[Route, Tensor]] = {}  # by num_sms, with the token in each received row
 
         self._topk_idx = torch.from_numpy(routing).to(device)
         self._own_ids = self._rank * len(routing) + torch.arange(len(routing), device=device)
@@ -316,7 +311,7 @@ class Probe:
         ids = payloads.ids_of(got.topk_weights)
         ordered = ids.sort().values  # not every transport keeps their order
         ids = ids.clamp(0, len(self._everyone) - 1)  # wrong ids must not take the context with them
-        self._arrivals[setting.num_sms] = _Arrival(got.route, ids)
+        self._arrivals[setting.num_sms] = got.route, ids
         local = self._local_idx(ids)
         faults = {
             "the set of tokens that dispatch delivered": differs(ordered, expected),

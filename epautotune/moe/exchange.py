@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epautotune.errors import InputError
 from epautotune.moe import fp8, ops
-from epautotune.moe.peers import peers_of
+from epautotune.moe.ops import peers_of
 from epautotune.space.target import FP8_BLOCK
 from epautotune.state import STATE
 from epautotune.transports.protocol import Backend

@@ -9,8 +9,7 @@ from epautotune.errors import InputError
 from epautotune.files import MB
 from epautotune.reports.fabric import FP8_SHARE, fabric_warnings, gigabytes_per_s
 from epautotune.reports.report import Report, Table, counted, duration, listed, printable, rate
-from epautotune.results.export import options_text, starved_gemms, unlike_server
-from epautotune.results.fit import known_limits
+from epautotune.results.fit import known_limits, options_text, starved_gemms, unlike_server
 from epautotune.results.format import FORM_TITLES, Breakdown, Choice, Result, Steps
 from epautotune.results.summary import Summary, gain_text, step_duration, summarize
 from epautotune.space.settings import OPS

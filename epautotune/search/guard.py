@@ -12,7 +12,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from epautotune.search.judge import CONFIDENCE, EARLY_CONFIDENCE, LOOKS, paired_gain
+from epautotune.search.problem import CONFIDENCE, EARLY_CONFIDENCE, LOOKS, paired_gain
 from epautotune.search.step_model import SizeCurve, StepModel
 
 WARMUP_STEPS = 2  # at home, before the guard is asked: one shows where steps end, and plans run one ahead

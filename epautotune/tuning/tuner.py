@@ -14,9 +14,9 @@ from epautotune.config.schema import Config
 from epautotune.errors import RunError
 from epautotune.log import logger
 from epautotune.results.format import Traffic, Trial, Tuning
-from epautotune.search.judge import Confirmation, confirm
 from epautotune.search.problem import (
     FEWER,
+    Confirmation,
     CurvePoint,
     Outcome,
     OutOfTime,
@@ -24,6 +24,7 @@ from epautotune.search.problem import (
     at_own_sms,
     choose_finalists,
     conclude,
+    confirm,
     curve_of,
     estimate,
     pick_of,

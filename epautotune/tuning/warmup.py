@@ -21,8 +21,7 @@ from epautotune.results.format import Result
 from epautotune.space.settings import Pair, Setting
 from epautotune.transports.patch import in_backward, is_capturing
 from epautotune.transports.protocol import Backend, largest
-from epautotune.tuning.session import Session
-from epautotune.tuning.sharing import timeout_s
+from epautotune.tuning.session import Session, timeout_s
 
 
 class Warmup:

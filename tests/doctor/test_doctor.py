@@ -7,9 +7,8 @@ import pynvml
 import pytest
 
 from epautotune.doctor.checks import check_node
-from epautotune.doctor.devices import Devices, read_devices
+from epautotune.doctor.node import Devices, read_devices, read_software
 from epautotune.doctor.round_trip import RankInfo, check_placement
-from epautotune.doctor.software import read_software
 from epautotune.transports.checks import Software
 from tests.support.command import epautotune, finish, start_python
 from tests.support.deep_ep_env import ROOT, double_env
@@ -87,7 +86,7 @@ def test_a_tray_with_an_imex_channel_is_healthy(machine):
 
 
 def test_a_driver_that_never_answers(machine, monkeypatch):
-    monkeypatch.setattr("epautotune.doctor.devices.NVML_TIMEOUT_S", 0.01)
+    monkeypatch.setattr("epautotune.doctor.node.NVML_TIMEOUT_S", 0.01)
     assert_one(complaints(machine(failing={"nvmlInit": threading.Event().wait})), "warning", "GPUs", "0.01")
 
 

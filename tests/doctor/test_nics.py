@@ -10,7 +10,7 @@ import pytest
 
 from epautotune.cluster.placement import rdma_gbps
 from epautotune.doctor.checks import check_rdma, check_variables
-from epautotune.doctor.devices import GpuState, read_devices
+from epautotune.doctor.node import GpuState, read_devices
 
 BRIDGE_MARKS = [
     {"board": "MT_0000001121"},

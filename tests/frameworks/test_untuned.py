@@ -7,7 +7,7 @@ import pytest
 
 import epautotune
 from epautotune.doctor.checks import check_software
-from epautotune.doctor.devices import Devices
+from epautotune.doctor.node import Devices
 from epautotune.transports.checks import Software
 from epautotune.transports.installed import installed_untuned
 from tests.double.fresh import fresh_deep_ep

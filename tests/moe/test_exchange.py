@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import epautotune
 from epautotune import InputError, RunError, combine, dispatch
-from epautotune.moe import ops, peers
+from epautotune.moe import ops
 from epautotune.space.settings import Pair
 from epautotune.state import STATE
 from tests.moe.support import (
@@ -249,7 +249,7 @@ def refuse_on_one_rank(backend, env):
     errors = []
     with (
         logging_calls(env),
-        mock.patch.object(peers, "LOOK_EVERY_S", 0.05),
+        mock.patch.object(ops, "LOOK_EVERY_S", 0.05),
         started(backend, num_tokens=16, max_tokens=48),
     ):
         for arguments in spoilt + [(x, idx, weights)] * (backend == "deepep-v2"):
@@ -278,7 +278,7 @@ def four_experts(backend):
     rank, size = dist.get_rank(), dist.get_world_size()
     idx = (torch.arange(TOKENS)[:, None] + torch.arange(3)) % 4
     idx[0, 1] = -1
-    with started(backend) as dtype, mock.patch.object(peers, "logger") as logger:
+    with started(backend) as dtype, mock.patch.object(ops, "logger") as logger:
         x = torch.ones(TOKENS, 256, dtype=dtype)
         rows, local, _, handle = dispatch(x, idx, torch.ones(TOKENS, 3), num_experts=4)
         gain = ((local + 1 + rank * 4 // size) * (local >= 0)).sum(1, keepdim=True)
@@ -316,7 +316,7 @@ def test_a_router_that_prefers_some_low_experts_is_not_stopped(ranks):
     [([9, 9, 9, 9, 0, 0, 0, 0], 4), ([1, 2, 0, 0] + [0] * 4, 0), ([900] * 7 + [0], 0), ([0] * 8, 0)],
 )
 def test_few_tokens_or_an_idle_expert_do_not_point_to_a_smaller_layer(counts, suspected):
-    assert peers.suspected_experts(counts, 2) == suspected
+    assert ops.suspected_experts(counts, 2) == suspected
 
 
 @pytest.mark.parametrize(("num_experts", "message"), [(16, "up to 8"), (0, "up to 8"), (4.0, "is 4.0"), (4, "below 4")])

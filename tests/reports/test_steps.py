@@ -7,7 +7,7 @@ from epautotune.live.selector import with_choice
 from epautotune.reports.benchmark import describe_benchmark
 from epautotune.reports.page import figures_of, render_page
 from epautotune.reports.result import describe_result
-from epautotune.results.export import caveats
+from epautotune.results.fit import caveats
 from epautotune.results.format import Steps
 from epautotune.results.summary import values, verdict
 from tests.reports.examples import benchmark, full_result, shown, step_result, untried_result

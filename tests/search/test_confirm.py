@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from epautotune.search.judge import confirm, paired_gain, student_quantile
+from epautotune.search.problem import confirm, paired_gain, student_quantile
 from epautotune.space.settings import OPS
 from tests.search.support import Machine, make_problem, run
 

@@ -19,8 +19,7 @@ from epautotune import InputError, RunError
 from epautotune.cli.main import main
 from epautotune.log import logger
 from epautotune.training.inputs import Text
-from epautotune.training.loop import train
-from epautotune.training.saves import open_saves
+from epautotune.training.loop import open_saves, train
 from tests.moe.support import run_on
 from tests.support import command
 from tests.support.deep_ep_env import ROOT
@@ -83,7 +82,7 @@ def fail_to_save(backend, folder, fault):
     local = dcp.FileSystemWriter(folder.parent / "local")
     rank, patch = {
         "shard": (1, mock.patch.object(dcp.FileSystemWriter, "write_data", full)),
-        "rename": (0, mock.patch("epautotune.training.saves.write_atomically", full)),
+        "rename": (0, mock.patch("epautotune.training.loop.write_atomically", full)),
         "local disk": (1, mock.patch.object(dcp, "FileSystemWriter", lambda _: local)),
     }[fault]
     with patch if dist.get_rank() == rank else contextlib.nullcontext(), pytest.raises(RunError) as caught:

@@ -16,7 +16,7 @@ from epautotune.cli.main import main
 from epautotune.errors import InputError
 from epautotune.measure.probe import probe_for
 from epautotune.measure.routing import skewed
-from epautotune.moe import peers
+from epautotune.moe import ops
 from epautotune.space.settings import OPS
 from epautotune.space.target import check_shape, why_illegal
 from epautotune.transports.hybrid_ep import checks
@@ -158,7 +158,7 @@ def test_a_wrong_row_in_any_of_the_four_calls_is_found(ranks, tmp_path, kind, wh
 
 
 def one_rank_errs(env, tokens, width):
-    with fresh_deep_ep("hybrid", env), started("hybrid-ep"), mock.patch.object(peers, "LOOK_EVERY_S", 0.05):
+    with fresh_deep_ep("hybrid", env), started("hybrid-ep"), mock.patch.object(ops, "LOOK_EVERY_S", 0.05):
 
         def call(tokens, width):
             ids = torch.zeros(tokens, 3, dtype=torch.int64) + torch.tensor([0, 1, 5])

@@ -9,7 +9,7 @@ from epautotune.cluster import channel
 from epautotune.config.schema import DeepEP
 from epautotune.results.cache import Cache
 from epautotune.results.format import FORMAT, Result
-from epautotune.tuning import sharing
+from epautotune.tuning import session
 
 KNOBS = {"num_sms": 32}
 RESULT = Result.model_validate({"format": FORMAT, "backend": "deepep-v2", "dispatch": KNOBS, "combine": KNOBS})
@@ -19,7 +19,7 @@ class Job:
     """Its process groups time out after 100 s."""
 
     def __init__(self):
-        self.now, self.rank, self.store = sharing.STARTED + 1, 0, dist.HashStore()
+        self.now, self.rank, self.store = session.STARTED + 1, 0, dist.HashStore()
 
     def sleep(self, seconds):
         self.now += seconds
@@ -27,7 +27,7 @@ class Job:
     def claim(self, hidden, num_tokens=64):
         """Let a new group claim a shape."""
         self.rank += 1
-        self.cache, peers = Cache(DeepEP(), {"hidden": hidden, "num_tokens": num_tokens}), sharing.SharedTunes(100)
+        self.cache, peers = Cache(DeepEP(), {"hidden": hidden, "num_tokens": num_tokens}), session.SharedTunes(100)
         return peers, peers.claim(self.cache, 300)
 
     def tune(self, hidden, seconds, stored=True):
@@ -40,7 +40,7 @@ class Job:
 @pytest.fixture
 def job(monkeypatch):
     job = Job()
-    monkeypatch.setattr(sharing, "time", SimpleNamespace(time=lambda: job.now, sleep=job.sleep))
+    monkeypatch.setattr(session, "time", SimpleNamespace(time=lambda: job.now, sleep=job.sleep))
     monkeypatch.setattr(channel, "job_store", lambda: job.store)
     monkeypatch.setattr(dist, "get_rank", lambda: job.rank)
     return job
