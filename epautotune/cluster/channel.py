@@ -21,7 +21,7 @@ from epautotune.errors import EpautotuneError, InputError, RunError
 
 ARRIVAL_S = 1800  # a rank may still be loading its model
 SILENCE_S = 60
-ORDER_S = 20  # for the ranks of a group to reach one dispatch. DeepEP itself gives up after 100 s
+ORDER_S = 10  # for the ranks of a group to reach one dispatch. Hybrid-EP's all-gather gives up after about 20 s
 _BEATS = 6  # in that time
 _IDLE_POLL_S = 3  # two operations each, which with the heartbeats makes under one a second
 _LINGER_S = 10
@@ -240,7 +240,8 @@ class Channel:
 class Orders:
     """A line from a group's first rank to the group, on which all take an order or none does.
 
-    A rank that is late or has lost the store gets None, and so then do the others: nobody acts alone.
+    If a rank is late or has lost the store, all get None. The one gap, which no protocol closes, is a rank that
+    loses the store between saying that it is here and reading the order.
     """
 
     def __init__(self, store: dist.Store, leads: bool, size: int) -> None:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from epautotune.cluster.processes import STARTED
 
+_WATCHDOG_S = 300  # SGLang's default
+
 
 class Server(NamedTuple):
     prefill_tokens: int = 0  # on one rank. 0 if not known
@@ -19,7 +21,7 @@ class Server(NamedTuple):
 def calling_server() -> Server | None:
     """Describe the server whose code makes this call, if one does. An RL process holds a trainer too."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
-    for name, describe in (("vllm.", _vllm), ("sglang.", _sglang)):
+    for name, describe, timeout_s in (("vllm.", _vllm, math.inf), ("sglang.", _sglang, _WATCHDOG_S)):
         if scopes := [frame.f_locals for frame in frames if frame.f_globals.get("__name__", "").startswith(name)]:
             callers = [scope.get("self") for scope in scopes]
             # Both run a model's shared experts beside the transfer.
@@ -27,7 +29,7 @@ def calling_server() -> Server | None:
             with contextlib.suppress(AttributeError, LookupError, StopIteration):  # of another release
                 server = describe(callers)
                 return server._replace(may_overlap=server.may_overlap or shares)
-            return Server()
+            return Server(timeout_s=timeout_s)
     return None
 
 

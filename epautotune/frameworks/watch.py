@@ -55,7 +55,8 @@ class _Shape:
     tokens: deque[int] = field(default_factory=lambda: deque(maxlen=512))
     reviews: Orders | None = None
     combined: bool = False
-    serves: bool = False
+    serves: bool = False  # so far, as it was met under inference_mode
+    in_server: bool = False
 
 
 class OwnSettings(PatchPolicy):
@@ -141,12 +142,15 @@ class Watcher(OwnSettings):
         if (shape := shapes.get(key)) is None:
             shape = shapes[key] = _Shape(seen, Selector(seen.device))
             STATE.selectors[self.patch.transport.name, self.patch.info(buffer, 0).num_ranks, key] = shape.selector
-            self._release_with_the_group(shape)
+            weakref.finalize(buffer, shape.selector.retire).atexit = False
+            self._release_with_the_group()
             super().before_call(self.patch, "dispatch", buffer, call)
             shape.own = self.patch.own_settings("dispatch", buffer, call)
             if "combine" in shape.own:  # or else the first combine will show it
                 self._learn(shape, buffer, seen.num_tokens)
-        self._last = shape
+        # vLLM lowers its SM count for the batches that it overlaps.
+        own = self.patch.own_settings("dispatch", buffer, call) if shape.in_server else shape.own
+        self._last = shape if own["dispatch"] == shape.own["dispatch"] else None
         if in_backward():
             shape.selector.backward(recomputes=True)
             return
@@ -158,13 +162,19 @@ class Watcher(OwnSettings):
             self._learn(shape, buffer, seen.num_tokens)
         shape.selector.forward(seen.num_tokens, self.patch.is_recorded(call))
 
-    def _release_with_the_group(self, shape: _Shape) -> None:
+    def _release_with_the_group(self) -> None:
         """Let go of the job's store when the default group ends, or a new group on that port would find its keys."""
-        held = self._on_the_store
-        held.callback(notice_calls(dist.distributed_c10d, "_update_default_pg", held.close))
-        held.callback(STATE.end_steps)
-        held.callback(setattr, shape, "reviews", None)
-        STATE.on_shutdown.append(held.close)
+        if self._release_all not in STATE.on_shutdown:
+            self._on_the_store.callback(notice_calls(dist.distributed_c10d, "_update_default_pg", self._release_all))
+            STATE.on_shutdown.append(self._release_all)
+
+    def _release_all(self) -> None:
+        if self._release_all in STATE.on_shutdown:
+            STATE.on_shutdown.remove(self._release_all)
+        for shape in (shape for shapes in self._shapes.values() for shape in shapes.values()):
+            shape.reviews = None
+        STATE.end_steps()
+        self._on_the_store.close()
 
     def _trains_after_all(self) -> bool:
         """Tell whether a shape that was met under inference_mode, as in a first validation, is now trained."""
@@ -236,7 +246,7 @@ class Watcher(OwnSettings):
             if peers.claimed and session.cache and result.source == "default":
                 offer_config(config, group, session.cache)
             channel.barrier()  # or a rank that fails last would be alone on the framework's settings
-        shape.tuned_tokens, shape.serves = work.num_tokens, not (trains or server)
+        shape.tuned_tokens, shape.serves, shape.in_server = work.num_tokens, not (trains or server), bool(server)
         shape.reviews = session.orders() if trains and not stated.num_tokens else None
         shape.theirs = result.reference.pair if result.reference and result.baseline_source != "config" else None
         if trains:

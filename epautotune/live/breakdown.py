@@ -148,7 +148,8 @@ class Sampler:
         if calls:
             columns = [(start.since_s(origin), stop.since_s(origin), *rest) for start, stop, *rest in calls]
             starts_s, ends_s, collected_s, rows = np.array(columns).T
-            took_s = ends_s - np.maximum(starts_s, [0, *ends_s[:-1]])  # calls queue on one stream
+            # Calls queue on one stream, and one that waits only for an earlier event may end before its start.
+            took_s = (ends_s - np.maximum(starts_s, [0, *ends_s[:-1]])).clip(0)
             sample = np.array([took_s, np.diff(collected_s, prepend=0), rows / _ROW_UNIT], np.float16)
             text = base64.b64encode(sample.tobytes()).decode()
             self._board.post(str(self._rank), [self._first, end.since_s(origin), socket.gethostname(), text])

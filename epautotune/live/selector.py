@@ -7,6 +7,7 @@ for the device.
 
 import functools
 import statistics
+import weakref
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -52,7 +53,7 @@ class Job:
     def __init__(self, device: torch.device, sampler: Sampler) -> None:
         self.counter, self.sampler = StepCounter(), sampler
         self.lead = Lead(device, self.counter)
-        self.listeners: list[Callable[[], object]] = []  # for a new breakdown
+        self.followers: weakref.WeakSet[Selector] = weakref.WeakSet()
 
     def forward(self, num_tokens: int, recorded: bool) -> None:
         if self.sampler.sampling:
@@ -61,8 +62,8 @@ class Job:
             return
         self.lead.begin(tokens)
         if self.sampler.begin(self.counter.step):
-            for listener in self.listeners:
-                listener()
+            for selector in list(self.followers):
+                selector.save()
 
     def close(self) -> None:
         self.counter.close()
@@ -90,18 +91,17 @@ class Selector:
 
     def fix(self, result: Result | None, pair: Pair | None) -> None:
         """Run `pair` for good, from the first dispatch at which no pass can be recomputed."""
-        self._stop()
+        self.retire()
         self.result, self._wanted = result, pair
         self.state = "away" if result and pair and pair.num_sms != (result.reference or result).pair.num_sms else "home"
         self.pair = self.pair if self.forwards else pair
 
     def follow(self, job: Job, session: Session) -> None:
         """Tell the job of this shape's calls, and keep its breakdown with the result."""
-        if job is not self._job:
-            job.listeners.append(self._save)
+        job.followers.add(self)
         self._job, self._session = job, session
 
-    def _save(self) -> Path | None:
+    def save(self) -> Path | None:
         """Rewrite the result's file, on the one rank that speaks for this shape."""
         assert self._job is not None and self.result is not None
         if not (self._planner.speaks if self._planner else self._session.announced):
@@ -120,10 +120,11 @@ class Selector:
             self.result = with_choice(tuned, 0, Steps(final=True, stopped=_NO_TURNS))
             return
         self._orders, self._order = orders, Order(self._home, self.forwards + 2)
-        self._planner = _Planner(self._session, tuned, self._job.lead, self._save) if orders.leads else None
+        self._planner = _Planner(self._session, tuned, self._job.lead, self.save) if orders.leads else None
         self.warmup = Warmup(self._session, tuned, self._pairs[self._home]) if tuned.transport.compiles else None
 
-    def _stop(self) -> None:
+    def retire(self) -> None:
+        """Stop taking orders, and drop what would keep this selector alive."""
         if self.warmup:
             self.warmup.close()
         self._orders = self._planner = self.warmup = None
@@ -190,7 +191,7 @@ class Selector:
         if self._orders:
             self._hear(self._heard[0], _CAPTURED)
             self.pair = self._wanted = self._pairs[self._home]
-        self._stop()
+        self.retire()
 
     def _hear(self, verdict: Verdict | None, doubt: str) -> None:
         if (verdict, doubt) == self._heard:
@@ -211,7 +212,7 @@ class Selector:
             if self._planner and (reason := self._planner.close(self.state == "trying")):
                 self._hear(None, reason)
             self._wanted = self._pairs[self._home]
-            self._stop()
+            self.retire()
 
 
 class _Planner:

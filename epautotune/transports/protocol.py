@@ -151,13 +151,14 @@ def largest(value: int, group: dist.ProcessGroup, device: torch.device) -> int:
 class DeepEPBackend(Backend):
     buffer: Any = None
     borrowed = False
+    own_stream = True  # its kernels run on a stream of DeepEP's
 
     def __init__(self, target: Target, group: dist.ProcessGroup, device: torch.device, size: BufferSize) -> None:
         super().__init__(target, group, device, size)
         self.installed = find_deep_ep(target.transport.name)
         self.index_dtype = getattr(self.installed.module, "topk_idx_t", torch.int64)  # a build option
         filling = torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-        if filling:
+        if filling and self.own_stream:
             raise InputError(
                 "torch's deterministic mode fills new tensors, which races with DeepEP's communication stream. "
                 "Set torch.utils.deterministic.fill_uninitialized_memory = False."

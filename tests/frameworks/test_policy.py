@@ -31,6 +31,7 @@ def patched(backend, reserved=3):
     policy, transport = mock.Mock(PatchPolicy), transport_named(backend)
     policy.room_for.return_value = pairs[:reserved]
     policy.give_up_backend.return_value = None
+    policy.make.side_effect = lambda op, buffer, call, proceed: proceed()
 
     def choose(index):
         policy.settings.return_value = None if index is None else pairs[index]

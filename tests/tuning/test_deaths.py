@@ -49,6 +49,7 @@ def job(tmp_path):
             if not (pid := os.fork()):
                 try:
                     handled = []
+                    faulthandler.unregister(signal.SIGTERM)  # an earlier test's
                     signal.signal(signal.SIGTERM, signal.SIG_DFL)
                     if how in ("handles SIGTERM", "is killed while it saves"):
                         signal.signal(signal.SIGTERM, lambda *_, handled=handled: handled.append(1))

@@ -81,3 +81,18 @@ def test_a_finalist_that_is_wrong_on_one_rank_never_gets_the_jobs_rows(restart, 
     log, _, at_end = restart("hybrid", faults=[fault])
     assert sum(map(bool, at_end)) == 1 and not list((tmp_path / "cache").glob("entries/*.json"))
     assert len([call for call in log.events("combine", rank=0) if call["num_sms"] != 24]) == 2 * 2  # of the checks
+
+
+def deterministic(*args):
+    torch.use_deterministic_algorithms(True)
+    try:
+        return train(*args)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_hybrid_ep_takes_turns_in_torchs_deterministic_mode(ranks, tmp_path):
+    ranks(2).run(deterministic, "hybrid", {}, keys(tmp_path), 6)
+    plant_finalists("hybrid", tmp_path, [32], 0)
+    ranks(2).run(deterministic, "hybrid", (log := CallLog(tmp_path)).env, keys(tmp_path), 8)
+    assert log.events("dispatch", num_sms=32) and not log.events("violation")

@@ -76,12 +76,15 @@ class DeepEPV2(DeepEPBackend):
     def dispatch(
         self, x: Payload, topk_idx: Tensor, topk_weights: Tensor, setting: Setting, overlap: bool = False
     ) -> Pending[Received]:
-        self.check_capacity(len(topk_idx), self.buffer.num_max_tokens_per_rank)
+        # Kernels are compiled for this bound, and a framework passes its own with each call.
+        capacity = self.target.token_capacity if self.borrowed else self.buffer.num_max_tokens_per_rank
+        self.check_capacity(len(topk_idx), capacity)
         rows, recv_idx, recv_weights, handle, event = self.buffer.dispatch(
             x,
             topk_idx=topk_idx.to(self.index_dtype, copy=True),  # the handle keeps it, and 2.5 will not copy it
             topk_weights=topk_weights,
             num_experts=self.target.workload.num_experts,
+            num_max_tokens_per_rank=capacity,
             num_sms=setting.num_sms,
             num_qps=self._qps(setting, setting.num_sms),
             do_handle_copy=False,

@@ -64,6 +64,7 @@ def _lengthened(rows: Tensor, length: int) -> Tensor:
 
 class HybridEP(DeepEPBackend, PermutingBackend):
     token_step = 8  # it reads and gathers the routing in pieces of 16 bytes, and an id may have two
+    own_stream = False
     group: dist.ProcessGroup
     _side: torch.cuda.Stream | None = None  # for calls that overlap
 

@@ -19,6 +19,7 @@ from epautotune.transports.patch import BufferInfo, Call, Dispatch, Patch, Serve
 
 _FUSE = {"dispatch": "fuse_permute_dispatch", "combine": "fuse_unpermute_combine"}
 _CALLS = ("pad_multiple", "non_blocking", "topk_idx")
+_CAPTURED = "its calls are captured in a CUDA graph, after which a buffer takes no new settings"
 _HISTORY = "_epautotune_history"  # on a buffer, as it outlasts a patch
 _BUILT_WITH = "_epautotune_built_with"  # on a buffer, which does not keep its arguments
 
@@ -83,11 +84,13 @@ class PatchHybridEP(Patch):
         if history.fused and chunks[0] != chunks[1]:
             raise InputError(f"its fused calls need one chunk for both ops. Tune again with [deepep] {FUSED} = true")
         if history.captured and (pair not in history.ran or chunks != history.chunks):
-            raise InputError("its calls are captured in a CUDA graph, after which a buffer takes no new settings")
+            raise InputError(_CAPTURED)
         if chunks in history.left and chunks not in (history.chunks, _own_chunks(buffer)):
             raise InputError("calls on one buffer want different chunks, and each change would reallocate it")
 
     def prepare_turns(self, buffer: Any, pairs: Sequence[Pair]) -> None:
+        if _history(buffer).captured:
+            raise InputError(_CAPTURED)
         if buffer.num_of_nodes > 1:  # where each SM has queue pairs, so that more of them reallocate too
             most = (max(settings, key=lambda setting: setting.num_sms) for settings in zip(*pairs, strict=True))
             steer(buffer, buffer.update_template_config, _with_chunks(Pair(*most), _chunks(pairs[0])))
