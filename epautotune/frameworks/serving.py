@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from epautotune.cluster.processes import STARTED
 
-_WATCHDOG_S = 300  # SGLang's default
-
 
 class Server(NamedTuple):
     prefill_tokens: int = 0  # on one rank. 0 if not known
@@ -21,7 +19,8 @@ class Server(NamedTuple):
 def calling_server() -> Server | None:
     """Describe the server whose code makes this call, if one does. An RL process holds a trainer too."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
-    for name, describe, timeout_s in (("vllm.", _vllm, math.inf), ("sglang.", _sglang, _WATCHDOG_S)):
+    # The time that an unknown release has: vLLM always starts with a profile run, but SGLang may start with a client.
+    for name, describe, timeout_s in (("vllm.", _vllm, math.inf), ("sglang.", _sglang, 0)):
         if scopes := [frame.f_locals for frame in frames if frame.f_globals.get("__name__", "").startswith(name)]:
             callers = [scope.get("self") for scope in scopes]
             # Both run a model's shared experts beside the transfer.

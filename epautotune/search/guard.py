@@ -1,7 +1,7 @@
 """The guard: which finalist each step runs, so that a job is never left slower than its own settings.
 
 A search names a leader. Fresh steps must then prove it against the control, which is the job's own settings. It stays
-for as long as audits and the level of step times agree with that proof. docs/search.md gives the method.
+for as long as audits and the level of step times agree with that proof. docs/contributing/search.md gives the method.
 """
 
 import math

@@ -155,7 +155,6 @@ def server(plugin, config, options):
     runner = module["Runner"]()
     runner.shared_experts = options.get("shared")
     runner.vllm_config = bag(parallel_config=bag(use_ubatching=overlap))
-    runner.server_args = bag(skip_server_warmup=options.get("cold", False), watchdog_timeout=300)
     context = bag(
         get_schedule=lambda: bag(chunked_prefill_size=64),
         get_parallel=lambda: bag(attn_tp_size=2),
@@ -210,6 +209,6 @@ def test_a_server_tunes_once_for_its_prefill_and_takes_more_sms_only_if_nothing_
     assert (num_sms, timed, "128 SMs leave the GEMMs" in said) == (128, set(), True)
 
 
-@pytest.mark.parametrize("options", [{"cold": True}, {"cold": True, "unknown": True}, {"watchdog_s": 0.02}])
+@pytest.mark.parametrize("options", [{"cold": True}, {"unknown": True}, {"watchdog_s": 0.02}])
 def test_a_server_that_has_no_time_before_its_clients_is_not_tuned(ranks, tmp_path, options):
     assert serve(ranks, tmp_path, "sglang", options)[:2] == (20, set())

@@ -55,7 +55,7 @@ class Rig:
 
     def config(self, dispatch_chunks, combine_chunks, objective="transfer", for_switch=False):
         """Write a config that searches these chunks at FAST_SMS, and return its name."""
-        search = {"strategy": "grid", "objective": objective, "max_steps": 20, "num_sms": [FAST_SMS]}
+        search = {"strategy": "grid", "objective": objective, "max_steps": 40, "num_sms": [FAST_SMS]}
         search |= {f"dispatch_{self.chunk_key}": dispatch_chunks, f"combine_{self.chunk_key}": combine_chunks}
         deepep = {"autotune": True, "autotune_warmup": 1, "autotune_repeat": 3, "on_failure": "raise", "search": search}
         tables = {

@@ -15,12 +15,14 @@ def test_steps_are_timed_by_cuda_events(rig):
         assert [len(set(report["host_waits"][1:])) for report in (lead, other)] == [1, 1]
 
 
-def test_a_cuda_graph_that_is_captured_during_a_comparison_replays_exactly(rig):
+def test_a_cuda_graph_that_is_captured_during_a_comparison_runs_at_home_and_replays_exactly(rig):
     switch = "epautotune", "run", "--config", rig.config([64], [64], "step", for_switch=True)
     job = rig.run(*switch, "-m", "tests.gpu.jobs.captured", rig.backend, fast_sms=FAST_SMS)
     assert [(report["source"], report["exact"]) for report in job.reports] == [("tuned", [True] * 6)] * 2
     assert "final" not in [report["choice_before"] for report in job.reports]
     assert job.calls[0] == job.calls[1]
+    assert [(report["state"], report["step_choice"]) for report in job.reports] == [("home", "stopped")] * 2
+    assert FAST_SMS not in {call.num_sms for call in job.calls[0][-8:]}  # the capture, and the three steps after it
 
 
 @simulated_on_v1_only

@@ -12,7 +12,7 @@ import epautotune
 from tests.gpu.rig import SHAPE
 
 TOKENS, HIDDEN, INNER, EXPERTS, TOP_K = 32, SHAPE["dim"], SHAPE["moe_inter_dim"], SHAPE["num_experts"], SHAPE["top_k"]
-STEPS = 28  # the config's max_steps, and some that follow the choice
+STEPS = 48  # the config's max_steps, and some that follow the choice
 
 
 @contextlib.contextmanager
