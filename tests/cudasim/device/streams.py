@@ -95,6 +95,9 @@ class Stream:
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
 
+    def query(self):
+        return self.record_event().query()
+
     def synchronize(self):
         self.record_event().synchronize()
 
