@@ -54,8 +54,6 @@ class _State:
     def end_steps(self) -> None:
         """Send every guarded shape home."""
         atexit.unregister(self.end_steps)
-        for selector in filter(None, (self.layer, *self.selectors.values())):
-            selector.close()
         if self.job:
             self.job.close()
         self.job = self._store = None

@@ -173,6 +173,7 @@ class Watcher(OwnSettings):
             STATE.on_shutdown.remove(self._release_all)
         for shape in (shape for shapes in self._shapes.values() for shape in shapes.values()):
             shape.reviews = None
+        self._last = None
         STATE.end_steps()
         self._on_the_store.close()
 

@@ -144,7 +144,7 @@ class Lead:
     def begin(self, tokens: int) -> None:
         """Note the start of a step, and the tokens of the one before."""
         ran, self.ran = self.ran, defaultdict(set)
-        if self._shapes or self._decider:
+        if self._shapes or self._decider or (ran and not self._board):  # another group may have offered its shape
             self._decide(tokens, ran)
 
     @passing_signals()

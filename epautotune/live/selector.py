@@ -66,6 +66,8 @@ class Job:
                 selector.save()
 
     def close(self) -> None:
+        for selector in list(self.followers):
+            selector.close()
         self.counter.close()
         self.sampler.close()
         self.lead.notices.withdraw()
@@ -87,6 +89,7 @@ class Selector:
         self._orders: Orders | None = None
         self._planner: _Planner | None = None
         self._job: Job | None = None
+        self._session: Session | None = None
         self.warmup: Warmup | None = None
 
     def fix(self, result: Result | None, pair: Pair | None) -> None:
@@ -103,14 +106,14 @@ class Selector:
 
     def save(self) -> Path | None:
         """Rewrite the result's file, on the one rank that speaks for this shape."""
-        assert self._job is not None and self.result is not None
+        assert self._job and self._session and self.result
         if not (self._planner.speaks if self._planner else self._session.announced):
             return None
         return self._session.save(self.result.model_copy(update={"breakdown": self._job.sampler.breakdown}))
 
     def guard(self, tuned: Result, orders: Orders) -> None:
         """Start at home, and obey the guard of the job that it follows."""
-        assert self._job is not None
+        assert self._job and self._session
         self._tuned, self._home = tuned, home_of(tuned)
         self._pairs = [finalist.pair for finalist in tuned.finalists]
         self._heard: tuple[Verdict | None, str] = None, ""
@@ -207,12 +210,13 @@ class Selector:
             self._planner.report(self.result, None if doubt else verdict)
 
     def close(self) -> None:
-        """Stop guarding, and say what became of a comparison that is not over."""
+        """Go home for good, and say what became of a comparison that is not over."""
         if self._orders:
             if self._planner and (reason := self._planner.close(self.state == "trying")):
                 self._hear(None, reason)
             self._wanted = self._pairs[self._home]
             self.retire()
+        self._job = self._session = None  # which would keep the job's store alive
 
 
 class _Planner:

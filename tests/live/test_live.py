@@ -104,7 +104,7 @@ def test_no_gain_is_said_and_the_framework_gets_its_own_setting_back(start, tmp_
 def test_a_pipeline_switches_in_one_step(start, how, stages):
     runs = start(how, "1", "overlapped", stages=stages, passes=2)
     with_experts = [run for rank, run in enumerate(runs) if stages[rank // 2] == "m"]
-    assert all(run.sms[1:] == with_experts[0].sms[1:] for run in with_experts)
+    assert [run.sms[1:] for run in with_experts] == [with_experts[0].sms[1:]] * len(with_experts)
     assert {frozenset(step) for step in with_experts[0].sms[1:]} == {frozenset({n}) for n in (8, 20, 32)}
     for run in runs if how == "setup" else with_experts:
         assert (run.metrics["num_sms"], run.metrics["step_choice"]) == (8, "final")

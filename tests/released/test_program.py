@@ -24,11 +24,9 @@ model = {dim = 64, num_experts = 4, top_k = 2, n_layers = 2, moe_inter_dim = 16}
 training = {local_batch_size = 2, seq_len = 8}
 deepep = {autotune_warmup = 1, autotune_repeat = 2}
 """
-# A Config hides its knobs, but its size hint grows with num_sms: 32 in the stored winners, and 20 by default.
 SCRIPT = """
-import sys, deep_ep
-given, winner = deep_ep.Buffer.get_dispatch_config(2), deep_ep.Config(32, 8, 256, 6, 128)
-print(given.get_nvl_buffer_size_hint(512, 2) == winner.get_nvl_buffer_size_hint(512, 2), *sys.argv[1:])
+import sys, deep_ep, epautotune
+print(epautotune.metrics()["epautotune/num_sms"], *sys.argv[1:])
 """
 
 
@@ -236,4 +234,4 @@ def test_the_commands_that_start_ranks():
 def test_run(script):
     Path("script.py").write_text(SCRIPT)
     done = command.epautotune("run", "--result", "v1.json", *script.split(), "--lr", "3", env=double_env())
-    assert done.stdout.split() == ["True", "--lr", "3"]
+    assert done.stdout.split() == ["32", "--lr", "3"]
