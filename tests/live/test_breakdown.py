@@ -94,11 +94,15 @@ def collecting(step, forward):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["setup", "enable"])
-def test_every_rank_of_a_pipeline_hears_of_the_rank_that_holds_it_up(ranks, tmp_path, how):
-    options = {"stages": "mm", "each_step": collecting, "cache_dir": str(tmp_path), "save_to": str(tmp_path / "r.json")}
+@pytest.mark.parametrize(
+    ("how", "size"), [("setup", 4), ("enable", 4), pytest.param("setup", 16, marks=pytest.mark.ranks16)]
+)
+def test_every_rank_of_a_pipeline_hears_of_the_rank_that_holds_it_up(ranks, tmp_path, how, size):
+    options = {"each_step": collecting, "cache_dir": str(tmp_path), "save_to": str(tmp_path / "r.json")}
     search = {"num_sms": [20], "dispatch_nvl_chunk": [24], "combine_nvl_chunk": [10]}
-    runs = ranks(4).run(train, how, "1", CallLog(tmp_path).env, None, 26, search=search, **options)
+    runs = ranks(size).run(
+        train, how, "1", CallLog(tmp_path).env, None, 26, "m" * (size // 2), search=search, **options
+    )
     for run in runs:
         assert (run.metrics.get("late_rank"), run.metrics.get("cause")) == (1, "gc"), run.metrics
         assert run.metrics["wait_share"] > run.metrics["transfer_share"] > 0 and run.metrics["imbalance"] >= 1
