@@ -4,6 +4,7 @@ Run from the repository's root: python -m benchmarks.overhead
 """
 
 import logging
+import math
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ from tests.support.ranks import Ranks
 
 LIMIT_US = 10
 RELEASES = {"V1": "1", "V2": "2.1", "Hybrid-EP": "hybrid"}
-_WARM_UP, _CALLS, _REPEATS = 1100, 50, 200  # the warm-up outlasts the watcher's last look at the token counts
+_WARM_UP, _CALLS, _REPEATS = 100, 50, 400
 
 
 def hollow_out(kind: type, outputs: dict[str, Any]) -> None:
@@ -81,10 +82,15 @@ def calls_of(release: str) -> dict[str, Callable[[], object]]:
 
 
 def time_calls(calls: dict[str, Callable[[], object]], number: int, repeats: int) -> dict[str, float]:
-    times_us = {}
-    for name, call in calls.items():
+    """Time the calls in turns on rank 0. The other rank waits, as it may share rank 0's core."""
+    for call in calls.values():
         timeit.timeit(call, number=_WARM_UP)
-        times_us[name] = min(timeit.repeat(call, timer=time.thread_time, number=number, repeat=repeats)) / number * 1e6
+    times_us = dict.fromkeys(calls, math.inf)
+    for _ in range(0 if torch.distributed.get_rank() else repeats):
+        for name, call in calls.items():
+            took_s = timeit.timeit(call, timer=time.thread_time, number=number)
+            times_us[name] = min(times_us[name], took_s / number * 1e6)
+    torch.distributed.barrier()
     return times_us
 
 
@@ -97,7 +103,7 @@ def measure(release: str, cache_dir: str, number: int, repeats: int) -> dict[str
         calls = hybrid_calls() if release == "hybrid" else calls_of(release)
         before = time_calls(calls, number, repeats)
         # A stated baseline takes the same path as winners do, with no tune. This one fits the Buffer as it is.
-        epautotune.enable({"deepep": {"autotune": False, "num_sms": 16, "cache_dir": cache_dir}})
+        epautotune.enable({"deepep": {"autotune": False, "num_sms": 16, "num_tokens": 8, "cache_dir": cache_dir}})
         after = time_calls(calls, number, repeats)
         assert epautotune.metrics()["epautotune/num_sms"] == 16
         epautotune.shutdown()

@@ -138,7 +138,7 @@ class Watcher(OwnSettings):
         except (KeyError, AttributeError, IndexError):  # DeepEP says best what is wrong with the call
             self._last = None
             return
-        shapes, key = self._shapes.setdefault(buffer, {}), seen[:4]
+        shapes, key = self._shapes.get(buffer) or self._shapes.setdefault(buffer, {}), seen[:4]
         if (shape := shapes.get(key)) is None:
             shape = shapes[key] = _Shape(seen, Selector(seen.device))
             STATE.selectors[self.patch.transport.name, self.patch.info(buffer, 0).num_ranks, key] = shape.selector
@@ -148,9 +148,9 @@ class Watcher(OwnSettings):
             shape.own = self.patch.own_settings("dispatch", buffer, call)
             if "combine" in shape.own:  # or else the first combine will show it
                 self._learn(shape, buffer, seen.num_tokens)
-        # vLLM lowers its SM count for the batches that it overlaps.
-        own = self.patch.own_settings("dispatch", buffer, call) if shape.in_server else shape.own
-        self._last = shape if own["dispatch"] == shape.own["dispatch"] else None
+        self._last = shape
+        if shape.in_server and self.patch.own_settings("dispatch", buffer, call)["dispatch"] != shape.own["dispatch"]:
+            self._last = None  # vLLM lowers its SM count for the batches that it overlaps
         if in_backward():
             shape.selector.backward(recomputes=True)
             return
