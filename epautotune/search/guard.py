@@ -273,7 +273,9 @@ class Guard:
         self._trial, self.proof, self.choice = None, proof, proof.finalist if proof else self.home
         self._rested = self._audited = self._step
         self._level.clear()
-        self._usual = 0.0
+        # From the proof, or a change just as it ends would be taken for the usual level.
+        self._level.extend(math.log(self._sizes.at_usual_s(*own)) for own, _ in (proof.times_s if proof else ()))
+        self._usual = median(self._level) if proof else 0.0
         self._estimate()
 
     def _watch(self, log_s: float) -> None:

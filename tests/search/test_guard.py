@@ -167,3 +167,15 @@ def test_the_gain_that_is_reported_follows_the_job():
     before, after = job([1.1, 0.8, 1, 1.1, 1.1]), job([1.1, 0.8, 0.84, 1.1, 1.1])
     guard, _ = compare(lambda step, one: (before if step < 100 else after)(step, one), 2, 500)
     assert guard.choice == 1 and guard.estimates[1].gain == pytest.approx(1 - 0.8 / 0.84, abs=0.015)
+
+
+@pytest.mark.parametrize("before", [[1.06, 0.95, 1, 1.03, 1.2], [1.1, 0.75, 1, 1.1, 1.2]])
+@pytest.mark.parametrize("slower", [1.05, 1.3])
+def test_a_change_at_any_step_around_the_proofs_end_is_noticed(before, slower):
+    changed = job([1.1, slower, 1, 1.1, 1.2])
+    decided, left_on_it = len(compare(job(before), 2)[1]), []
+    for change in range(decided - 8, decided + 12):
+        usual = job(before)
+        guard, _ = compare(lambda step, one: (usual if step < change else changed)(step, one), 2, change + 70)  # noqa: B023
+        left_on_it += [change - decided] * (guard.choice == 1)
+    assert left_on_it == []
