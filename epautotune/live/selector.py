@@ -106,8 +106,8 @@ class Selector:
 
     def save(self) -> Path | None:
         """Rewrite the result's file, on the one rank that speaks for this shape."""
-        assert self._job and self._session and self.result
-        if not (self._planner.speaks if self._planner else self._session.announced):
+        assert self._job and self._session
+        if not self.result or not (self._planner.speaks if self._planner else self._session.announced):
             return None
         return self._session.save(self.result.model_copy(update={"breakdown": self._job.sampler.breakdown}))
 

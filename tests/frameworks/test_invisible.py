@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import epautotune
+from epautotune.tuning.session import Session
 from tests.double.fresh import fresh_deep_ep
 from tests.frameworks import glue
 from tests.frameworks.test_watch import SEARCH, in_trainer, switched_on
@@ -186,6 +187,22 @@ def test_a_dummy_warm_up_is_not_tuned_for(ranks, tmp_path):
     log = CallLog(tmp_path)
     (said, _), _ = ranks(2).run(switched_on, warmed_up, tmp_path, log.env, search=SEARCH | {"budget_s": 0.01})
     assert (said.count("2 ranks x"), "2 ranks x 8 tokens" in said) == (1, True)
+
+
+def outgrowing_its_tune():
+    buffer, weight = glue.V1().get_buffer(), torch.eye(256, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.0)
+    for step in range(30):
+        with mock.patch.object(Session, "tune", side_effect=MemoryError) if step else contextlib.nullcontext():
+            layer(buffer, weight, torch.randn(64 if step else 8, 256)).sum().backward()
+        optimizer.step()
+
+
+def test_a_job_whose_second_tune_fails_trains_on_with_its_own_settings(ranks, tmp_path):
+    log = CallLog(tmp_path)
+    (said, _), _ = ranks(2).run(switched_on, outgrowing_its_tune, tmp_path, log.env, search=STEPPED, **QUICK)
+    assert "keeps its own settings" in said and "A step is" in said
+    assert {call["num_sms"] for call in in_trainer(log, "dispatch")[-20:]} == {20}
 
 
 def some_steps(experts_on):
