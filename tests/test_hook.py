@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -318,3 +319,17 @@ def groups_left_behind(config):
 
 def test_the_groups_that_a_start_makes_end_with_it(ranks):
     assert ranks(4).run(groups_left_behind, planted.config(autotune=False, backend="torch")) == [(1, 0)] * 4
+
+
+def shut_down_while_gloo_is_busy(config):
+    epautotune.setup(config)
+    dist.barrier()
+    group = weakref.ref(STATE.backend.group)
+    group().allreduce([torch.ones(10_000_000), torch.ones(10_000_000)])  # whose thread needs the GIL to free them
+    epautotune.shutdown()
+    return group() is None
+
+
+def test_shutdown_frees_a_group_whose_last_collective_is_still_ending(ranks):
+    config = planted.config(autotune=False, backend="torch")
+    assert all(ranks(4).run(shut_down_while_gloo_is_busy, config, timeout_s=60))

@@ -67,10 +67,9 @@ def _refuse_early(config: Config, num_ranks: int) -> None:
 
 def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: bool) -> int:
     import torch
-    import torch.distributed as dist
 
     from epautotune.cluster.channel import Notices, Relayed
-    from epautotune.cluster.job import join
+    from epautotune.cluster.job import destroy, join
     from epautotune.hook import shutdown
 
     try:
@@ -85,5 +84,5 @@ def _run(args: argparse.Namespace, body: Body, place: RankEnvironment, use_gpu: 
             return error.exit_code
         raise
     shutdown()
-    dist.destroy_process_group()
+    destroy()
     return code

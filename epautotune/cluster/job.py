@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -48,11 +49,24 @@ def expert_group(config: Config) -> dist.ProcessGroup:
     return _subgroups[-1]
 
 
+def destroy(group: dist.ProcessGroup | None = None) -> None:
+    """Destroy a process group, or all of them.
+
+    torch 2.6 frees a group with the GIL held and waits for gloo's threads, which need the GIL to free the last
+    collective's tensors. A back end that is freed after its group releases the GIL for that wait.
+    """
+    cpu = torch.device("cpu")
+    for each in dist.distributed_c10d._world.pg_map if group is None else [group]:
+        if cpu in each._device_types:
+            weakref.finalize(each, id, each._get_backend(cpu))
+    dist.destroy_process_group(group)
+
+
 def destroy_groups(keep: int = 0) -> None:
     """Destroy the groups that `expert_group` made, except the first `keep`. Their buffers must be freed already."""
     while len(_subgroups) > keep:
         with contextlib.suppress(ValueError):  # it went with the default group
-            dist.destroy_process_group(_subgroups.pop())
+            destroy(_subgroups.pop())
 
 
 @contextlib.contextmanager

@@ -26,6 +26,27 @@ MODULE = "runpy.run_module('epautotune', run_name='__main__')"
 SCRIPT = "sys.exit(importlib.metadata.entry_points(group='console_scripts')['epautotune'].load()())"
 
 
+# A gloo thread has yet to free a tensor when each group is destroyed.
+BUSY_GROUPS = """
+import runpy, sys, torch, torch.distributed as dist
+
+def busy(group=None, destroy=dist.destroy_process_group):
+    sys.setswitchinterval(1000)
+    (group or dist.group.WORLD).allreduce([torch.ones(10_000_000), torch.ones(10_000_000)])
+    destroy(group)
+    print("destroyed")
+
+dist.destroy_process_group = busy
+"""
+
+
+def test_a_busy_gloo_thread_cannot_hang_a_command_that_has_done_its_work(tmp_path):
+    (tmp_path / "train.toml").write_text(CONFIG)
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    process = start_python("-c", BUSY_GROUPS + MODULE, "tune", "train.toml", env=env, cwd=tmp_path)
+    assert "destroyed" in finish(process, timeout_s=60).stdout
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "metrics", "code"), [(MODULE, "m.jsonl", 0), (SCRIPT, ".", 2)], ids=["done", "error"]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import epautotune
+from epautotune.cluster.job import destroy
 from tests.double.fresh import fresh_deep_ep
 from tests.support.deep_ep_env import LOOPBACK
 
@@ -51,7 +52,7 @@ def one_rank():
     try:
         yield
     finally:
-        dist.destroy_process_group()
+        destroy()
 
 
 @contextlib.contextmanager
