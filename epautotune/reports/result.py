@@ -204,7 +204,8 @@ def paste_lines(result: Result, path: str | None) -> dict[str, str]:
         return {}
     lines = _lines_with_path(result, path) if path is not None and printable(path) == path else {}
     forms = {"sglang": "Or as SGLang's --deepep-config"} if "For SGLang" in lines else {}
-    forms |= {"megatron": "Or in Megatron's launch script", "python": "In your own DeepEP calls"}
+    forms |= {} if result.is_inference else {"megatron": "Or in Megatron's launch script"}
+    forms["python"] = "In your own DeepEP calls"
     for form, place in () if result.transport.plain else forms.items():
         with contextlib.suppress(InputError):  # not every transport has every form
             lines[place] = result.exported(form)

@@ -30,6 +30,14 @@ def test_a_full_result():
     assert "CPU" not in text and "slower" not in text
 
 
+@pytest.mark.parametrize("mode", ["training", "inference"])
+def test_only_winners_that_were_timed_backward_too_are_offered_to_a_trainer(mode):
+    result = minimal_result().model_copy(update={"workload": full_result(workload=workload(mode=mode)).workload})
+    offered = describe_result(result, "tuned.json").paste.values()
+    assert (result.exported("megatron") in offered) == (mode == "training")
+    assert result.exported("python") in offered
+
+
 @pytest.mark.parametrize(
     ("changes", "dispatch", "combine"),
     [
