@@ -196,14 +196,15 @@ def test_torchtitan_02_with_a_dense_pipeline_stage_under_run_and_then_with_its_t
     assert_took_the_cache_and_reported(job, ON_V1, 2, tmp_path / "dump" / "epautotune.json")
 
 
-def test_torchtitan_02_with_its_table_under_run_compares_finalists_in_its_own_steps(tmp_path):
+def test_torchtitan_02_with_its_table_under_run_compares_finalists_in_its_own_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_FAST_SMS", "32")
     table = write_switch(tmp_path, ON_V1.search)
     table["search"] = ON_V1.search | {"max_steps": 40}
     command = "epautotune", "run", "-m", *titan_02(tmp_path, table), "--training.steps=44", "--job.dump_folder=dump"
-    job = launch(tmp_path, "torchtitan-0.2", "2.1", 2, *command, slow=[{"num_sms": 20}], ms=100)
+    job = launch(tmp_path, "torchtitan-0.2", "2.1", 2, *command, slow=[{"num_sms": 20}])
     job.assert_loss_fell()
     result = load_result(tmp_path / "dump" / "epautotune.json")
-    assert (result.steps.final, result.steps.stopped) == (True, None)
+    assert (result.steps.final, result.steps.stopped, result.steps.gain.value) == (True, None, pytest.approx(0.5))
     assert result.pair.num_sms == job.events("dispatch")[-1]["num_sms"] == 32
     assert len(re.findall(r"^\[titan\].*32 SMs. Steps take .* less time", job.output, re.MULTILINE)) == 1
 

@@ -1,10 +1,12 @@
 """`python -m torchtitan.train` of 0.2.x on CPU ranks, with small flavors."""
 
 import dataclasses
+import os
 import runpy
 
 from tests.frameworks.drivers.forking import fork_ranks
 from tests.frameworks.drivers.titan_on_cpu import Batches, importing_torchtitan
+from tests.support.clock import time_steps_by_calls
 
 with importing_torchtitan():
     from torchtitan.models import deepseek_v3, qwen3
@@ -27,4 +29,6 @@ deepseek_v3.deepseekv3_args["small"] = _small(
 qwen3.qwen3_args["small"] = _small(qwen3.qwen3_args["debugmodel_moe"], n_layers=1)
 
 if __name__ == "__main__":
+    if fast_sms := os.environ.get("TEST_FAST_SMS"):
+        time_steps_by_calls(int(fast_sms))
     fork_ranks(lambda: runpy.run_module("torchtitan.train", run_name="__main__"))

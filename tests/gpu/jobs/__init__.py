@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import epautotune
+from tests.gpu.instruments import DELAY_CYCLES
 from tests.gpu.rig import SHAPE
 
 TOKENS, HIDDEN, INNER, EXPERTS, TOP_K = 32, SHAPE["dim"], SHAPE["moe_inter_dim"], SHAPE["num_experts"], SHAPE["top_k"]
@@ -44,6 +45,7 @@ def fit(layer, forward, each_step=lambda: None):
     optimizer, losses = torch.optim.SGD(layer.parameters(), 2.0, foreach=False), []
     for _ in range(STEPS):
         each_step()
+        torch.cuda._sleep(DELAY_CYCLES)  # or the host's load would set a step's time, and look like a new workload
         loss = (forward(x.clone().requires_grad_()) - x).float().square().mean()
         loss.backward()
         optimizer.step()

@@ -8,7 +8,6 @@ import torch
 
 import epautotune
 from tests.cudasim.device.streams import host_syncs
-from tests.gpu.instruments import DELAY_CYCLES
 from tests.gpu.jobs import fit, joined, report
 
 starts, waits_so_far = [], []
@@ -18,7 +17,6 @@ def begin_step():
     waits_so_far.append(len(host_syncs))
     starts.append(torch.cuda.Event(enable_timing=True))
     starts[-1].record()
-    torch.cuda._sleep(DELAY_CYCLES)
 
 
 with joined():
