@@ -1,10 +1,12 @@
-"""What `enable` adds to a framework's DeepEP call in steady state, on the test double with its transfers taken out.
+"""What `enable` adds to a guarded job's DeepEP calls, on the test double with its transfers taken out.
 
 Run from the repository's root: python -m benchmarks.overhead
 """
 
 import logging
 import math
+import os
+import statistics
 import sys
 import tempfile
 import time
@@ -20,7 +22,13 @@ from tests.support.ranks import Ranks
 
 LIMIT_US = 10
 RELEASES = {"V1": "1", "V2": "2.1", "Hybrid-EP": "hybrid"}
-_WARM_UP, _CALLS, _REPEATS = 100, 50, 400
+_CALLS, _REPEATS = 50, 400
+_FIRST = "first dispatch of a step"
+_AXES = {  # few, as the tune is not what is measured
+    "1": {"dispatch_nvl_chunk": [6], "combine_nvl_chunk": [4]},
+    "2.1": {"num_qps": [5]},
+    "hybrid": {"dispatch_chunk": [64], "combine_chunk": [64]},
+}
 
 
 def hollow_out(kind: type, outputs: dict[str, Any]) -> None:
@@ -82,16 +90,22 @@ def calls_of(release: str) -> dict[str, Callable[[], object]]:
 
 
 def time_calls(calls: dict[str, Callable[[], object]], number: int, repeats: int) -> dict[str, float]:
-    """Time the calls in turns on rank 0. The other rank waits, as it may share rank 0's core."""
-    for call in calls.values():
-        timeit.timeit(call, number=_WARM_UP)
-    times_us = dict.fromkeys(calls, math.inf)
-    for _ in range(0 if torch.distributed.get_rank() else repeats):
+    """Time the calls in turns. Each repeat is a step, whose first dispatch is timed apart, as the guard works in it."""
+    import epautotune
+
+    for call in calls.values():  # the switch tunes in these
+        call()
+    times_us, firsts_us, cores = dict.fromkeys(calls, math.inf), [], os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])  # ranks that ran at once could slow each other's core
+    for _ in range(repeats):
+        firsts_us.append(timeit.timeit(calls["dispatch"], timer=time.thread_time, number=1) * 1e6)
         for name, call in calls.items():
             took_s = timeit.timeit(call, timer=time.thread_time, number=number)
             times_us[name] = min(times_us[name], took_s / number * 1e6)
+        epautotune.step()
+    os.sched_setaffinity(0, cores)
     torch.distributed.barrier()
-    return times_us
+    return times_us | {_FIRST: statistics.median(firsts_us)}
 
 
 def measure(release: str, cache_dir: str, number: int, repeats: int) -> dict[str, tuple[float, float]]:
@@ -102,16 +116,18 @@ def measure(release: str, cache_dir: str, number: int, repeats: int) -> dict[str
     with fresh_deep_ep(release):
         calls = hybrid_calls() if release == "hybrid" else calls_of(release)
         before = time_calls(calls, number, repeats)
-        # A stated baseline takes the same path as winners do, with no tune. This one fits the Buffer as it is.
-        epautotune.enable({"deepep": {"autotune": False, "num_sms": 16, "num_tokens": 8, "cache_dir": cache_dir}})
+        # With a stated baseline every call gets our settings, whichever wins. These fit the Buffer as it is.
+        search = {"num_sms": [8, 16], "max_steps": 20, **_AXES[release]}
+        quick = {"autotune_warmup": 0, "autotune_repeat": 2, "on_failure": "raise", "cache_dir": cache_dir}
+        epautotune.enable({"deepep": {"num_sms": 16, "num_tokens": 8, "search": search, **quick}})
         after = time_calls(calls, number, repeats)
-        assert epautotune.metrics()["epautotune/num_sms"] == 16
+        assert epautotune.metrics()["epautotune/step_choice"] in ("comparing", "final")
         epautotune.shutdown()
-    return {name: (before[name], after[name]) for name in calls}
+    return {name: (before[name], after[name]) for name in before}
 
 
 def print_table(calls: int = _CALLS, repeats: int = _REPEATS) -> float:
-    """Print each call's times, and return the most microseconds that the switch added."""
+    """Print each call's times, and return the most microseconds that the switch added to a call within a step."""
     ranks, worst_us = Ranks(2, double_env()), 0.0
     print("| Call | Unpatched, us | Under `enable`, us | Added, us |\n|---|---|---|---|")
     try:
@@ -119,7 +135,7 @@ def print_table(calls: int = _CALLS, repeats: int = _REPEATS) -> float:
             for title, release in RELEASES.items():
                 for name, (before, after) in ranks.run(measure, release, cache_dir, calls, repeats)[0].items():
                     print(f"| {title} {name} | {before:.1f} | {after:.1f} | {after - before:.1f} |")
-                    worst_us = max(worst_us, after - before)
+                    worst_us = max(worst_us, after - before) if name != _FIRST else worst_us
     finally:
         ranks.stop()
     return worst_us

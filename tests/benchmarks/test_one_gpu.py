@@ -41,7 +41,7 @@ def test_the_rehearsal_says_what_it_is_and_names_what_it_skips():
     assert outcomes == {"worker": "rehearsed", "switch": "rehearsed"} | dict.fromkeys(skipped, "skipped")
     start_s, host_mb = re.search(r"\| 1 \| ([\d.]+) \| (\d+) \| skipped", text).groups()
     assert float(start_s) >= 0 and int(host_mb) > 20
-    assert len(re.findall(r"^\| V[12] ", text, re.MULTILINE)) == 6
+    assert len(re.findall(r"^\| V[12] ", text, re.MULTILINE)) == 8
 
 
 def test_a_part_that_overruns_fails_the_command_and_the_next_still_starts(monkeypatch, capsys):

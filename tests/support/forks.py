@@ -69,6 +69,7 @@ class _Server:
                 adopt(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0), 0, 0, 0)
 
     def patches(self):
+        @functools.wraps(_real_execute)  # a server that is itself a fork reads this one's signature
         def execute(process, *arguments):
             call = types.SimpleNamespace(**inspect.signature(_real_execute).bind(process, *arguments).arguments)
             env = os.environ if call.env is None else call.env
