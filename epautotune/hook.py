@@ -79,7 +79,8 @@ def _start_group(session: Session, compares: bool) -> Result:
     backend = _backend_for(session, tuned or result, compares, rivals=compares or bool(tuned))
     check_shape(backend.target, config.origin)  # some transports learn their nodes from the live buffer
     if result.source == "default" and result.tuning is None:  # and their default too
-        result = build_result(group, backend.target, config, Findings(warnings=result.warnings))
+        live = build_result(group, backend.target, config, Findings(warnings=result.warnings))
+        result = live.model_copy(update={"created": result.created})  # by one clock, so that all ranks have one result
     STATE.backend = session.backend = backend
     STATE.layer = Selector(group.device)
     STATE.layer.fix(result, result.pair)

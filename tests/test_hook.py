@@ -1,3 +1,4 @@
+import datetime
 import json
 import os
 import subprocess
@@ -333,3 +334,17 @@ def shut_down_while_gloo_is_busy(config):
 def test_shutdown_frees_a_group_whose_last_collective_is_still_ending(ranks):
     config = planted.config(autotune=False, backend="torch")
     assert all(ranks(4).run(shut_down_while_gloo_is_busy, config, timeout_s=60))
+
+
+def set_up_on_own_clock(config):
+    now = datetime.datetime(2030, 1, 1 + dist.get_rank(), tzinfo=datetime.timezone.utc)
+    with mock.patch("epautotune.tuning.session.datetime") as clock:
+        clock.datetime.now.return_value = now
+        result = epautotune.setup(config)
+    epautotune.shutdown()
+    return result.to_json()
+
+
+def test_an_untuned_result_is_the_same_on_ranks_whose_clocks_differ(ranks):
+    first, second = ranks(2).run(set_up_on_own_clock, planted.config(autotune=False, backend="torch"))
+    assert first == second and "2030-01-01" in first
